@@ -1,0 +1,1 @@
+"""Leadout: an inference server for quantised mixture-of-experts models."""

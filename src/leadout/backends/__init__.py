@@ -1,0 +1,1 @@
+"""The operations that models are wired from, and their implementations."""

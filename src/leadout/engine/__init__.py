@@ -1,0 +1,1 @@
+"""The round loop, its scheduler and its caches."""

@@ -1,0 +1,1 @@
+"""From a row of logits to a token: options, logit edits, grammars and noise."""

@@ -1,0 +1,112 @@
+"""What a request asks of the sampler."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from leadout.errors import RequestError
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_LOGPROBS = 20
+
+# The options that a checkpoint's generation config may set, with the values that switch them off.
+NEUTRAL: Mapping[str, float] = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
+
+_RANGES: Mapping[str, tuple[float, float]] = {
+    "max_tokens": (1, math.inf),
+    "min_tokens": (0, math.inf),
+    "temperature": (0, 1e6),
+    "top_k": (-1, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0, 1e6),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "logprobs": (0, MAX_LOGPROBS),
+    "seed": (-(2**63), 2**64 - 1),
+}
+_INTEGERS = frozenset({"max_tokens", "min_tokens", "top_k", "logprobs", "seed"})
+_NOT_ZERO = frozenset({"top_p", "repetition_penalty"})
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A language that the output must belong to. `lark` is llguidance's dialect of Lark."""
+
+    kind: Literal["json_schema", "regex", "lark"]
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Sampling and stopping options, with vLLM's names and meanings.
+
+    `None` in `temperature`, `top_k`, `top_p`, `min_p` or `repetition_penalty` stands for the
+    checkpoint's default. Invalid values raise `RequestError`.
+    """
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    grammar: Grammar | None = None
+
+    def __post_init__(self) -> None:
+        for name in _RANGES:
+            if (value := getattr(self, name)) is not None:
+                _check_number(name, value)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
+            )
+        if isinstance(self.stop, str):
+            raise RequestError("stop must be a sequence of strings, not one string")
+        if len(self.stop) > MAX_STOP_STRINGS:
+            raise RequestError(f"stop holds more than {MAX_STOP_STRINGS} strings")
+        if not all(0 < len(text) <= MAX_STOP_LENGTH for text in self.stop):
+            raise RequestError(f"each stop string needs 1 to {MAX_STOP_LENGTH} characters")
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise RequestError("logit_bias values must be from -100 to 100")
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
+        """Fill the options left at `None` from a generation config."""
+        unset = {
+            name: defaults[name]
+            for name in NEUTRAL
+            if getattr(self, name) is None and defaults.get(name) is not None
+        }
+        return replace(self, **unset)
+
+
+def _check_number(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise RequestError(f"{name} must be a number, not {value!r}")
+    if name in _INTEGERS and not isinstance(value, int):
+        raise RequestError(f"{name} must be a whole number, not {value!r}")
+    low, high = _RANGES[name]
+    if name in _NOT_ZERO and value == 0:
+        raise RequestError(f"{name} must be above 0")
+    if not low <= value <= high:
+        allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise RequestError(f"{name} must be {allowed}, not {value}")

@@ -1,0 +1,1 @@
+"""Drafters, the planner that chooses among them, and their health."""
