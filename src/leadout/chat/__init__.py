@@ -1,0 +1,1 @@
+"""Conversations in; reasoning, content and tool calls out."""

@@ -1,0 +1,144 @@
+"""A conversation as every API dialect describes it, and as templates expect it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby, takewhile
+from typing import Any, Literal
+
+from pydantic_core import from_json
+
+from leadout.errors import RequestError
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+# Every call format can write such a name, and read it back, without escaping.
+_TOOL_NAME = re.compile(r'[^\s<>"\\]{1,256}')
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A function, as OpenAI defines one. Templates print it, so the order of its keys is kept."""
+
+    definition: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        name = self.definition.get("name")
+        if not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
+            raise RequestError(
+                "a tool's name needs 1 to 256 characters, without spaces, quotes, backslashes "
+                f"or angle brackets; got {name!r:.80}"
+            )
+        if not isinstance(self.definition.get("parameters"), Mapping | None):
+            raise RequestError(f"the parameters of tool {name!r} must be a JSON schema object")
+
+    @property
+    def name(self) -> str:
+        return str(self.definition["name"])
+
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        return self.definition.get("parameters") or {}
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["none", "auto", "required"] = "auto"
+    # The tools that may be called; all of them if empty.
+    names: Sequence[str] = ()
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    # `None` when the client sent none, which is not the same as the model having thought nothing.
+    reasoning: str | None = None
+    calls: Sequence[ToolCall] = ()
+    # The id of the call that a tool message answers.
+    answers: str | None = None
+    name: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"role": self.role, "content": self.content}
+        if self.reasoning is not None:
+            fields["reasoning"] = fields["reasoning_content"] = self.reasoning
+        if self.calls:
+            fields["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in self.calls
+            ]
+        if self.answers is not None:
+            fields["tool_call_id"] = self.answers
+        if self.name is not None:
+            fields["name"] = self.name
+        return fields
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    # What follows the last message: a new assistant turn, more of that message, or nothing.
+    ending: Literal["reply", "continue", "closed"] = "reply"
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise RequestError("the conversation needs at least one message")
+        declared = {tool.name for tool in self.tools}
+        for name in self.tool_choice.names:
+            if name not in declared:
+                raise RequestError(f"tool_choice names {name!r:.80}, which is not among the tools")
+        if self.tool_choice.mode == "required" and not self.tools:
+            raise RequestError("tool_choice demands a call, but the request has no function tools")
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        choice = self.tool_choice
+        if choice.mode == "none":
+            return []
+        return [tool for tool in self.tools if not choice.names or tool.name in choice.names]
+
+    def arranged(self) -> list[Message]:
+        """The messages with one leading system message, and tool results in their calls' order.
+
+        Templates give only the first system message its place beside the tools, and some print
+        no ids, so that the model pairs results with calls by position alone.
+        """
+        head = list(takewhile(lambda message: message.role == "system", self.messages))
+        arranged = [replace(head[0], content="\n\n".join(m.content for m in head))] if head else []
+        for role, run in groupby(self.messages[len(head) :], lambda message: message.role):
+            messages = list(run)
+            if role == "tool" and arranged:
+                order = {call.id: index for index, call in enumerate(arranged[-1].calls)}
+                messages.sort(key=lambda message: order.get(message.answers or "", len(order)))
+            arranged += messages
+        return arranged
+
+
+def decode_arguments(text: str) -> dict[str, Any]:
+    """The arguments of a replayed call, or the whole ones of a call that was cut short.
+
+    Clients replay whatever the model wrote, so refusing any text would end the conversation.
+    """
+    if not text.strip():
+        return {}
+    try:
+        value = from_json(text, allow_partial=True, allow_inf_nan=False)
+    except ValueError:
+        value = None
+    return value if isinstance(value, dict) else {"arguments": text}

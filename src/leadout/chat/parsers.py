@@ -1,0 +1,41 @@
+"""The parsers under vLLM's names, and choosing them for a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from leadout.chat.parser import THINK_CLOSE, THINK_OPEN
+from leadout.chat.tools.base import CallFormat
+from leadout.chat.tools.json_calls import GraniteFormat, HermesFormat
+from leadout.chat.tools.poolside import PoolsideFormat
+
+TOOL_CALL_PARSERS: Mapping[str, CallFormat | None] = {
+    "poolside_v1": PoolsideFormat(),
+    "granite": GraniteFormat(),
+    "hermes": HermesFormat(),
+    "none": None,
+}
+# All but `none` read the same tags; where the reasoning starts is taken from the prompt.
+REASONING_PARSERS = ("poolside_v1", "qwen3", "deepseek_r1", "none")
+
+# The first of these that a template holds gives its format away. `<function=` marks an XML
+# format that shares Hermes's outer tag.
+_TELLTALES = {
+    "<arg_key>": "poolside_v1",
+    "<|tool_call|>": "granite",
+    "<function=": "none",
+    "<tool_call>": "hermes",
+}
+
+
+def choose_tool_call_parser(generation_config: Mapping[str, Any], template: str) -> str:
+    if (named := str(generation_config.get("tool_call_parser"))) in TOOL_CALL_PARSERS:
+        return named
+    return next((name for tag, name in _TELLTALES.items() if tag in template), "none")
+
+
+def choose_reasoning_parser(generation_config: Mapping[str, Any], template: str) -> str:
+    if (named := str(generation_config.get("reasoning_parser"))) in REASONING_PARSERS:
+        return named
+    if THINK_OPEN not in template and THINK_CLOSE not in template:
+        return "none"
+    return "poolside_v1" if "<arg_key>" in template else "qwen3"

@@ -1,0 +1,221 @@
+"""Turning a conversation into an engine request, and the syntax of its reply."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from leadout.chat.conversation import Conversation, Message
+from leadout.chat.parser import THINK_CLOSE, THINK_OPEN, ReplySyntax, Thinking, thinking_after
+from leadout.chat.parsers import (
+    TOOL_CALL_PARSERS,
+    choose_reasoning_parser,
+    choose_tool_call_parser,
+)
+from leadout.chat.template import ChatTemplate
+from leadout.chat.tools.base import Rules
+from leadout.checkpoints.tokenizer import Tokenizer
+from leadout.engine.interface import Request
+from leadout.errors import RequestError
+from leadout.sampling.params import Grammar, SamplingParams
+
+# Put into a message to find it again in the rendered text. Unicode reserves these for such use.
+_MARK = "\ufdd0\ufdef"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    request: Request
+    syntax: ReplySyntax = ReplySyntax()
+    # The parts of the conversation that change nothing with this model.
+    without_effect: Sequence[str] = ()
+    # Earlier assistant turns that lack the reasoning which the template would have shown.
+    turns_without_reasoning: int = 0
+
+
+class ChatFormat:
+    """How one model converses. A parser left at `None` is chosen from the checkpoint."""
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        generation_config: Mapping[str, Any],
+        *,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.tool_call_parser = tool_call_parser or choose_tool_call_parser(
+            generation_config, template.source
+        )
+        self.reasoning_parser = reasoning_parser or choose_reasoning_parser(
+            generation_config, template.source
+        )
+        self._template = template
+        self._tokenizer = tokenizer
+        self._calls = TOOL_CALL_PARSERS[self.tool_call_parser]
+        stored = generation_config.get("default_chat_template_kwargs")
+        self._template_kwargs = {
+            **(stored if isinstance(stored, Mapping) else {}),
+            **self._respelled(template_kwargs or {}),
+        }
+
+    def unused(self, template_kwargs: Mapping[str, Any]) -> list[str]:
+        """The template arguments that the template never reads."""
+        return [
+            key for key in self._respelled(template_kwargs) if key not in self._template.variables
+        ]
+
+    def render(self, conversation: Conversation) -> str:
+        messages = conversation.arranged()
+        if conversation.ending != "continue":
+            return self._render(conversation, messages, reply=conversation.ending == "reply")
+        messages[-1] = replace(messages[-1], content=messages[-1].content + _MARK)
+        text, found, _ = self._render(conversation, messages, reply=False).rpartition(_MARK)
+        if not found:
+            raise RequestError("the chat template leaves out the message that is to be continued")
+        return text
+
+    def prompt(self, conversation: Conversation, text: str, params: SamplingParams) -> Prompt:
+        """`text` is what `render` gave for the conversation."""
+        tools = conversation.callable_tools
+        syntax = ReplySyntax(
+            thinking=self._thinking(conversation, text),
+            calls=self._calls if tools else None,
+            tools=tools,
+            parallel_calls=conversation.tool_choice.parallel,
+        )
+        shows_reasoning = syntax.thinking == "open"
+        grammar = self._grammar(conversation, syntax, params.grammar)
+        if (
+            grammar
+            and syntax.thinking == "optional"
+            and "enable_thinking" in self._template.variables
+        ):
+            # This model would open its reasoning itself, which the grammar would forbid.
+            text += THINK_OPEN
+            syntax = replace(syntax, thinking="open")
+        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        request = Request(
+            prompt=tokens,
+            params=replace(
+                params,
+                grammar=grammar,
+                skip_special_tokens=params.skip_special_tokens and not self._has_special(syntax),
+            ),
+            grammar_starts_after=self._think_end()
+            if grammar and syntax.thinking == "open"
+            else None,
+            branch_points=self._branch_points(conversation, text, len(tokens)),
+        )
+        bare = sum(m.role == "assistant" and m.reasoning is None for m in conversation.messages)
+        return Prompt(
+            request=request,
+            syntax=syntax,
+            without_effect=self._without_effect(conversation),
+            turns_without_reasoning=bare if shows_reasoning else 0,
+        )
+
+    def _respelled(self, template_kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Clients switch reasoning with `thinking` as well as with `enable_thinking`."""
+        if "thinking" not in template_kwargs or "thinking" in self._template.variables:
+            return template_kwargs
+        others = {key: value for key, value in template_kwargs.items() if key != "thinking"}
+        return {"enable_thinking": template_kwargs["thinking"], **others}
+
+    def _render(self, conversation: Conversation, messages: list[Message], *, reply: bool) -> str:
+        if self._calls and "tool_calls" not in self._template.source:
+            messages = [
+                replace(m, content=m.content + self._calls.write(m.calls)) if m.calls else m
+                for m in messages
+            ]
+        # Where a grammar or the parser limits the calls, every tool is shown, which keeps the
+        # prompt a prefix of the next turn's.
+        limited = conversation.tool_choice.mode == "auto"
+        tools = conversation.callable_tools if limited else conversation.tools
+        return self._template.render(
+            [message.for_template() for message in messages],
+            tools=[{"type": "function", "function": tool.definition} for tool in tools],
+            add_generation_prompt=reply,
+            template_kwargs={
+                **self._template_kwargs,
+                **self._respelled(conversation.template_kwargs),
+            },
+        )
+
+    def _thinking(self, conversation: Conversation, text: str) -> Thinking:
+        if self.reasoning_parser == "none":
+            return "closed"
+        thinking = thinking_after(text)
+        return "closed" if thinking == "optional" and conversation.ending != "reply" else thinking
+
+    def _grammar(
+        self, conversation: Conversation, syntax: ReplySyntax, answer: Grammar | None
+    ) -> Grammar | None:
+        """The grammar of the reply, given the one that the request sets for an answer."""
+        required = conversation.tool_choice.mode == "required"
+        if syntax.calls is None:
+            if required:
+                raise RequestError(
+                    "tool_choice demands a call, but this model's tool-call format is not known; "
+                    "start the server with --tool-call-parser"
+                )
+            return answer
+        if not required and answer is None:
+            return None
+        rules = Rules(self._tokenizer)
+        start = syntax.calls.constrain(rules, syntax.tools, parallel=syntax.parallel_calls)
+        if answer and not required:
+            if answer.kind != "json_schema":
+                raise RequestError(
+                    "only a JSON output format can be combined with tools; "
+                    'set tool_choice to "none"'
+                )
+            start += " | " + rules.json(json.loads(answer.source), lenient=False)
+        return Grammar("lark", rules.grammar(start))
+
+    def _think_end(self) -> int:
+        if (token := self._tokenizer.token_id(THINK_CLOSE)) is None:
+            raise RequestError(
+                f"output cannot be constrained after reasoning, because {THINK_CLOSE} is not "
+                "one token of this model; switch thinking off for this request"
+            )
+        return token
+
+    def _has_special(self, syntax: ReplySyntax) -> bool:
+        tags = [*syntax.calls.tags] if syntax.calls else []
+        if syntax.thinking != "closed":
+            tags += [THINK_OPEN, THINK_CLOSE]
+        return any(self._tokenizer.token_id(tag) in self._tokenizer.special_ids for tag in tags)
+
+    def _branch_points(self, conversation: Conversation, text: str, length: int) -> list[int]:
+        """Where later prompts most often part from this one.
+
+        Those are the first user message (another task under the same system prompt), the last
+        (an edit) and the end of the history (the next turn). The ends of the other messages were
+        the last of these for earlier turns.
+        """
+        messages = conversation.arranged()
+        users = [index for index, message in enumerate(messages) if message.role == "user"]
+        for index in {*users[:1], *users[-1:]}:
+            messages[index] = replace(messages[index], content=_MARK + messages[index].content)
+        points = set()
+        place = 0
+        for piece in self._render(conversation, messages, reply=False).split(_MARK, 2):
+            place += len(piece)
+            # Only the shorter side is encoded. The token at the cut may merge with what follows.
+            head = place < len(text) // 2
+            side = text[:place] if head else text[place:]
+            count = len(self._tokenizer.encode(side, add_special_tokens=False))
+            points.add((count if head else length - count) - 1)
+        return sorted(point for point in points if 0 < point < length - 1)
+
+    def _without_effect(self, conversation: Conversation) -> list[str]:
+        names = self.unused(conversation.template_kwargs)
+        if conversation.tool_choice.mode == "auto" and conversation.tools:
+            if self._calls is None or "tools" not in self._template.variables:
+                names.append("tools")
+            elif any(tool.definition.get("strict") for tool in conversation.tools):
+                names.append("tools.strict")
+        return names

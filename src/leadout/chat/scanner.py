@@ -1,0 +1,112 @@
+"""Reading text that arrives in pieces, with parsers that are written as if it were whole.
+
+A parser is a generator. It yields when the text so far cannot decide its next step, so its result
+does not depend on where the pieces were cut.
+"""
+
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeAlias, TypeVar
+
+T = TypeVar("T")
+Reading: TypeAlias = Generator[None, None, T]
+Sink: TypeAlias = Callable[[str], object]
+
+_SPACE = re.compile(r"\s*")
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.unread = ""
+        self.ended = False
+        # Whether a limit ended the text, and not the model.
+        self.cut_short = False
+        self._record: list[str] | None = None
+
+    def end(self, *, cut_short: bool) -> None:
+        self.ended, self.cut_short = True, cut_short
+
+    @property
+    def exhausted(self) -> bool:
+        return self.ended and not self.unread
+
+    def start_recording(self) -> None:
+        self._record = []
+
+    def stop_recording(self) -> str:
+        """The text taken since `start_recording`, for markup that turns out to be plain text."""
+        record, self._record = self._record, None
+        return "".join(record or ())
+
+    def take(self, length: int) -> str:
+        taken, self.unread = self.unread[:length], self.unread[length:]
+        if self._record is not None:
+            self._record.append(taken)
+        return taken
+
+    def peek(self, *tags: str) -> Reading[str | None]:
+        """The tag that comes next, if any. It stays unread."""
+        while True:
+            for tag in tags:
+                if self.unread.startswith(tag):
+                    return tag
+            if self.ended or not any(tag.startswith(self.unread) for tag in tags):
+                return None
+            yield
+
+    def accept(self, *tags: str) -> Reading[str | None]:
+        """Take the tag that comes next, if any."""
+        if tag := (yield from self.peek(*tags)):
+            self.take(len(tag))
+        return tag
+
+    def expect(self, *tags: str) -> Reading[str | None]:
+        """`accept` inside markup, where white space and a tag that the end cut off are dropped."""
+        yield from self.space()
+        tag = yield from self.accept(*tags)
+        if not tag and self.cut_short and any(tag.startswith(self.unread) for tag in tags):
+            self.take(len(self.unread))
+        return tag
+
+    def span(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Take the longest run of a character class, which is given as `[...]*`."""
+        pieces = []
+        while True:
+            match = characters.match(self.unread)
+            pieces.append(self.take(match.end() if match else 0))
+            if self.unread or self.ended:
+                return "".join(pieces)
+            yield
+
+    def space(self) -> Reading[str]:
+        return self.span(_SPACE)
+
+    def until(self, tags: Sequence[str], sink: Sink) -> Reading[str | None]:
+        """Pass text on up to the first of `tags`, which stays unread; `None` if the text ends."""
+        initials = {tag[0] for tag in tags}
+        while True:
+            text = self.unread
+            if initials.isdisjoint(text):
+                length, found = len(text), None
+            else:
+                length, found = self._find(tags)
+            if length:
+                sink(self.take(length))
+            if found or self.ended:
+                return found
+            yield
+
+    def _find(self, tags: Sequence[str]) -> tuple[int, str | None]:
+        """The first tag and its place, or else the length of the text that can begin none."""
+        text = self.unread
+        if places := [(place, tag) for tag in tags if (place := text.find(tag)) >= 0]:
+            return min(places)
+        if not self.ended:
+            for place in range(max(0, len(text) - max(map(len, tags)) + 1), len(text)):
+                if any(tag.startswith(text[place:]) for tag in tags):
+                    return place, None
+        return len(text), None
+
+
+def discard(text: str) -> None:
+    """The sink for text that has no place in the reply."""

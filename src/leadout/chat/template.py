@@ -1,0 +1,146 @@
+"""A checkpoint's chat template, rendered in Jinja's sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from leadout.checkpoints.files import read_json
+from leadout.errors import CheckpointError, OptionError, RequestError
+
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+
+
+class ChatTemplate:
+    """Raises `jinja2.TemplateSyntaxError` for a bad source; `load` words that for the user."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str] | None = None) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
+        tree = environment.parse(source)
+        # Empty for a checkpoint that has no template.
+        self.source = source
+        # The names that the template reads. An argument under another name changes nothing.
+        self.variables = frozenset(
+            name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"
+        )
+        self._template = environment.from_string(tree)
+        self._special_tokens = dict(special_tokens or {})
+
+    @classmethod
+    def load(cls, folder: Path, override: str | None = None) -> "ChatTemplate":
+        """`override` is the text of a template to use in place of the checkpoint's."""
+        config = read_json(folder / "tokenizer_config.json", optional=True)
+        token_map = read_json(folder / "special_tokens_map.json", optional=True)
+        source = _stored_source(folder, config) if override is None else override
+        try:
+            return cls(source, _special_tokens(token_map) | _special_tokens(config))
+        except jinja2.TemplateSyntaxError as error:
+            problem = f"is not valid Jinja: line {error.lineno}: {error.message}"
+            if override is not None:
+                raise OptionError(f"the given chat template {problem}") from None
+            raise CheckpointError(
+                f"the chat template in {folder} {problem}; pass another with --chat-template"
+            ) from None
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        if not self.source:
+            raise RequestError(
+                "this model has no chat template; send a plain prompt, "
+                "or start with --chat-template"
+            )
+        template_kwargs = template_kwargs or {}
+        for name in _RESERVED:
+            if name in template_kwargs:
+                raise RequestError(f"chat_template_kwargs may not set {name!r}")
+        variables = {
+            "documents": None,
+            **self._special_tokens,
+            **template_kwargs,
+            "messages": messages,
+            "tools": tools or None,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        try:
+            return self._template.render(variables)
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise RequestError(f"the chat template rejects this conversation: {error}") from None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _stored_source(folder: Path, config: Mapping[str, Any]) -> str:
+    # The file comes first: beside it, the config may hold only an include of that file.
+    path = folder / "chat_template.jinja"
+    if path.is_file():
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise CheckpointError(f"cannot read {path}: {error}") from None
+    stored = config.get("chat_template")
+    if stored is None:
+        stored = read_json(folder / "chat_template.json", optional=True).get("chat_template", "")
+    if isinstance(stored, list):
+        entries = (entry for entry in stored if isinstance(entry, dict))
+        stored = next((e.get("template") for e in entries if e.get("name") == "default"), None)
+    if not isinstance(stored, str):
+        raise CheckpointError(
+            f"chat_template in {folder} must be text, or a list with a template named 'default'"
+        )
+    return stored
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    texts = {
+        name: token.get("content") if isinstance(token, dict) else token
+        for name, token in config.items()
+        if name.endswith("_token")
+    }
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not what models are trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

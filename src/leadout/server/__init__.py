@@ -1,0 +1,1 @@
+"""HTTP. Each API dialect translates to and from one request type and one event stream."""
