@@ -1,0 +1,5 @@
+import sys
+
+from leadout.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,95 @@
+"""A running conversation with an engine in this process."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+from leadout.chat.conversation import Conversation, Message
+from leadout.chat.parser import ReplyParser
+from leadout.chat.parts import Part
+from leadout.chat.prompt import ChatFormat
+from leadout.chat.template import ChatTemplate
+from leadout.engine.blocking import updates
+from leadout.engine.interface import Engine
+from leadout.sampling.params import SamplingParams
+from leadout.server.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    content: str
+    reasoning: str
+    finish_reason: str
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    seconds_to_first_token: float
+    # Over the rounds after the first, whose time is the prompt's; `None` if there were none.
+    tokens_per_second: float | None
+
+
+class Dialogue:
+    def __init__(self, engine: Engine, settings: ServerSettings, system: str | None) -> None:
+        """The template and the sampling defaults are those that a server would use."""
+        info = engine.info
+        self._engine = engine
+        self._format = ChatFormat(
+            ChatTemplate.load(info.folder, settings.chat_template),
+            info.tokenizer,
+            info.generation_config,
+            reasoning_parser=settings.reasoning_parser,
+            template_kwargs=settings.default_chat_template_kwargs,
+        )
+        if unused := self._format.unused(settings.default_chat_template_kwargs):
+            log.warning("No effect, as the chat template does not read them: %s", ", ".join(unused))
+        self._params = SamplingParams(**settings.sampling_defaults)
+        self._opening = [Message(role="system", content=system)] if system else []
+        self._turns: list[Message] = []
+
+    def clear(self) -> None:
+        self._turns = []
+
+    def ask(self, text: str, show: Callable[[Part], None]) -> Reply:
+        """Passes the reply to `show` as it arrives. A turn that raises is not remembered."""
+        question = Message(role="user", content=text)
+        conversation = Conversation(messages=[*self._opening, *self._turns, question])
+        prompt = self._format.prompt(conversation, self._format.render(conversation), self._params)
+        parser = ReplyParser(prompt.syntax)
+        parts: list[Part] = []
+        # When each round's tokens arrived, and how many they were.
+        rounds: list[tuple[float, int]] = []
+        start = time.perf_counter()
+        with closing(updates(self._engine, prompt.request)) as stream:
+            for update in stream:
+                rounds.append((time.perf_counter(), len(update.tokens)))
+                new = parser.feed("".join(token.text for token in update.tokens))
+                if finish := update.finish:
+                    new += parser.finish(cut_short=finish.reason == "length")
+                for part in new:
+                    show(part)
+                parts += new
+        assert finish is not None
+        content, reasoning = (
+            "".join(part.text for part in parts if part.kind == kind)
+            for kind in ("content", "reasoning")
+        )
+        self._turns += [question, Message(role="assistant", content=content, reasoning=reasoning)]
+        drafts, seconds = finish.speculation.total(), rounds[-1][0] - rounds[0][0]
+        return Reply(
+            content=content,
+            reasoning=reasoning,
+            finish_reason=finish.reason,
+            prompt_tokens=finish.prompt_tokens,
+            cached_tokens=finish.cached_tokens,
+            completion_tokens=finish.completion_tokens,
+            drafted_tokens=drafts.drafted,
+            accepted_tokens=drafts.accepted,
+            seconds_to_first_token=rounds[0][0] - start,
+            tokens_per_second=sum(count for _, count in rounds[1:]) / seconds if seconds else None,
+        )

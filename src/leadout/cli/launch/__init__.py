@@ -1,0 +1,1 @@
+"""From launch commands, configuration files and recipes to settings. Imports no torch."""

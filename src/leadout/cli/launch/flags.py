@@ -1,0 +1,156 @@
+"""The flags that Leadout honours: vLLM's names first, then llama-server's."""
+
+from collections.abc import Callable
+
+from leadout.chat.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
+from leadout.cli.launch import values
+from leadout.cli.launch.parser import Flag
+
+_CACHE_TYPES = values.choice(
+    {"f32": "bfloat16", "f16": "bfloat16", "bf16": "bfloat16", "q8_0": "fp8"}
+)
+
+
+def _speculation_method(value: str) -> str | None:
+    kinds = set(values.comma_separated(value))
+    copying = {kind for kind in kinds if kind.startswith("ngram-")}
+    if not kinds or kinds - copying - {"draft-dflash", "none"}:
+        raise ValueError(f"must list draft-dflash, ngram-* or none, not {value!r}")
+    if "draft-dflash" in kinds:
+        return None if copying else "dflash"
+    return "ngram" if copying else "none"
+
+
+def _token_limit(value: str) -> int | None:
+    """llama-server's -1 and -2 both leave only the context as a limit."""
+    return None if value in ("-1", "-2") else values.integer(value)
+
+
+def _generation(spellings: str, key: str, read: Callable[[str], object] = values.number) -> Flag:
+    return Flag(spellings, read, f"default {key}", into=f"override_generation_config.{key}")
+
+
+MODEL = (
+    Flag("--model -m", values.location, "a Hub id or a folder, in place of MODEL"),
+    Flag("--revision", help="the branch, tag or commit on the Hub"),
+    Flag("--backend", help="auto, reference, cpu or cuda"),
+    Flag("--quantization -q", help="nvfp4 converts routed experts, or a dense model's MLPs"),
+    Flag(
+        "--dense-precision",
+        help="auto, checkpoint, 8bit or nvfp4, for attention, shared experts and the head",
+    ),
+    Flag("--threads -t", values.integer_or_auto, "CPU threads"),
+    Flag("--tensor-parallel-size -tp --tensor-parallel", values.integer),
+    Flag("--pipeline-parallel-size -pp", values.integer),
+    Flag("--data-parallel-size -dp", values.integer),
+    Flag("--nnodes", values.integer),
+)
+
+MEMORY = (
+    Flag("--max-model-len -c --ctx-size", values.integer_or_auto, "context length, or auto"),
+    Flag("--max-num-seqs -np --parallel", values.integer_or_auto, "requests that run at once"),
+    Flag("--max-num-batched-tokens -ub --ubatch-size", values.integer, "tokens in one round"),
+    Flag(
+        "--gpu-memory-utilization --gpu-mem",
+        values.number,
+        "ceiling on all memory, as a share of the device's or the machine's",
+    ),
+    Flag("--kv-cache-memory-bytes", values.integer, "size of the KV cache, such as 8G"),
+    Flag("--kv-cache-dtype", help="auto, bfloat16 or fp8"),
+    Flag("--cache-type-k -ctk", _CACHE_TYPES),
+    Flag("--cache-type-v -ctv", _CACHE_TYPES),
+    Flag("--enable-prefix-caching", values.boolean, "on unless --no-enable-prefix-caching"),
+)
+
+SPECULATION = (
+    Flag(
+        "--speculative-config -sc",
+        values.json_object,
+        "method, model, revision, num_speculative_tokens, min_confidence, adaptive, quantization",
+    ),
+    Flag(
+        "--model-draft -md --spec-draft-model",
+        values.location,
+        "a DFlash drafter",
+        into="speculative_config.model",
+    ),
+    Flag(
+        "--spec-type",
+        _speculation_method,
+        "a list of draft-dflash, ngram-* or none",
+        into="speculative_config.method",
+    ),
+    Flag(
+        "--spec-draft-n-max --draft-max",
+        values.integer,
+        "the longest draft",
+        into="speculative_config.num_speculative_tokens",
+    ),
+    Flag(
+        "--spec-draft-p-min --draft-p-min",
+        values.number,
+        "end a draft before a token of lower confidence",
+        into="speculative_config.min_confidence",
+    ),
+)
+
+GENERATION = (
+    Flag("--override-generation-config", values.json_object, "defaults over the checkpoint's"),
+    Flag(
+        "--generation-config",
+        values.choice({"auto": "auto", "vllm": "vllm"}),
+        "auto, or vllm to disregard the checkpoint's sampling defaults",
+    ),
+    _generation("--temperature --temp", "temperature"),
+    _generation("--top-p", "top_p"),
+    _generation("--top-k", "top_k", values.integer),
+    _generation("--min-p", "min_p"),
+    _generation("--repetition-penalty --repeat-penalty", "repetition_penalty"),
+    _generation("--presence-penalty", "presence_penalty"),
+    _generation("--frequency-penalty", "frequency_penalty"),
+    _generation("--max-tokens -n --n-predict --predict", "max_new_tokens", _token_limit),
+    Flag("--chat-template", values.template, "a Jinja file, or the template itself"),
+    Flag("--chat-template-file", values.file_text, into="chat_template"),
+    Flag(
+        "--default-chat-template-kwargs --chat-template-kwargs",
+        values.json_object,
+        "template arguments, such as enable_thinking",
+    ),
+    Flag(
+        "--reasoning -rea",
+        values.choice({**values.BOOLEANS, "auto": None}),
+        "on, off or auto: sets enable_thinking",
+        takes="optional",
+        into="default_chat_template_kwargs.enable_thinking",
+    ),
+    Flag(
+        "--reasoning-preserve",
+        values.boolean,
+        "sets preserve_thinking",
+        into="default_chat_template_kwargs.preserve_thinking",
+    ),
+    Flag("--reasoning-parser", help=f"{', '.join(REASONING_PARSERS)}; chosen from the checkpoint"),
+    Flag(
+        "--reasoning-format",
+        values.choice({"auto": None, "deepseek": None, "none": "none"}),
+        into="reasoning_parser",
+    ),
+)
+
+SERVER = (
+    Flag("--host", help="the address to bind; 127.0.0.1 by default"),
+    Flag("--port", values.integer, "8000 by default"),
+    Flag("--served-model-name -a --alias", help="names for requests to use", takes="many"),
+    Flag("--api-key", help="keys that requests must carry; or set VLLM_API_KEY", takes="many"),
+    Flag("--api-key-file", values.key_file, "more keys, one a line"),
+    Flag("--allowed-origins", values.json_strings, "sites whose pages may call the server"),
+    Flag("--tool-call-parser", help=f"{', '.join(TOOL_CALL_PARSERS)}; chosen from the checkpoint"),
+    Flag("--max-queued-requests", values.integer, "requests that may wait"),
+    Flag("--enable-log-requests", values.boolean, "on unless --no-enable-log-requests"),
+    Flag("--disable-log-requests --disable-uvicorn-access-log", values.boolean),
+    Flag(
+        "--disable-access-log-for-endpoints",
+        values.comma_separated,
+        "paths to leave out of the log, with commas between",
+    ),
+)

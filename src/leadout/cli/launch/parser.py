@@ -1,0 +1,217 @@
+"""A table-driven parser for the flag syntax of vLLM and llama-server together.
+
+`argparse` has no dotted keys, reads `-ctx` as `-c tx`, and cannot take a configuration file's
+values; it only formats the help.
+"""
+
+import argparse
+import difflib
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from leadout.cli.launch import values, yaml_file
+from leadout.errors import OptionError
+
+_FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)
+_OPTIONAL_VALUES = frozenset({*values.BOOLEANS, "auto"})
+_METAVARS: Mapping[Callable[[str], Any], str] = {
+    values.integer: "N",
+    values.integer_or_auto: "N",
+    values.number: "X",
+    values.json_object: "JSON",
+    values.json_strings: "JSON",
+    values.location: "PATH",
+    values.file_text: "FILE",
+    values.key_file: "FILE",
+    values.template: "FILE",
+}
+
+
+@dataclass(frozen=True)
+class Flag:
+    # Separated by spaces, the main one first. `read=values.boolean` makes the flag a switch.
+    spellings: str
+    read: Callable[[str], Any] = values.text
+    help: str = ""
+    takes: Literal["one", "optional", "many"] = "one"
+    # The dotted name of the setting, where it is not the flag's own.
+    into: str = ""
+    has_effect: bool = True
+    # Why the flag cannot be honoured, and what to do instead.
+    refusal: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.spellings.split()[0]
+
+    @property
+    def is_switch(self) -> bool:
+        return self.read is values.boolean
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        return tuple((self.into or self.name.lstrip("-").replace("-", "_")).split("."))
+
+
+class _Use(NamedTuple):
+    """A flag as it was written once."""
+
+    flag: Flag
+    spelling: str
+    keys: tuple[str, ...] = ()
+    negated: bool = False
+
+
+@dataclass
+class Arguments:
+    """What one or more sources of flags said, in the order in which it takes effect."""
+
+    assignments: list[tuple[tuple[str, ...], Any]] = field(default_factory=list)
+    no_effect: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __add__(self, later: "Arguments") -> "Arguments":
+        return Arguments(
+            self.assignments + later.assignments,
+            self.no_effect + later.no_effect,
+            self.notes + later.notes,
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """The last value of each setting. A dotted key changes one entry of a JSON object."""
+        settings: dict[str, Any] = {}
+        for (*parents, last), value in self.assignments:
+            level = settings
+            for key in parents:
+                inner = level.get(key)
+                level[key] = dict(inner) if isinstance(inner, dict) else {}
+                level = level[key]
+            level[last] = value
+        return settings
+
+
+class Parser:
+    def __init__(self, command: str, summary: str, sections: Mapping[str, Sequence[Flag]]) -> None:
+        """Flags without `help` are accepted but not shown. The positional argument is `--model`."""
+        self._command, self._summary, self._sections = command, summary, sections
+        self._uses: dict[str, _Use] = {}
+        for flag in (flag for flags in sections.values() for flag in flags):
+            for spelling in flag.spellings.split():
+                assert _normal(spelling) not in self._uses, spelling
+                self._uses[_normal(spelling)] = _Use(flag, spelling)
+                if flag.is_switch and spelling.startswith("--"):
+                    opposite = f"--no-{spelling[2:]}"
+                    self._uses[_normal(opposite)] = _Use(flag, opposite, negated=True)
+
+    def parse(self, words: Sequence[str]) -> Arguments:
+        uses = list(self._scan(words))
+        models = [texts[0] for use, texts in uses if use.spelling == "MODEL"]
+        models += [texts[0] for use, texts in uses if use.spelling in ("--model", "-m")][-1:]
+        if len(set(models)) > 1:
+            raise OptionError(
+                f"expected one model, but got {models[0]!r} and "
+                f"{next(model for model in models if model != models[0])!r}; "
+                "quote a value that holds spaces"
+            )
+        return _collect(uses)
+
+    def parse_mapping(self, mapping: Mapping[str, Any]) -> Arguments:
+        """Read a configuration file's content, where keys are flag names."""
+        uses = []
+        for key, value in mapping.items():
+            use = self._find(key if key.startswith("-") else f"--{key}")
+            # An empty value leaves the default, which for a key would be an open server.
+            if value is None and use.flag.takes != "many":
+                continue
+            takes_json = use.keys or use.flag.read in (values.json_object, values.json_strings)
+            items = value if use.flag.takes == "many" and isinstance(value, list) else [value]
+            if use.keys or (takes_json and not isinstance(value, str)):
+                items = [json.dumps(yaml_file.as_json(value))]
+            elif use.flag.has_effect and not (items and all(isinstance(i, str) for i in items)):
+                expected = "one or more plain values" if use.flag.takes == "many" else "one value"
+                raise OptionError(f"{key} takes {expected}")
+            uses.append((use, [str(item) for item in items]))
+        return _collect(uses)
+
+    def help(self) -> str:
+        usage = f"{self._command} MODEL [options]"
+        page = argparse.ArgumentParser(usage=usage, description=self._summary, add_help=False)
+        for title, flags in self._sections.items():
+            group = page.add_argument_group(title)
+            for flag in (flag for flag in flags if flag.help):
+                shape: dict[str, Any] = {"action": "store_true"}
+                if not flag.is_switch:
+                    shape = {"metavar": _METAVARS.get(flag.read, "VALUE")}
+                    shape["nargs"] = "+" if flag.takes == "many" else None
+                first, *others = flag.spellings.split()
+                also = f" (also {', '.join(others)})" if others else ""
+                group.add_argument(first, help=flag.help + also, **shape)
+        return page.format_help()
+
+    def _scan(self, words: Sequence[str]) -> Iterator[tuple[_Use, list[str]]]:
+        pending = list(reversed(words))
+
+        def value_follows() -> bool:
+            return bool(pending) and pending[-1] != "--" and not _FLAG.fullmatch(pending[-1])
+
+        while pending:
+            word = pending.pop()
+            if word == "--":  # recipe runners put it before the flags that are meant for vLLM
+                continue
+            if not _FLAG.fullmatch(word):
+                yield _Use(self._uses["model"].flag, "MODEL"), [word]
+                continue
+            name, equals, attached = word.partition("=")
+            use = self._find(name)
+            texts = [attached] if equals else []
+            if use.flag.is_switch:
+                texts = texts or ["true"]
+            elif use.flag.takes == "optional":
+                if not texts and value_follows() and pending[-1].lower() in _OPTIONAL_VALUES:
+                    texts.append(pending.pop())
+                texts = texts or ["on"]
+            else:
+                while value_follows() and (not texts or (use.flag.takes == "many" and not equals)):
+                    texts.append(pending.pop())
+            if not texts:
+                raise OptionError(f"{name} needs a value")
+            yield use, texts
+
+    def _find(self, written: str) -> _Use:
+        name, *keys = written.split(".")
+        use = self._uses.get(_normal(name))
+        if use is None:
+            close = difflib.get_close_matches(_normal(name).lower()[:64], self._uses, 1, 0.7)
+            hint = f"did you mean {self._uses[close[0]].spelling}?" if close else None
+            raise OptionError(f"unknown flag {name}; {hint or f'see {self._command} --help'}")
+        if use.flag.refusal:
+            raise OptionError(f"{use.spelling} is not supported: {use.flag.refusal}")
+        if keys and use.flag.has_effect and use.flag.read is not values.json_object:
+            raise OptionError(f"{use.spelling} is not a JSON object, so it takes no dotted key")
+        if not all(keys) or len(keys) > values.MAX_NESTING:
+            raise OptionError(f"{name} takes 1 to {values.MAX_NESTING} dotted keys, none empty")
+        return use._replace(keys=tuple(keys))
+
+
+def _collect(uses: Iterable[tuple[_Use, list[str]]]) -> Arguments:
+    arguments = Arguments()
+    for (flag, spelling, keys, negated), texts in uses:
+        if not flag.has_effect:
+            arguments.no_effect.append(spelling)
+            continue
+        try:
+            read = [(values.json_or_text if keys else flag.read)(text) for text in texts]
+        except ValueError as error:
+            raise OptionError(f"{'.'.join((spelling, *keys))} {error}") from None
+        value = read if flag.takes == "many" else read[0]
+        arguments.assignments.append((flag.path + keys, not value if negated else value))
+    # Within one source, `--temp` survives an `--override-generation-config` that follows it.
+    arguments.assignments.sort(key=lambda assignment: len(assignment[0]))
+    return arguments
+
+
+def _normal(spelling: str) -> str:
+    return spelling.lstrip("-").replace("_", "-")

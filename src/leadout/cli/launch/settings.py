@@ -1,0 +1,114 @@
+"""From parsed flags to the options of the engine and the server."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from leadout.cli.launch.parser import Arguments
+from leadout.engine.options import EngineOptions
+from leadout.errors import OptionError
+from leadout.sampling.params import NEUTRAL
+from leadout.server.settings import GENERATION_KEYS, ServerSettings
+from leadout.speculation.config import SpeculativeConfig
+
+log = logging.getLogger(__name__)
+
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "nnodes")
+# Values of --quantization that only name what a checkpoint already holds.
+_STORED_FORMATS = ("compressed-tensors", "modelopt", "modelopt_fp4")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    engine: EngineOptions
+    server: ServerSettings
+    # What was asked for and changes nothing, each once.
+    no_effect: tuple[str, ...]
+    # What was taken to mean something a little different.
+    notes: tuple[str, ...]
+
+    def announce(self) -> None:
+        for note in self.notes:
+            log.warning("%s", note)
+        if self.no_effect:
+            log.warning(
+                "No effect (meant for another engine, or always so here): %s",
+                ", ".join(self.no_effect),
+            )
+
+    def describe(self) -> dict[str, Any]:
+        """The launch as JSON values, without its secrets."""
+        server = asdict(self.server) | {"api_keys": ["***" for _ in self.server.api_keys]}
+        return asdict(self) | {"server": server}
+
+
+def resolve(arguments: Arguments, fallback_api_key: str | None = None) -> Launch:
+    """Check the settings that remain after every override. Raises `OptionError`."""
+    given = {name: value for name, value in arguments.settings().items() if value is not None}
+    if "model" not in given:
+        raise OptionError("no model given; put a Hub id or a folder first, before the flags")
+    for name in _PARALLEL_SIZES:
+        if given.get(name, 1) != 1:
+            raise OptionError(
+                f"--{name.replace('_', '-')} {given[name]} is not supported: Leadout runs on one "
+                "device, so it must be 1"
+            )
+    no_effect, notes = list(arguments.no_effect), list(arguments.notes)
+    if given.get("quantization") in _STORED_FORMATS:
+        no_effect.append(f"--quantization {given.pop('quantization')}")
+    if cache_types := {given[name] for name in ("cache_type_k", "cache_type_v") if name in given}:
+        if "kv_cache_dtype" in given:
+            no_effect.append("-ctk and -ctv beside --kv-cache-dtype")
+        elif len(cache_types) > 1:
+            raise OptionError("-ctk and -ctv must agree, because keys and values share one type")
+        else:
+            given["kv_cache_dtype"] = cache_types.pop()
+            notes.append(f"-ctk and -ctv are taken as --kv-cache-dtype {given['kv_cache_dtype']}.")
+    generation = given.get("override_generation_config", {})
+    no_effect += [
+        f"--override-generation-config.{k}" for k in generation if k not in GENERATION_KEYS
+    ]
+    return Launch(
+        engine=EngineOptions(**_fields_of(EngineOptions, given), speculative=_speculation(given)),
+        server=_server(given, fallback_api_key),
+        no_effect=tuple(dict.fromkeys(no_effect)),
+        notes=tuple(notes),
+    )
+
+
+def _speculation(given: Mapping[str, Any]) -> SpeculativeConfig:
+    settings = dict(given.get("speculative_config", {}))
+    # Written without quotes, a commit such as 72379475 decodes as a number.
+    if type(settings.get("revision")) is int:
+        settings["revision"] = str(settings["revision"])
+    return SpeculativeConfig.parse(settings)
+
+
+def _server(given: Mapping[str, Any], fallback_api_key: str | None) -> ServerSettings:
+    keys = (*given.get("api_key", ()), *given.get("api_key_file", ()))
+    if not keys and fallback_api_key:
+        keys = (fallback_api_key,)
+    generation = dict(NEUTRAL) if given.get("generation_config") == "vllm" else {}
+    overrides = _stated(given.get("override_generation_config", {}))
+    generation |= {key: value for key, value in overrides.items() if key in GENERATION_KEYS}
+    derived: dict[str, Any] = {
+        "served_model_names": tuple(given.get("served_model_name", [given["model"]])),
+        "api_keys": keys,
+        "allowed_origins": tuple(given.get("allowed_origins", ())),
+        "override_generation_config": generation,
+        "default_chat_template_kwargs": _stated(given.get("default_chat_template_kwargs", {})),
+        "log_requests": given.get("enable_log_requests", True)
+        and not given.get("disable_log_requests"),
+        "quiet_paths": tuple(given.get("disable_access_log_for_endpoints", ())),
+    }
+    return ServerSettings(**_fields_of(ServerSettings, given) | derived)
+
+
+def _fields_of(options: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: given[field.name] for field in fields(options) if field.name in given}
+
+
+def _stated(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """A null leaves the checkpoint's value in place."""
+    return {key: value for key, value in mapping.items() if value is not None}
