@@ -32,6 +32,18 @@ class Tool:
         if not isinstance(self.definition.get("parameters"), Mapping | None):
             raise RequestError(f"the parameters of tool {name!r} must be a JSON schema object")
 
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        description: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        *,
+        strict: bool = False,
+    ) -> "Tool":
+        given = {"description": description, "parameters": parameters, "strict": strict or None}
+        return cls({"name": name, **{k: v for k, v in given.items() if v is not None}})
+
     @property
     def name(self) -> str:
         return str(self.definition["name"])
@@ -60,7 +72,6 @@ class ToolCall:
 class Message:
     role: Role
     content: str = ""
-    # `None` when the client sent none, which is not the same as the model having thought nothing.
     reasoning: str | None = None
     calls: Sequence[ToolCall] = ()
     # The id of the call that a tool message answers.

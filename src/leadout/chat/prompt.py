@@ -26,7 +26,7 @@ _MARK = "\ufdd0\ufdef"
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
     request: Request
-    syntax: ReplySyntax = ReplySyntax()
+    syntax: ReplySyntax
     # The parts of the conversation that change nothing with this model.
     without_effect: Sequence[str] = ()
     # Earlier assistant turns that lack the reasoning which the template would have shown.

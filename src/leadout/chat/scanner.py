@@ -81,27 +81,33 @@ class Scanner:
     def space(self) -> Reading[str]:
         return self.span(_SPACE)
 
-    def until(self, tags: Sequence[str], sink: Sink) -> Reading[str | None]:
-        """Pass text on up to the first of `tags`, which stays unread; `None` if the text ends."""
+    def until(self, tags: Sequence[str], sink: Sink, *, due: bool = False) -> Reading[str | None]:
+        """Pass text on up to the first of `tags`, which stays unread; `None` if the text ends.
+
+        `due` says that a tag must come, so that the start of one at a cut is dropped as markup.
+        """
         initials = {tag[0] for tag in tags}
         while True:
             text = self.unread
             if initials.isdisjoint(text):
                 length, found = len(text), None
             else:
-                length, found = self._find(tags)
+                length, found = self._find(tags, not self.ended or (due and self.cut_short))
             if length:
                 sink(self.take(length))
-            if found or self.ended:
+            if found:
                 return found
+            if self.ended:
+                self.take(len(self.unread))
+                return None
             yield
 
-    def _find(self, tags: Sequence[str]) -> tuple[int, str | None]:
+    def _find(self, tags: Sequence[str], unfinished: bool) -> tuple[int, str | None]:
         """The first tag and its place, or else the length of the text that can begin none."""
         text = self.unread
         if places := [(place, tag) for tag in tags if (place := text.find(tag)) >= 0]:
             return min(places)
-        if not self.ended:
+        if unfinished:
             for place in range(max(0, len(text) - max(map(len, tags)) + 1), len(text)):
                 if any(tag.startswith(text[place:]) for tag in tags):
                     return place, None

@@ -94,7 +94,7 @@ def _read_argument(
 
 def _read_value(scanner: Scanner, sink: Sink) -> Reading[str | None]:
     """Nothing is escaped, so a closing tag counts only if another argument or the end follows."""
-    while (yield from scanner.until((VALUE_END,), sink)):
+    while (yield from scanner.until((VALUE_END,), sink, due=True)):
         closing = scanner.take(len(VALUE_END)) + (yield from scanner.space())
         if tag := (yield from scanner.expect(KEY, CALL_END)):
             return tag

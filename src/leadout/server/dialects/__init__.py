@@ -1,0 +1,1 @@
+"""The APIs. Each reads a body into a `Job`, and writes `Step`s as its reply."""

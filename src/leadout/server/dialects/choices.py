@@ -1,0 +1,147 @@
+"""What chat completions and completions share: a list of choices, streamed as unnamed events."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from leadout.engine.interface import Token
+from leadout.errors import RequestError
+from leadout.server.dialects.base import Fields, GenerationBody, Writer, encode, new_id
+from leadout.server.dialects.errors import openai_error
+from leadout.server.dialects.figures import speculation_metrics
+from leadout.server.dialects.options import OutputFormat, SamplingFields
+from leadout.server.failures import Failure
+from leadout.server.job import Plan, Step, Usage
+from leadout.server.limits import MAX_CHOICES
+
+_DONE = "data: [DONE]\n\n"
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: OutputFormat | None = None
+
+
+class ChoicesBody(GenerationBody, SamplingFields):
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: int | None = None
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    response_format: ResponseFormat | None = None
+    return_token_ids: bool = False
+    prompt_logprobs: int | None = None
+
+    def choice_sampling(self, *, max_tokens: int | None, logprobs: int | None) -> dict[str, Any]:
+        if self.best_of not in (None, self.n):
+            raise RequestError("best_of is not supported; use n, and choose among the results")
+        if self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs is not supported")
+        output = None
+        if asked := self.response_format:
+            schema = asked.json_schema and asked.json_schema.json_schema
+            output = OutputFormat.model_construct(type=asked.type, json_schema=schema)
+        return self.sampling(output, max_tokens=max_tokens, logprobs=logprobs)
+
+
+class ChoicesWriter(Writer):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, plan: Plan, usage: Usage, body: ChoicesBody) -> None:
+        super().__init__(plan, usage)
+        self.return_token_ids = body.return_token_ids
+        self._options = body.stream_options
+        self._logprobs = plan.prompts[0].request.params.logprobs is not None
+        self._head = {
+            "id": new_id(self.id_prefix),
+            "created": int(time.time()),
+            "model": plan.model,
+        }
+        self._chunk_head = f"data: {encode({**self._head, 'object': self.chunk_object})[:-1]},"
+        # Benchmarks count token ids only on chunks with text, so other tokens wait for one.
+        self._waiting: list[list[Token]] = [[] for _ in range(plan.choices)]
+
+    @abstractmethod
+    def message(self, step: Step) -> dict[str, Any]:
+        """The members of a whole choice that hold its text."""
+
+    @abstractmethod
+    def delta(self, step: Step) -> dict[str, Any]:
+        """The members of a streamed choice that hold its new text."""
+
+    @abstractmethod
+    def logprobs(self, choice: int, tokens: Sequence[Token]) -> dict[str, Any]: ...
+
+    def whole(self, choices: Sequence[Step]) -> dict[str, Any]:
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": [self._choice(step, step.tokens, self.message(step)) for step in choices],
+            **self._totals(),
+        }
+
+    def step(self, step: Step) -> str:
+        tokens = self._waiting[step.choice]
+        tokens += step.tokens
+        if not step.ending and not any(part.text for part in step.parts):
+            return ""
+        self._waiting[step.choice] = []
+        return self.chunk(self._choice(step, tokens, self.delta(step)))
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def end(self) -> str:
+        if not self._options.include_usage:
+            return _DONE
+        return self._frame({"choices": [], **self._totals()}) + _DONE
+
+    def fail(self, failure: Failure) -> str:
+        return f"data: {encode(openai_error(failure))}\n\n{_DONE}"
+
+    def chunk(self, choice: dict[str, Any], **others: object) -> str:
+        if self._options.continuous_usage_stats:
+            others["usage"] = self._usage()
+        return self._frame({"choices": [choice], **others})
+
+    def prompt_token_ids(self, choice: int) -> dict[str, Any]:
+        if not self.return_token_ids:
+            return {}
+        return {"prompt_token_ids": self.plan.prompts[choice // self.plan.n].request.prompt}
+
+    def _frame(self, members: dict[str, Any]) -> str:
+        return f"{self._chunk_head}{encode(members)[1:]}\n\n"
+
+    def _choice(self, step: Step, tokens: Sequence[Token], text: dict[str, Any]) -> dict[str, Any]:
+        choice = {
+            "index": step.choice,
+            **text,
+            "logprobs": self.logprobs(step.choice, tokens) if self._logprobs else None,
+            "finish_reason": step.ending and step.ending.reason,
+        }
+        if step.ending:
+            choice["stop_reason"] = step.ending.finish.stop_reason
+        if self.return_token_ids:
+            choice["token_ids"] = [token.id for token in tokens]
+        return choice
+
+    def _totals(self) -> dict[str, Any]:
+        return {"usage": self._usage(), **speculation_metrics(self.plan, self.usage)}
+
+    def _usage(self) -> dict[str, Any]:
+        usage = self.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.total_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }

@@ -1,0 +1,73 @@
+"""Speculation figures and log-probabilities, as replies carry them."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from leadout.checkpoints.tokenizer import Tokenizer
+from leadout.engine.interface import Token
+from leadout.server.job import Plan, Usage
+
+# JSON has no infinity; OpenAI writes this for a token that cannot occur.
+_LOWEST_LOGPROB = -9999.0
+
+# Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def speculation_metrics(plan: Plan, usage: Usage) -> dict[str, Any]:
+    """The `metrics` member of a reply, with vLLM's names; nothing without speculation."""
+    if not plan.max_draft_tokens:
+        return {}
+    total = usage.speculation.total()
+    positions = range(plan.max_draft_tokens)
+    rounds_by_accepted: Counter[int] = Counter()
+    for (_, accepted), rounds in total.outcomes.items():
+        rounds_by_accepted[accepted] += rounds
+    figures = {
+        "num_spec_steps": total.rounds,
+        "num_spec_tokens": plan.max_draft_tokens,
+        "num_draft_tokens": total.drafted,
+        "num_verified_draft_tokens": total.drafted,
+        "num_accepted_draft_tokens": total.accepted,
+        "mean_acceptance_length": 1 + total.accepted / (total.rounds or 1),
+        "draft_acceptance_rate": total.accepted / (total.drafted or 1),
+        "acceptance_histogram": [rounds_by_accepted[n] for n in range(plan.max_draft_tokens + 1)],
+        "drafted_per_position": list(map(total.drafted_at, positions)),
+        "accepted_per_position": list(map(total.accepted_at, positions)),
+        "by_context": [
+            {
+                "drafter": source,
+                "context_from": band,
+                "rounds": counts.rounds,
+                "drafted": counts.drafted,
+                "accepted": counts.accepted,
+            }
+            for (source, band), counts in sorted(usage.speculation.counts.items())
+        ],
+    }
+    return {"metrics": {"speculative_decoding": figures}}
+
+
+def token_logprobs(tokenizer: Tokenizer, token: Token) -> dict[str, Any]:
+    assert token.logprobs is not None
+    return {
+        **_logprob(tokenizer, token.id, token.logprobs.chosen),
+        "top_logprobs": [_logprob(tokenizer, *rival) for rival in token.logprobs.top],
+    }
+
+
+def _logprob(tokenizer: Tokenizer, token: int, logprob: float) -> dict[str, Any]:
+    text = tokenizer.decode([token])
+    data = list(text.encode())
+    if "\ufffd" in text:  # the token holds only part of a character
+        spelling = tokenizer.inner.id_to_token(token) or ""
+        if fallback := _FALLBACK_BYTE.fullmatch(spelling):
+            data = [int(fallback[1], 16)]
+        elif set(spelling) <= _BYTE_OF.keys():
+            data = [_BYTE_OF[character] for character in spelling]
+    return {"token": text, "logprob": max(_LOWEST_LOGPROB, logprob), "bytes": data}

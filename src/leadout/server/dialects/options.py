@@ -1,0 +1,181 @@
+"""Request fields that several dialects share: sampling, output formats, text and tools."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
+from pydantic_core import from_json
+
+from leadout.errors import RequestError
+from leadout.sampling.params import Grammar, SamplingParams
+from leadout.server.dialects.base import Fields
+from leadout.server.limits import MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOOLS
+
+T = TypeVar("T")
+
+_TEXT_TYPES = frozenset({"text", "input_text", "output_text", "reasoning_text", "summary_text"})
+
+
+def _bounded(value: T) -> T:
+    try:
+        text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+    except ValueError:
+        raise ValueError("holds a number that is too large") from None
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"exceeds the limit of {MAX_SCHEMA_BYTES // 2**10} KiB")
+    return value
+
+
+def text_as_part(value: object) -> object:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+def _decoded(value: object) -> object:
+    return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
+
+
+def _listed(value: object) -> object:
+    """Some clients send an empty string for no stop string."""
+    return [value] if isinstance(value, str) and value else value or []
+
+
+# Stops at the first bad item: describing each of a million would take the machine's memory.
+Items = Annotated[tuple[T, ...], Field(fail_fast=True)]
+Messages = Annotated[tuple[T, ...], Field(fail_fast=True, max_length=MAX_MESSAGES)]
+Tools = Annotated[tuple[T, ...], Field(fail_fast=True, max_length=MAX_TOOLS)]
+Schema = Annotated[dict[str, Any], AfterValidator(_bounded)]
+Pattern = Annotated[str, AfterValidator(_bounded)]
+JsonSchema = Annotated[Schema, BeforeValidator(_decoded)]
+Options = Annotated[Items[str], Field(min_length=1), AfterValidator(_bounded)]
+Stops = Annotated[Items[str], BeforeValidator(_listed)]
+
+
+class TextPart(Fields):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+Text = Annotated[Items[TextPart], BeforeValidator(text_as_part)]
+
+
+def flattened(parts: Sequence[TextPart], role: str) -> str:
+    """The text of a message. Templates take nothing but one string."""
+    texts = []
+    for part in parts:
+        if part.type in _TEXT_TYPES and part.text is not None:
+            texts.append(part.text)
+        elif part.type in _TEXT_TYPES:
+            raise RequestError(f"a content part of type {part.type!r} needs `text`")
+        elif part.type == "refusal":
+            texts.append(part.refusal or "")
+        elif role == "tool":
+            # The agent cannot take a tool's result back, so refusing it would end its session.
+            texts.append(f"[{part.type:.40} left out: this model reads only text]")
+        else:
+            raise RequestError(
+                f"content of type {part.type!r:.80} is not supported; this model reads only text"
+            )
+    # The assistant's parts are pieces of one generated text, which the prefix cache holds.
+    return ("" if role == "assistant" else "\n").join(texts)
+
+
+class OutputFormat(Fields):
+    """An output format in the flat shape of the Responses and Messages APIs."""
+
+    type: Literal["text", "json_object", "json_schema"] = "json_schema"
+    json_schema: Schema | None = Field(None, alias="schema")
+    # A schema is always enforced, so these change nothing and need no report.
+    name: str | None = None
+    strict: bool = False
+
+    def grammar(self) -> Grammar | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return _json_grammar({"type": "object"})
+        if self.json_schema is None:
+            raise RequestError("an output format of type json_schema needs a schema")
+        return _json_grammar(self.json_schema)
+
+
+class StructuredOutputs(Fields):
+    json_schema: JsonSchema | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: Pattern | None = None
+    choice: Options | None = None
+    grammar: Pattern | None = None
+
+    def grammars(self) -> list[Grammar]:
+        grammars = []
+        if self.json_schema is not None:
+            grammars.append(_json_grammar(self.json_schema))
+        if self.json_object:
+            grammars.append(_json_grammar({"type": "object"}))
+        if self.regex is not None:
+            grammars.append(Grammar("regex", self.regex))
+        if self.choice is not None:
+            options = (json.dumps(option, ensure_ascii=False) for option in self.choice)
+            grammars.append(Grammar("lark", "start: " + " | ".join(options)))
+        if self.grammar is not None:
+            grammars.append(Grammar("lark", self.grammar))
+        return grammars
+
+
+class SamplingFields(Fields):
+    """The sampling options, under vLLM's names. Every dialect takes them all."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    stop: Stops = ()
+    stop_token_ids: Items[StrictInt] = ()
+    # llama.cpp's switch for reading the prefix cache.
+    cache_prompt: bool = True
+
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: JsonSchema | None = None
+    guided_regex: Pattern | None = None
+    guided_choice: Options | None = None
+    guided_grammar: Pattern | None = None
+
+    def sampling(self, output: OutputFormat | None, **others: object) -> dict[str, Any]:
+        """The arguments of `SamplingParams` that are set here or in `others`."""
+        guided = StructuredOutputs.model_construct(
+            json_schema=self.guided_json,
+            regex=self.guided_regex,
+            choice=self.guided_choice,
+            grammar=self.guided_grammar,
+        )
+        grammars = guided.grammars()
+        if self.structured_outputs:
+            grammars += self.structured_outputs.grammars()
+        if output and (grammar := output.grammar()):
+            grammars.append(grammar)
+        if len(set(grammars)) > 1:
+            raise RequestError("the request sets more than one output format; keep one")
+        options = {
+            **{name: getattr(self, name) for name in _PASSED_ON},
+            "grammar": grammars[0] if grammars else None,
+            **others,
+        }
+        return {name: value for name, value in options.items() if value is not None}
+
+
+_PASSED_ON = SamplingFields.model_fields.keys() & {field.name for field in fields(SamplingParams)}
+
+
+def _json_grammar(schema: Mapping[str, Any]) -> Grammar:
+    return Grammar("json_schema", json.dumps(schema))

@@ -1,0 +1,42 @@
+"""What a client is told when its request fails."""
+
+import logging
+
+from leadout.errors import LeadoutError, OverloadedError, RequestError
+
+log = logging.getLogger(__name__)
+
+
+class Failure(LeadoutError):
+    """A failure with its HTTP status. Each dialect has its own shape for one."""
+
+    def __init__(
+        self, status: int, message: str, *, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if isinstance(error, Failure):
+            return error
+        if isinstance(error, RequestError):
+            return cls(400, str(error))
+        if isinstance(error, OverloadedError):
+            return cls(503, str(error), code="overloaded")
+        if isinstance(error, LeadoutError):
+            return cls(500, str(error))
+        log.error("A request failed unexpectedly", exc_info=error)
+        return cls(500, "the server failed on this request; its log has the details")
+
+
+def prompt_too_long(length: str, max_model_len: int) -> Failure:
+    # Agents compact their history when they recognise one of these two phrasings, or the code.
+    return Failure(
+        400,
+        f"prompt is too long: {length} tokens > {max_model_len - 1} maximum; this model's "
+        f"maximum context length is {max_model_len} tokens, including the reply",
+        code="context_length_exceeded",
+    )

@@ -1,0 +1,115 @@
+"""Running a plan on the engine, and handing its updates from the engine's thread to the loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from leadout.chat.parser import ReplyParser
+from leadout.chat.parts import Part, joined
+from leadout.engine.interface import Engine, Finish, Update
+from leadout.errors import LeadoutError
+from leadout.server.job import Ending, Plan, Step, Usage
+
+# Proxies and clients drop a silent connection, and a long prefill is silent for minutes.
+KEEP_ALIVE_SECONDS = 5.0
+
+
+class Generation:
+    """Made and used on the event loop, except for `submit`. Its owner must `close` it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.usage = Usage(plan.prompt_tokens)
+        self.endings: list[Ending] = []
+        # On the clock of `time.monotonic`.
+        self.first_token_at: float | None = None
+        self._parsers = [
+            ReplyParser(prompt.syntax) for prompt in plan.prompts for _ in range(plan.n)
+        ]
+        self._loop = asyncio.get_running_loop()
+        self._inbox: list[tuple[int, Update | LeadoutError]] = []
+        self._wake = asyncio.Event()
+        self._cancels: list[Callable[[], None]] = []
+        self._timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
+        self._closed = False
+
+    @property
+    def finished(self) -> bool:
+        return len(self.endings) == self.plan.choices
+
+    def submit(self, engine: Engine) -> None:
+        """Queue one engine request for each choice. Compiling a grammar makes this slow."""
+        for choice in range(self.plan.choices):
+            request = self.plan.prompts[choice // self.plan.n].request
+            seed, offset = request.params.seed, choice % self.plan.n
+            if seed is not None and offset:
+                params = replace(request.params, seed=(seed + offset) % 2**64)
+                request = replace(request, params=params)
+            self._cancels.append(engine.submit(request, partial(self._listen, choice)))
+
+    def close(self) -> None:
+        """Cancel whatever still runs, and end `batches`."""
+        self._closed = True
+        self._timer.cancel()
+        self._wake.set()
+        while self._cancels:
+            self._cancels.pop()()
+
+    async def batches(self) -> AsyncIterator[list[Step]]:
+        """The steps that came since the last batch. An empty batch asks for a keep-alive."""
+        while not self.finished:
+            await self._wake.wait()
+            self._wake.clear()
+            if self._closed:
+                return
+            arrived, self._inbox = self._inbox, []
+            steps: list[Step] = []
+            for choice, update in arrived:
+                if isinstance(update, LeadoutError):
+                    if steps:
+                        yield steps
+                    raise update
+                steps.append(self._step(choice, update))
+            yield steps
+
+    def _listen(self, choice: int, update: Update | LeadoutError) -> None:
+        with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            self._loop.call_soon_threadsafe(self._receive, choice, update)
+
+    def _receive(self, choice: int, update: Update | LeadoutError) -> None:
+        self._inbox.append((choice, update))
+        self._wake.set()
+
+    def _tick(self) -> None:
+        self._timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
+        self._wake.set()
+
+    def _step(self, choice: int, update: Update) -> Step:
+        if self.first_token_at is None:
+            self.first_token_at = time.monotonic()
+        parser = self._parsers[choice]
+        parts: list[Part] = []
+        for token in update.tokens:
+            was_thinking = parser.thinking
+            if token.text:
+                parts += parser.feed(token.text)
+            self.usage.reasoning_tokens += was_thinking or parser.thinking
+        self.usage.completion_tokens += len(update.tokens)
+        ending = None
+        if finish := update.finish:
+            cut_short = finish.reason == "length" or finish.stop_reason is not None
+            parts += parser.finish(cut_short=cut_short)
+            ending = self._end(choice, finish)
+        return Step(choice, joined(parts) if len(parts) > 1 else parts, update.tokens, ending)
+
+    def _end(self, choice: int, finish: Finish) -> Ending:
+        called = finish.reason == "stop" and self._parsers[choice].called_tools
+        ending = Ending("tool_calls" if called else finish.reason, finish)
+        self.endings.append(ending)
+        self.usage.add_speculation(finish.speculation)
+        if choice % self.plan.n == 0:
+            self.usage.cached_tokens += finish.cached_tokens
+        return ending

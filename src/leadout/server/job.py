@@ -1,0 +1,106 @@
+"""The one request type and the one event stream that every dialect translates to and from."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from leadout.chat.conversation import Conversation
+from leadout.chat.parts import Part, joined
+from leadout.chat.prompt import Prompt
+from leadout.checkpoints.tokenizer import Tokenizer
+from leadout.engine.interface import Finish, Token
+from leadout.speculation.stats import DraftCounts, SpeculationStats
+
+
+@dataclass(frozen=True)
+class RawPrompts:
+    """Texts or token ids, to be continued as they are."""
+
+    prompts: Sequence[str | Sequence[int]]
+    add_special_tokens: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    model: str | None
+    input: Conversation | RawPrompts
+    # The arguments of `SamplingParams` that the request sets.
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    n: int = 1
+    stream: bool = False
+    reuse_cached_prefix: bool = True
+    # A hint for templates that take one.
+    reasoning_effort: str | None = None
+    # Fields that were accepted and change nothing.
+    without_effect: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A job, ready to run. Choice `i` continues prompt `i // n`."""
+
+    model: str
+    tokenizer: Tokenizer
+    prompts: Sequence[Prompt]
+    n: int
+    without_effect: Sequence[str]
+    max_draft_tokens: int
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.request.prompt) for prompt in self.prompts)
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: Literal["stop", "length", "tool_calls"]
+    finish: Finish
+
+
+@dataclass(slots=True)
+class Step:
+    """What one choice gained. The tokens include those whose text is markup or is held back."""
+
+    choice: int
+    parts: list[Part]
+    tokens: Sequence[Token]
+    ending: Ending | None = None
+
+
+@dataclass
+class Usage:
+    """Totals over a job's choices so far. A prompt counts once, however many choices share it."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    def add_speculation(self, stats: SpeculationStats) -> None:
+        for key, counts in stats.counts.items():
+            self.speculation.counts.setdefault(key, DraftCounts()).outcomes.update(counts.outcomes)
+
+
+def whole_choices(steps: Iterable[Step]) -> list[Step]:
+    """One step for each choice, in order, holding all that it produced."""
+    runs: dict[int, list[Step]] = {}
+    for step in steps:
+        runs.setdefault(step.choice, []).append(step)
+    return [
+        Step(
+            choice,
+            joined(part for step in run for part in step.parts),
+            [token for step in run for token in step.tokens],
+            run[-1].ending,
+        )
+        for choice, run in sorted(runs.items())
+    ]

@@ -1,0 +1,9 @@
+"""Bounds on what one request may hold. Each is far above what coding agents send."""
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_MESSAGES = 20_000
+MAX_TOOLS = 2048
+# For one tool's definition, or one output format.
+MAX_SCHEMA_BYTES = 512 * 2**10
+# `n` times the number of prompts.
+MAX_CHOICES = 128

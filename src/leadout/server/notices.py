@@ -1,0 +1,46 @@
+"""Telling the client, and once the log, what was wrong with a request that is served anyway."""
+
+import logging
+from urllib.parse import quote
+
+from leadout.server.job import Plan
+
+log = logging.getLogger(__name__)
+
+WITHOUT_EFFECT_HEADER = "x-leadout-without-effect"
+DROPPED_REASONING_HEADER = "x-leadout-turns-without-reasoning"
+
+# Clients choose the names, so what is kept and echoed of them is bounded.
+_MAX_NAME_LENGTH = 64
+_MAX_NAMES_IN_HEADER = 32
+_MAX_NAMES_LOGGED = 256
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+        self._logged_dropped_reasoning = False
+
+    def headers(self, plan: Plan) -> dict[str, str]:
+        headers = {}
+        names = [
+            quote(name, safe="=")[:_MAX_NAME_LENGTH]
+            for name in plan.without_effect[:_MAX_NAMES_IN_HEADER]
+        ]
+        if names:
+            headers[WITHOUT_EFFECT_HEADER] = ", ".join(names)
+        new = [name for name in names if name not in self._logged]
+        if new and len(self._logged) < _MAX_NAMES_LOGGED:
+            self._logged.update(new)
+            log.warning("Request fields that have no effect: %s", ", ".join(new))
+        if turns := sum(prompt.turns_without_reasoning for prompt in plan.prompts):
+            headers[DROPPED_REASONING_HEADER] = str(turns)
+            if not self._logged_dropped_reasoning:
+                self._logged_dropped_reasoning = True
+                log.warning(
+                    "A request replays earlier assistant turns without their reasoning (%d). "
+                    "If the client drops it, the model tends to stop thinking and the prefix "
+                    "cache misses; have it send back `reasoning` or `reasoning_content`",
+                    turns,
+                )
+        return headers

@@ -1,0 +1,133 @@
+"""The server's life: take the port, load the model, serve, drain."""
+
+import asyncio
+import errno
+import ipaddress
+import logging
+import socket
+from collections.abc import Callable
+from contextlib import closing
+from types import FrameType
+
+import uvicorn
+
+from leadout.engine.interface import Engine
+from leadout.errors import LeadoutError, OptionError
+from leadout.server.app import create_app
+from leadout.server.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+# How long running requests may go on after a signal, before they are ended with an error.
+DRAIN_SECONDS = 30
+# How long clients then have to read that error.
+_FAREWELL_SECONDS = 3
+# Above the idle time of common connection pools, so that the client is the side that closes.
+_IDLE_CONNECTION_SECONDS = 120
+
+
+def serve(settings: ServerSettings, load: Callable[[], Engine]) -> None:
+    """Serve until SIGINT or SIGTERM. The port is taken first, as `load` may need minutes."""
+    with bind(settings.host, settings.port) as listener:
+        address = ipaddress.ip_address(listener.getsockname()[0])
+        if not address.is_loopback and not settings.api_keys:
+            log.warning(
+                "Anyone who can reach %s can use this server; set --api-key, or --host 127.0.0.1",
+                settings.host,
+            )
+        with closing(load()) as engine:
+            Server(settings, engine).run_on(listener)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Reserve an address without listening, so that clients are refused until the server is up."""
+    try:
+        addresses = socket.getaddrinfo(
+            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+    except (OSError, UnicodeError) as error:
+        raise OptionError(f"cannot resolve the host {host!r}: {error}") from None
+    # A name such as localhost has an address in each family, and IPv4 is the one all clients try.
+    family, kind, protocol, _, address = min(addresses, key=lambda entry: entry[0])
+    listener = None
+    try:
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        if listener:
+            listener.close()
+        if error.errno == errno.EADDRINUSE:
+            raise OptionError(
+                f"port {port} of {host} is in use; stop what holds it, or choose another --port"
+            ) from None
+        raise OptionError(f"cannot bind port {port} of {host}: {error.strerror}") from None
+    # With the option left on, Linux would let a second server bind until this one listens.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    return listener
+
+
+class Server(uvicorn.Server):
+    """Setting `should_exit` drains it, as a signal does."""
+
+    def __init__(self, settings: ServerSettings, engine: Engine) -> None:
+        config = uvicorn.Config(
+            create_app(settings, engine),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS + _FAREWELL_SECONDS,
+        )
+        super().__init__(config)
+        self._model = settings.served_model_names[0]
+        self._engine = engine
+        self._engine_died = False
+        self._hurried = False
+
+    def run_on(self, listener: socket.socket) -> None:
+        # Connections inherit the option, which lets a restarted server take the port at once.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.run([listener])
+        if self._engine_died:
+            raise LeadoutError("the engine stopped; the log above has the cause")
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        host, port = self.servers[0].sockets[0].getsockname()[:2]
+        log.info(
+            "Serving %s at http://%s:%d", self._model, f"[{host}]" if ":" in host else host, port
+        )
+
+    async def on_tick(self, counter: int) -> bool:
+        self._engine_died = not self._engine.alive
+        return self._engine_died or await super().on_tick(counter)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # uvicorn's own handler raises the signal again afterwards, which would skip the clean-up.
+        self._hurried = self.should_exit
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if running := len(self.server_state.tasks):
+            log.info(
+                "Waiting up to %d s for running requests (%d); signal again to end them now",
+                DRAIN_SECONDS,
+                running,
+            )
+        deadline = asyncio.create_task(self._end_requests_at_deadline())
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _end_requests_at_deadline(self) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + DRAIN_SECONDS
+        while loop.time() < deadline and not self._hurried:
+            await asyncio.sleep(0.05)
+        await asyncio.to_thread(self._engine.close)
+        await asyncio.sleep(_FAREWELL_SECONDS)
+        self.force_exit = True
