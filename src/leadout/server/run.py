@@ -40,31 +40,24 @@ def serve(settings: ServerSettings, load: Callable[[], Engine]) -> None:
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Reserve an address without listening, so that clients are refused until the server is up."""
+    """Take an address. Clients that connect before the server is up wait for it."""
     try:
         addresses = socket.getaddrinfo(
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
         )
+        # A name such as localhost has an address in each family, and all clients try IPv4.
+        family, *_, address = min(addresses, key=lambda entry: entry[0])
+        listener = socket.create_server(address, family=family)
+    except socket.gaierror as error:
+        raise OptionError(f"cannot resolve the host {host!r}: {error.strerror}") from None
     except (OSError, UnicodeError) as error:
-        raise OptionError(f"cannot resolve the host {host!r}: {error}") from None
-    # A name such as localhost has an address in each family, and IPv4 is the one all clients try.
-    family, kind, protocol, _, address = min(addresses, key=lambda entry: entry[0])
-    listener = None
-    try:
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except OSError as error:
-        if listener:
-            listener.close()
-        if error.errno == errno.EADDRINUSE:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise OptionError(
                 f"port {port} of {host} is in use; stop what holds it, or choose another --port"
             ) from None
-        raise OptionError(f"cannot bind port {port} of {host}: {error.strerror}") from None
-    # With the option left on, Linux would let a second server bind until this one listens.
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    return listener
+        raise OptionError(f"cannot bind port {port} of {host}: {error}") from None
+    # asyncio turns Nagle's algorithm off, which would delay tokens, only for this protocol number.
+    return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, listener.detach())
 
 
 class Server(uvicorn.Server):
@@ -90,8 +83,6 @@ class Server(uvicorn.Server):
         self._hurried = False
 
     def run_on(self, listener: socket.socket) -> None:
-        # Connections inherit the option, which lets a restarted server take the port at once.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.run([listener])
         if self._engine_died:
             raise LeadoutError("the engine stopped; the log above has the cause")

@@ -1,0 +1,121 @@
+"""The grammars of forced calls, as llguidance runs them."""
+
+import functools
+import json
+import random
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from chat.models import END, TOOLS, call, function, tokenizer
+from chat.replies import parse
+from leadout.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
+from leadout.chat.parsers import TOOL_CALL_PARSERS
+from leadout.chat.prompt import ChatFormat
+from leadout.chat.template import ChatTemplate
+from leadout.sampling.params import Grammar, SamplingParams
+
+FORMATS = ["poolside_v1", "granite", "hermes"]
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+EDIT = function(
+    "edit",
+    ("mode", "place"),
+    mode={"enum": ["a", "a b", None]},
+    place={"$ref": "#/$defs/place"},
+    note={"type": "string", "maxLength": 4},
+    flags={"type": "array", "items": {"type": "boolean"}, "maxItems": 2, "uniqueItems": True},
+)
+EDIT["parameters"]["$defs"] = {
+    "place": {
+        "type": "object",
+        "properties": {"line": DIGIT},
+        "required": ["line"],
+        "additionalProperties": False,
+    }
+}
+
+
+@functools.cache
+def vocabulary():
+    return LLTokenizer(tokenizer().inner.to_str(), eos_token=tokenizer().token_id(END))
+
+
+def matcher(parser, tools, choice, answer=None):
+    chat = ChatFormat(ChatTemplate("{{ tools }}"), tokenizer(), {}, tool_call_parser=parser)
+    conversation = Conversation(messages=[Message("user")], tools=tools, tool_choice=choice)
+    grammar = chat.prompt(conversation, "hi", SamplingParams(grammar=answer)).request.params.grammar
+    result = LLMatcher(vocabulary(), LLMatcher.grammar_from_lark(grammar.source), log_level=0)
+    assert not result.is_error(), result.get_error()
+    return result
+
+
+def accepts(start, text):
+    state, tokens = start.deep_copy(), tokenizer().encode(text, add_special_tokens=False)
+    return state.try_consume_tokens(tokens) == len(tokens) and state.is_accepting()
+
+
+def written(parser, *calls):
+    return TOOL_CALL_PARSERS[parser].write([ToolCall("", *each) for each in calls])
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+def test_required_admits_valid_calls_and_nothing_else(parser):
+    start = matcher(parser, [*TOOLS, Tool(EDIT)], ToolChoice("required"))
+    edit = {"mode": "a b", "place": {"line": 3}, "note": "é<", "flags": [True]}
+    for calls in (
+        [("now", {})],
+        [("ls", {"dir": ' a\n"<b> ', "n": -3, "xs": [1, "a"]}), ("read", {"path": ""})],
+        [("edit", edit)],
+    ):
+        assert accepts(start, written(parser, *calls))
+    for bad in (
+        ("rm", {}),
+        ("read", {}),
+        ("ls", {"n": "three"}),
+        ("ls", {"undeclared": 1}),
+        ("edit", edit | {"mode": "c"}),
+        ("edit", edit | {"note": "too long"}),
+        ("edit", edit | {"place": {"line": 10}}),
+    ):
+        assert not accepts(start, written(parser, bad)), bad
+    assert not accepts(start, "Sure")
+    assert not accepts(start, "")
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+def test_a_named_tool_is_called_once(parser):
+    start = matcher(parser, TOOLS, ToolChoice("required", ["now"], parallel=False))
+    assert accepts(start, written(parser, ("now", {})))
+    assert not accepts(start, written(parser, ("ls", {})))
+    assert not accepts(start, written(parser, ("now", {}), ("now", {})))
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+def test_an_output_format_leaves_the_tools_callable(parser):
+    start = matcher(parser, TOOLS, ToolChoice(), Grammar("json_schema", json.dumps(DIGIT)))
+    assert accepts(start, "7")
+    assert accepts(start, written(parser, ("now", {})))
+    assert not accepts(start, "seven")
+
+
+def test_a_tool_with_free_keys_takes_any():
+    tools = [Tool.of("env", parameters={"additionalProperties": {"type": "string"}})]
+    assert accepts(matcher("poolside_v1", tools, ToolChoice("required")), call("env", A="1", B=""))
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+def test_whatever_the_grammar_allows_parses_as_a_valid_call(parser):
+    tools = [Tool(EDIT)]
+    start = matcher(parser, tools, ToolChoice("required", parallel=False))
+    for seed in range(12):
+        state, choose, tokens = start.deep_copy(), random.Random(seed).choice, []
+        while not state.is_accepting():
+            allowed = [token for token, bias in enumerate(state.compute_logit_bias()) if bias]
+            tokens.append(choose(allowed))
+            assert state.consume_token(tokens[-1]), state.get_error()
+        reply = parse(tokenizer().decode(tokens), parser=parser, tools=tools)
+        [(name, arguments)] = reply.calls
+        assert (name, reply.content) == ("edit", "")
+        assert arguments["mode"] in ("a", "a b", None)
+        assert arguments["place"]["line"] in range(10)
+        assert len(arguments.get("note", "")) <= 4

@@ -1,0 +1,41 @@
+import logging
+
+from server.scripted import ScriptedEngine, serving
+
+HEADER = "x-leadout-turns-without-reasoning"
+HI = {"role": "user", "content": "hi"}
+REPLY = {"role": "assistant", "content": "Hello."}
+THOUGHT = " They greet.\n"
+
+
+def test_every_spelling_of_earlier_reasoning_renders_alike(engine, http):
+    blocks = [
+        {"type": "thinking", "thinking": THOUGHT, "signature": ""},
+        {"type": "text", "text": "Hello."},
+    ]
+    item = {
+        "type": "reasoning",
+        "summary": [],
+        "encrypted_content": None,
+        "content": [{"type": "reasoning_text", "text": THOUGHT}],
+    }
+    for path, body in (
+        ("/v1/chat/completions", {"messages": [HI, REPLY | {"reasoning": THOUGHT}, HI]}),
+        ("/v1/chat/completions", {"messages": [HI, REPLY | {"reasoning_content": THOUGHT}, HI]}),
+        ("/v1/messages", {"messages": [HI, REPLY | {"content": blocks}, HI]}),
+        ("/v1/responses", {"input": [HI, item, REPLY, HI]}),
+    ):
+        assert HEADER not in http.post(path, json=body).headers
+    [prompt] = {engine.prompt(index) for index in range(4)}
+    assert f"<think>{THOUGHT}</think>Hello." in prompt
+
+
+def test_dropped_reasoning_is_reported_to_each_request_and_logged_once(tmp_path, caplog):
+    body = {"messages": [HI, REPLY, HI, REPLY, HI]}
+    with serving(ScriptedEngine(tmp_path)) as http:
+        for path in ("/v1/chat/completions", "/v1/messages"):
+            assert http.post(path, json=body).headers[HEADER] == "2"
+        unthinking = body | {"reasoning_effort": "none"}
+        assert HEADER not in http.post("/v1/chat/completions", json=unthinking).headers
+    [warning] = [record for record in caplog.records if record.levelno == logging.WARNING]
+    assert "without their reasoning" in warning.message
