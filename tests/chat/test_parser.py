@@ -47,6 +47,7 @@ def test_where_a_call_starts_and_ends(text, expected):
         " \n",
         "It ends with <tool_call>",
         "<tool_call></tool_call>",
+        '<tool_call>{"a":1}</tool_call>',
         '<tool_call>{"version": 1} is no call',
     ],
 )

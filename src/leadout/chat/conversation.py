@@ -12,8 +12,9 @@ from leadout.errors import RequestError
 
 Role = Literal["system", "user", "assistant", "tool"]
 
-# Every call format can write such a name, and read it back, without escaping.
-_TOOL_NAME = re.compile(r'[^\s<>"\\]{1,256}')
+# Every call format can write a name made of these, and read it back, without escaping.
+NAME_CHARACTER = r'[^\s<>"\\]'
+_TOOL_NAME = re.compile(NAME_CHARACTER + "{1,256}")
 
 
 @dataclass(frozen=True)

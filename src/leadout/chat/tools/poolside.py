@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from leadout.chat.conversation import Tool, ToolCall
+from leadout.chat.conversation import NAME_CHARACTER, Tool, ToolCall
 from leadout.chat.parts import Part
 from leadout.chat.scanner import Reading, Scanner, Sink, discard
 from leadout.chat.tools.base import Emit, Rules
@@ -18,7 +18,7 @@ CALL, CALL_END = "<tool_call>", "</tool_call>"
 KEY, KEY_END = "<arg_key>", "</arg_key>"
 VALUE, VALUE_END = "<arg_value>", "</arg_value>"
 
-_NAME = re.compile(r"[^\s<]*")
+_NAME = re.compile(NAME_CHARACTER + "*")
 # Older templates break the line after the name and after each tag.
 _BREAK = r'"\n"?'
 

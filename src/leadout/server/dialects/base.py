@@ -17,6 +17,9 @@ from leadout.server.job import Job, Plan, Step, Usage
 # Everything outside ASCII is escaped, because some clients also break lines at U+2028 and U+0085.
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
+# Fields that no dialect declares, with the values that describe what the server does anyway.
+_AS_IT_IS = (("store", False), ("background", False), ("truncation", "disabled"))
+
 
 def json_response(
     body: Mapping[str, Any], status: int = 200, headers: Mapping[str, str] | None = None
@@ -47,7 +50,7 @@ class Fields(BaseModel):
     def unknown(self) -> Iterator[str]:
         """The undeclared fields that ask for something, here and in objects directly below."""
         for name, value in (self.model_extra or {}).items():
-            if value is not False and value not in ("", [], {}):
+            if value not in ("", [], {}) and (name, value) not in _AS_IT_IS:
                 yield name
         for name, value in vars(self).items():
             if isinstance(value, Fields):
