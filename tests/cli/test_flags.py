@@ -159,6 +159,7 @@ def test_what_has_no_effect_is_listed_once(dry_run):
         ("m --gpu-memory-utilization 0,85", "must be a number such as 0.85"),
         ("m --gpu-memory-utilization nan", "must be a number"),
         ("m --gpu-memory-utilization 85", "at most 1"),
+        ("m --max-num-seqs 0", "at least 1"),
         ("m -tp 2", "--tensor-parallel-size 2 is not supported"),
         ("m -pp 2", "--pipeline-parallel-size 2 is not supported"),
         ("m -q awq", "'awq'"),
@@ -192,7 +193,7 @@ def test_the_key_in_the_environment_applies_unless_a_flag_gives_one():
 
 
 def test_any_words_resolve_or_are_refused_with_a_message():
-    known = [*flags.MODEL, *flags.MEMORY, *flags.SPECULATION, *flags.GENERATION, *flags.SERVER]
+    known = [flag for section in (*flags.INFERENCE.values(), flags.SERVER) for flag in section]
     names = st.sampled_from([flag.name for flag in (*known, *FOREIGN[:5])])
     keys = st.sampled_from(["", "", "", ".model", ".seed", ".top_k", ".model.a", "."])
     odd = ["1", "-1", "0.5", "auto", "null", "{}", "[]", '{"seed": []}', "1e999", "9" * 5000]

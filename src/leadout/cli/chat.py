@@ -33,14 +33,7 @@ _OWN_FLAGS = (
 
 
 def parser() -> Parser:
-    sections = {
-        "chat": _OWN_FLAGS,
-        "model": flags.MODEL,
-        "memory and batching": flags.MEMORY,
-        "speculation": flags.SPECULATION,
-        "sampling and templates": flags.GENERATION,
-    }
-    return Parser("leadout chat", SUMMARY, sections)
+    return Parser("leadout chat", SUMMARY, {"chat": _OWN_FLAGS, **flags.INFERENCE})
 
 
 def run(words: Sequence[str]) -> None:

@@ -25,14 +25,7 @@ _OWN_FLAGS = (
 
 
 def parser() -> Parser:
-    sections = {
-        "launching": (*_OWN_FLAGS, *FOREIGN),
-        "model": flags.MODEL,
-        "memory and batching": flags.MEMORY,
-        "speculation": flags.SPECULATION,
-        "sampling and templates": flags.GENERATION,
-        "server": flags.SERVER,
-    }
+    sections = {"launching": (*_OWN_FLAGS, *FOREIGN), **flags.INFERENCE, "server": flags.SERVER}
     return Parser("leadout serve", SUMMARY, sections)
 
 

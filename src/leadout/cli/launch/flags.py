@@ -30,7 +30,7 @@ def _generation(spellings: str, key: str, read: Callable[[str], object] = values
     return Flag(spellings, read, f"default {key}", into=f"override_generation_config.{key}")
 
 
-MODEL = (
+_MODEL = (
     Flag("--model -m", values.location, "a Hub id or a folder, in place of MODEL"),
     Flag("--revision", help="the branch, tag or commit on the Hub"),
     Flag("--backend", help="auto, reference, cpu or cuda"),
@@ -46,8 +46,8 @@ MODEL = (
     Flag("--nnodes", values.integer),
 )
 
-MEMORY = (
-    Flag("--max-model-len -c --ctx-size", values.integer_or_auto, "context length, or auto"),
+_MEMORY = (
+    Flag("--max-model-len -c --ctx-size", values.context_length, "context length, or auto"),
     Flag("--max-num-seqs -np --parallel", values.integer_or_auto, "requests that run at once"),
     Flag("--max-num-batched-tokens -ub --ubatch-size", values.integer, "tokens in one round"),
     Flag(
@@ -62,7 +62,7 @@ MEMORY = (
     Flag("--enable-prefix-caching", values.boolean, "on unless --no-enable-prefix-caching"),
 )
 
-SPECULATION = (
+_SPECULATION = (
     Flag(
         "--speculative-config -sc",
         values.json_object,
@@ -94,7 +94,7 @@ SPECULATION = (
     ),
 )
 
-GENERATION = (
+_GENERATION = (
     Flag("--override-generation-config", values.json_object, "defaults over the checkpoint's"),
     Flag(
         "--generation-config",
@@ -136,6 +136,14 @@ GENERATION = (
         into="reasoning_parser",
     ),
 )
+
+# For every command that runs a model, by the titles under which the help shows them.
+INFERENCE = {
+    "model": _MODEL,
+    "memory and batching": _MEMORY,
+    "speculation": _SPECULATION,
+    "sampling and templates": _GENERATION,
+}
 
 SERVER = (
     Flag("--host", help="the address to bind; 127.0.0.1 by default"),

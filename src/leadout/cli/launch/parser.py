@@ -20,6 +20,7 @@ _OPTIONAL_VALUES = frozenset({*values.BOOLEANS, "auto"})
 _METAVARS: Mapping[Callable[[str], Any], str] = {
     values.integer: "N",
     values.integer_or_auto: "N",
+    values.context_length: "N",
     values.number: "X",
     values.json_object: "JSON",
     values.json_strings: "JSON",

@@ -54,8 +54,12 @@ def integer(value: str) -> int:
 
 
 def integer_or_auto(value: str) -> int | None:
-    """`None` for each way in which vLLM and llama-server say "you choose"."""
-    return None if value.lower() in ("auto", "-1", "0") else integer(value)
+    return None if value.lower() in ("auto", "-1") else integer(value)
+
+
+def context_length(value: str) -> int | None:
+    """To llama-server, 0 is the model's own length."""
+    return integer_or_auto(value) or None
 
 
 def number(value: str) -> float:
