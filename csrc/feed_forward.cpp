@@ -1,0 +1,245 @@
+#include "feed_forward.h"
+
+#include <algorithm>
+#include <cmath>
+#include <new>
+
+namespace leadout {
+
+void Router::choose(float* logits, int* experts, float* weights) const {
+  const int count = matrix.outputs;
+  if (softcap > 0) {
+    for (int e = 0; e < count; ++e) logits[e] = softcap * std::tanh(logits[e] / softcap);
+  }
+  if (sigmoid) {
+    for (int e = 0; e < count; ++e) logits[e] = 1 / (1 + std::exp(-logits[e]));
+  } else {
+    const float peak = *std::max_element(logits, logits + count);
+    float total = 0;
+    for (int e = 0; e < count; ++e) total += logits[e] = std::exp(logits[e] - peak);
+    for (int e = 0; e < count; ++e) logits[e] /= total;
+  }
+  // Insertion into the best so far, with `weights` holding their scores. It yields distinct
+  // experts even for NaNs.
+  for (int e = 0; e < count; ++e) {
+    const float score = logits[e] + (selection_bias.empty() ? 0 : selection_bias[e]);
+    if (e >= top_k && !(score > weights[top_k - 1])) continue;
+    int place = std::min(e, top_k - 1);
+    for (; place > 0 && score > weights[place - 1]; --place) {
+      weights[place] = weights[place - 1];
+      experts[place] = experts[place - 1];
+    }
+    weights[place] = score;
+    experts[place] = e;
+  }
+  float total = 0;
+  for (int i = 0; i < top_k; ++i) total += weights[i] = logits[experts[i]];
+  const float factor = normalize ? scale / std::max(total, 1e-30f) : scale;
+  for (int i = 0; i < top_k; ++i) weights[i] *= factor;
+}
+
+FeedForward::FeedForward(std::shared_ptr<Runtime> runtime, Norm norm, std::optional<Router> router,
+                         std::vector<Mlp> experts, std::optional<Mlp> shared, float output_scale)
+    : runtime_(std::move(runtime)),
+      norm_(std::move(norm)),
+      router_(std::move(router)),
+      mlps_(std::move(experts)),
+      experts_(int(mlps_.size())),
+      output_scale_(output_scale) {
+  if (shared) mlps_.push_back(*shared);
+  require(!mlps_.empty() && int(norm_.weight.size()) == width(), "the norm does not fit the MLP");
+  require(router_ ? router_->matrix.outputs == experts_ && router_->matrix.inputs == width() &&
+                        router_->top_k > 0 && router_->top_k <= experts_
+                  : experts_ == 0,
+          "the router does not fit the experts");
+  for (const auto& [gate, up, down] : mlps_) {
+    require(gate.inputs == width() && up.inputs == width() && down.outputs == width() &&
+                gate.outputs == down.inputs && up.outputs == down.inputs,
+            "the matrices of an MLP do not fit each other");
+  }
+}
+
+void FeedForward::run(float* hidden, const Round& round) {
+  runtime_->workspace.reset();
+  const std::span<Group> groups = route(hidden, round.rows);
+  gather(hidden, round.rows, groups);
+  expand(groups);
+  contract(groups, hidden);
+}
+
+// Groups come in the order of their MLPs, so each row's results are added in an order that
+// depends on that row alone.
+std::span<FeedForward::Group> FeedForward::route(const float* hidden, int rows) {
+  Workspace& workspace = runtime_->workspace;
+  Group* groups = workspace.take<Group>(mlps_.size());
+  size_t used = 0;
+  const auto open = [&](const Mlp& mlp, int capacity) {
+    return new (groups + used++)
+        Group{&mlp, 0, workspace.take<int>(capacity), workspace.take<float>(capacity), {}, {}, {}};
+  };
+  const auto join = [](Group* group, int row, float weight) {
+    group->rows[group->count] = row;
+    group->weights[group->count++] = weight;
+  };
+
+  if (router_) {
+    const int top_k = router_->top_k, stride = router_->matrix.padded_outputs();
+    float* logits = workspace.take<float>(size_t(rows) * stride);
+    int* chosen = workspace.take<int>(rows * top_k);
+    float* weights = workspace.take<float>(rows * top_k);
+    const Projection projection{&router_->matrix, logits};
+    project(*runtime_, hidden, rows, norm_, {&projection, 1});
+    for_rows(*runtime_, rows, [&](int row, int) {
+      router_->choose(logits + size_t(row) * stride, chosen + row * top_k, weights + row * top_k);
+    });
+
+    int* counts = workspace.take<int>(experts_);
+    Group** group_of = workspace.take<Group*>(experts_);
+    std::fill_n(counts, experts_, 0);
+    for (int i = 0; i < rows * top_k; ++i) ++counts[chosen[i]];
+    for (int e = 0; e < experts_; ++e) {
+      if (counts[e]) group_of[e] = open(mlps_[e], counts[e]);
+    }
+    for (int i = 0; i < rows * top_k; ++i) join(group_of[chosen[i]], i / top_k, weights[i]);
+    runtime_->experts_read += used;
+  }
+  if (int(mlps_.size()) > experts_) {
+    Group* shared = open(mlps_.back(), rows);
+    for (int row = 0; row < rows; ++row) join(shared, row, 1);
+  }
+  return {groups, used};
+}
+
+// Encodes each row once per format, and copies it into the tiles of its groups.
+void FeedForward::gather(const float* hidden, int rows, std::span<Group> groups) {
+  Runtime& runtime = *runtime_;
+  const int width = this->width();
+  Operand encoded[kFormats];
+  for (Group& group : groups) {
+    const auto& [gate, up, down] = *group.mlp;
+    for (const Format format : {gate.format, up.format}) {
+      if (!encoded[int(format)]) encoded[int(format)] = Operand::untiled(runtime, format, rows, width);
+    }
+    group.gate_input = Operand(runtime, gate.format, group.count, width);
+    if (up.format != gate.format) group.up_input = Operand(runtime, up.format, group.count, width);
+    group.down_input = Operand(runtime, down.format, group.count, down.inputs);
+  }
+
+  float* normed = runtime.workspace.take<float>(size_t(runtime.pool.threads()) * width);
+  for_rows(runtime, rows, [&](int row, int thread) {
+    float* values = normed + size_t(thread) * width;
+    norm_.apply(runtime, hidden + size_t(row) * width, width, values);
+    for (const Operand& operand : encoded) {
+      if (operand) operand.encode(row, 0, values, 0, width);
+    }
+  });
+
+  if (rows == 1) {  // a single row is a tile already
+    for (Group& group : groups) {
+      group.gate_input = encoded[int(group.mlp->gate.format)];
+      group.up_input = encoded[int(group.mlp->up.format)];
+    }
+    return;
+  }
+  runtime.pool.run(int(groups.size()), [&](int index, int) {
+    Group& group = groups[index];
+    const auto fill = [&](const Operand& operand, Format format) {
+      for (int tile = 0; tile < operand.tiles(); ++tile) {
+        const int* rows_of_tile = group.rows + operand.first_row(tile);
+        for (int offset = 0, height = operand.height(tile); offset < height; ++offset) {
+          operand.copy_row(tile, offset, encoded[int(format)], rows_of_tile[offset]);
+        }
+      }
+    };
+    fill(group.gate_input, group.mlp->gate.format);
+    if (group.up_input) {
+      fill(group.up_input, group.mlp->up.format);
+    } else {
+      group.up_input = group.gate_input;
+    }
+  });
+}
+
+// The gate and up products of all the groups, with the activation, encoded for the down product.
+void FeedForward::expand(std::span<Group> groups) {
+  Runtime& runtime = *runtime_;
+  struct Task {
+    const Group* group;
+    int column, columns;
+  };
+  const auto output_bytes = [](const Group& group) {
+    return group.mlp->gate.output_bytes + group.mlp->up.output_bytes;
+  };
+  size_t total_bytes = 0, most_tasks = 0, most_values = 0;
+  for (const Group& group : groups) {
+    total_bytes += group.mlp->gate.outputs * output_bytes(group);
+    most_tasks += group.mlp->gate.outputs / kColumnStep;
+  }
+  Task* tasks = runtime.workspace.take<Task>(most_tasks);
+  int task_count = 0;
+  // The shared MLP has the most rows, so its tasks start first and small ones fill the end.
+  for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
+    const int outputs = group->mlp->gate.outputs;
+    const int step = std::min(task_columns(runtime, total_bytes, output_bytes(*group)), outputs);
+    most_values = std::max(most_values, size_t(group->count) * step);
+    for (int column = 0; column < outputs; column += step) {
+      tasks[task_count++] = {&*group, column, std::min(step, outputs - column)};
+    }
+  }
+
+  float* scratch = runtime.workspace.take<float>(2 * most_values * runtime.pool.threads());
+  runtime.pool.run(task_count, [&](int index, int thread) {
+    const auto& [group, column, columns] = tasks[index];
+    float* gates = scratch + 2 * most_values * thread;
+    float* ups = gates + most_values;
+    const auto multiply = [&, column = column, columns = columns](
+                              const Operand& input, const Matrix& matrix, float* out) {
+      Product product;
+      product.accumulate = false;
+      product.next = tasks[index].group->mlp->up.from(column);
+      for (int tile = 0; tile < input.tiles(); ++tile) {
+        for (int offset = 0, height = input.height(tile); offset < height; ++offset, out += columns) {
+          product.out[offset] = out;
+          product.scales[offset] = matrix.scale;
+        }
+        input.multiply(tile, matrix, column, columns, product);
+      }
+    };
+    multiply(group->gate_input, group->mlp->gate, gates);
+    multiply(group->up_input, group->mlp->up, ups);
+    runtime.kernels.swiglu(gates, ups, group->count * columns);
+    const Operand& next = group->down_input;
+    for (int tile = 0; tile < next.tiles(); ++tile) {
+      for (int offset = 0, height = next.height(tile); offset < height; ++offset, gates += columns) {
+        next.encode(tile, offset, gates, column, columns);
+      }
+    }
+  });
+}
+
+// A task owns some columns of the residual stream and takes them through every group, so that no
+// two threads add to one value and the groups' results need no buffer.
+void FeedForward::contract(std::span<Group> groups, float* hidden) {
+  const int width = this->width();
+  const size_t output_bytes = groups[0].mlp->down.output_bytes;
+  const int step = task_columns(*runtime_, width * output_bytes, output_bytes);
+  runtime_->pool.run(divide_up(width, step), [&](int index, int) {
+    const int column = index * step, columns = std::min(step, width - column);
+    Product product;
+    product.accumulate = true;
+    for (size_t g = 0; g < groups.size(); ++g) {
+      const Group& group = groups[g];
+      const Matrix& down = group.mlp->down;
+      product.next = groups[std::min(g + 1, groups.size() - 1)].mlp->down.from(column);
+      for (int tile = 0, member = 0; tile < group.down_input.tiles(); ++tile) {
+        for (int offset = 0, height = group.down_input.height(tile); offset < height; ++offset) {
+          product.out[offset] = hidden + size_t(group.rows[member]) * width + column;
+          product.scales[offset] = group.weights[member++] * output_scale_ * down.scale;
+        }
+        group.down_input.multiply(tile, down, column, columns, product);
+      }
+    }
+  });
+}
+
+}  // namespace leadout

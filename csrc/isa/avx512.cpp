@@ -1,0 +1,70 @@
+// AVX-512 with VNNI: Ice Lake, Zen 4 and later.
+
+// GCC 12 warns about the undefined vectors inside its own intrinsics.
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+
+#include "kernels.h"
+
+namespace leadout {
+namespace {
+
+constexpr const char* kName = "avx512-vnni";
+constexpr int kLanes = 16;
+constexpr int kIntegerTileRows = 16;
+constexpr int kFloatTileRows = 12;
+constexpr int kNibbleBias = 12;
+constexpr int kByteBias = 128;
+
+#include "kernels/vector.h"
+
+LEADOUT_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+LEADOUT_INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
+LEADOUT_INLINE float max_lanes(Floats x) { return _mm512_reduce_max_ps(x); }
+LEADOUT_INLINE int32_t sum_lanes(Ints x) { return _mm512_reduce_add_epi32(__m512i(x)); }
+LEADOUT_INLINE int32_t max_lanes(Ints x) { return _mm512_reduce_max_epi32(__m512i(x)); }
+LEADOUT_INLINE void store_narrow(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
+LEADOUT_INLINE Floats load_halves(const uint8_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+LEADOUT_INLINE Floats load_e4m3_scales(const uint8_t* from) {
+  return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load<__m128i>(from)), 7));
+}
+
+LEADOUT_INLINE void load_e4m3_pair(const uint8_t* from, Floats& first, Floats& second) {
+  const __m512i shifted = _mm512_slli_epi16(_mm512_cvtepi8_epi16(load<__m256i>(from)), 7);
+  const __m512i halves = __m512i(Words(shifted) & 0xbfffbfff);
+  first = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+  second = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
+}
+
+LEADOUT_INLINE Ints decode_nibbles(Words nibbles) {
+  const __m128i table = _mm_add_epi8(load<__m128i>(kDoubledE2m1), _mm_set1_epi8(kNibbleBias));
+  return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), __m512i(nibbles)));
+}
+
+template <int kCount>
+LEADOUT_INLINE Ints dot_bytes(Ints sum, const Ints (&codes)[kCount], const uint8_t* x) {
+  LEADOUT_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    // GCC does not fold the broadcast into this instruction, which costs a slot of every issue.
+    asm("vpdpbusd %2%{1to16%}, %1, %0"
+        : "+v"(sum)
+        : "v"(codes[i]), "m"(*reinterpret_cast<const uint8_t(*)[4]>(x + 4 * i)));
+  }
+  return sum;
+}
+
+LEADOUT_INLINE Ints dot_nibbles(Ints sum, const Ints (&codes)[4], const uint8_t* x) {
+  return dot_bytes(sum, codes, x);
+}
+
+#include "kernels/table.h"
+
+}  // namespace
+
+const Kernels& avx512_kernels() { return kTable; }
+
+}  // namespace leadout

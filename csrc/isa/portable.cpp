@@ -1,0 +1,80 @@
+// Plain C++, for processors that have none of the other instruction sets.
+
+#include "kernels.h"
+
+namespace leadout {
+namespace {
+
+constexpr const char* kName = "portable";
+constexpr int kLanes = 4;
+constexpr int kIntegerTileRows = 4;
+constexpr int kFloatTileRows = 4;
+constexpr int kNibbleBias = 0;
+constexpr int kByteBias = 0;
+
+#include "kernels/vector.h"
+
+LEADOUT_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+
+template <class Vector>
+LEADOUT_INLINE auto sum_lanes(Vector x) {
+  return (x[0] + x[1]) + (x[2] + x[3]);
+}
+
+template <class Vector>
+LEADOUT_INLINE auto max_lanes(Vector x) {
+  return larger(larger(x[0], x[1]), larger(x[2], x[3]));
+}
+
+LEADOUT_INLINE void store_narrow(void* to, Ints x) {
+  for (int lane = 0; lane < kLanes; ++lane) static_cast<int8_t*>(to)[lane] = x[lane];
+}
+
+LEADOUT_INLINE Floats load_halves(const uint8_t* from) {
+  Floats values;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    values[lane] = half_to_float(load<uint16_t>(from + 2 * lane));
+  }
+  return values;
+}
+
+LEADOUT_INLINE Floats load_e4m3_scales(const uint8_t* from) {
+  const Ints codes = {from[0], from[1], from[2], from[3]}, rest = codes & 0x7f;
+  const Floats size = rest < 8 ? __builtin_convertvector(rest, Floats) * 0x1p-17f
+                               : Floats((rest << 20) + (112 << 23));
+  return Floats(Words(size) | Words(codes & 0x80) << 24);
+}
+
+LEADOUT_INLINE void load_e4m3_pair(const uint8_t* from, Floats& first, Floats& second) {
+  first = load_e4m3_scales(from);
+  second = load_e4m3_scales(from + kLanes);
+}
+
+LEADOUT_INLINE Ints decode_nibbles(Words nibbles) {
+  int8_t bytes[kVectorBytes];
+  store(bytes, nibbles);
+  for (int8_t& byte : bytes) byte = kDoubledE2m1[byte];
+  return load<Ints>(bytes);
+}
+
+template <int kCount>
+Ints dot_bytes(Ints sum, const Ints (&codes)[kCount], const uint8_t* x) {
+  for (int i = 0; i < kCount; ++i) {
+    for (int byte = 0; byte < 4; ++byte) {
+      sum += (Ints(Words(codes[i]) << (24 - 8 * byte)) >> 24) * int32_t(int8_t(x[4 * i + byte]));
+    }
+  }
+  return sum;
+}
+
+LEADOUT_INLINE Ints dot_nibbles(Ints sum, const Ints (&codes)[4], const uint8_t* x) {
+  return dot_bytes(sum, codes, x);
+}
+
+#include "kernels/table.h"
+
+}  // namespace
+
+const Kernels& portable_kernels() { return kTable; }
+
+}  // namespace leadout

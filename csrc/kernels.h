@@ -1,0 +1,104 @@
+// The table of hot loops that each instruction set fills in.
+//
+// Every kernel gives a row the same bits whatever other rows it is computed with: a reduction
+// runs in one fixed order, and only the tiling around it varies.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace leadout {
+
+enum class Format : int { kNvfp4, kInt8, kBfloat16, kFloat16, kFloat32 };
+constexpr int kFormats = 5;
+
+// Matrices and buffers are padded to this many columns: whole vectors and whole activation
+// blocks on every instruction set.
+constexpr int kColumnStep = 32;
+constexpr int kMaxTileRows = 16;
+constexpr int kPageTokens = 32;
+// Attention's softmax advances by this many keys, at positions that are multiples of it.
+constexpr int kSpanTokens = 4 * kPageTokens;
+
+// One tile of activation rows times consecutive panels of a matrix. A panel is `lanes` output
+// rows, interleaved so that each vector lane computes one of them.
+struct Product {
+  const uint8_t* weights;
+  const uint8_t* next;  // the weights that this thread will read afterwards
+  int panels;
+  int blocks;           // along the input dimension
+  const uint8_t* tile;  // [blocks][rows] encoded blocks
+  int rows;
+  bool accumulate;
+  float* out[kMaxTileRows];
+  float scales[kMaxTileRows];
+};
+
+struct FormatKernels {
+  int block_values;  // inputs in a block
+  int block_bytes;   // of one row's encoded activations
+  int weight_bytes;  // of one output row's codes and scale
+  int tile_rows;
+  // Interleaves one panel. `rows` may be less than `lanes`; the rest is left zero.
+  void (*pack)(const uint8_t* codes, const uint8_t* scales, int rows, int blocks, uint8_t* panel);
+  void (*encode)(const float* values, int blocks, uint8_t* out, size_t block_stride);
+  void (*multiply)(const Product&);
+};
+
+// Some queries against one KV head of one sequence.
+struct Attend {
+  const float* queries;  // [count][head_dim], already scaled
+  const int* first_key;  // [count], ascending
+  const int* end_key;    // [count], ascending
+  int count;
+  int head_dim;
+  const uint8_t* cache;  // this head's part of page 0
+  size_t page_bytes;
+  const int32_t* pages;  // by position / kPageTokens
+  float* out;            // [count][head_dim], not yet divided by `totals`
+  float* peaks;          // [count], the largest score
+  float* totals;         // [count], the sum of exp(score - peak)
+  float* scratch;        // count * (kSpanTokens + kColumnStep) + kPageTokens * head_dim
+};
+
+struct CacheKernels {
+  int element_bytes;
+  float unit;  // `attend` reads each stored value as value / unit
+  void (*store)(const float* key, const float* value, int head_dim, int token, uint8_t* head_page);
+  void (*attend)(const Attend&);
+};
+
+// Unless a kernel says otherwise, counts are multiples of kColumnStep.
+struct Kernels {
+  const char* name;
+  int lanes;
+  FormatKernels formats[kFormats];
+  CacheKernels bfloat16_cache;
+  CacheKernels fp8_cache;
+
+  void (*widen)(Format, const uint8_t* values, int count, float* out);
+  void (*normalize)(const float* values, const float* weight, float epsilon, int count, float* out);
+  // Turns channel i with channel i + pairs; `pairs` is any number.
+  void (*rotate)(float* values, const float* cosines, const float* sines, int pairs);
+  void (*swiglu)(float* gate, const float* up, int count);
+
+  float (*peak_magnitude)(const float* values, int count);
+  // These overwrite `values`.
+  void (*to_nvfp4)(float* values, int count, Format source, float global_scale, uint8_t* codes,
+                   uint8_t* scales);
+  void (*to_int8)(float* values, int count, int8_t* codes, uint16_t* scales);
+
+  // The first index of the largest value, or -1 if there is a NaN or that value is not finite.
+  int (*argmax)(const float* values, int count);
+  void (*exponentiate)(float* values, int count, float peak, float scale);
+  double (*mass_from)(const float* weights, int count, float floor);
+  // The index with the largest weight / exponential noise among weights of at least `floor`.
+  int (*race)(const float* weights, const int32_t* tokens, int count, float floor, uint64_t key);
+};
+
+const Kernels& portable_kernels();
+const Kernels& avx2_kernels();
+const Kernels& avx512_kernels();
+const Kernels& neon_kernels();
+
+}  // namespace leadout

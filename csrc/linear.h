@@ -1,0 +1,44 @@
+// Norms and products of whole matrices, shared out over the pool.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "matrix.h"
+
+namespace leadout {
+
+struct Norm {
+  // An empty weight is no norm at all.
+  std::vector<float> weight;
+  float epsilon = 0;
+
+  void apply(const Runtime& runtime, const float* row, int width, float* out) const;
+};
+
+// out = scale * matrix * rows, or out += that. Rows of `out` are `padded_outputs()` apart.
+struct Projection {
+  const Matrix* matrix;
+  float* out;
+  float scale = 1;
+  bool accumulate = false;
+};
+
+// Applies the norm and then several matrices to the same rows, in one parallel phase.
+void project(Runtime& runtime, const float* rows, int count, const Norm& norm,
+             std::span<const Projection> projections);
+
+// How many outputs one task should take, when `total_bytes` of weights are to be shared out and
+// the task reads `output_bytes` for each output.
+int task_columns(const Runtime& runtime, size_t total_bytes, size_t output_bytes);
+
+// Calls task(row, thread) for each row, in runs that are worth a hand-over to another thread.
+template <class Task>
+void for_rows(Runtime& runtime, int rows, const Task& task) {
+  constexpr int kRun = 4;
+  runtime.pool.run(divide_up(rows, kRun), [&](int run, int thread) {
+    for (int row = run * kRun; row < rows && row < (run + 1) * kRun; ++row) task(row, thread);
+  });
+}
+
+}  // namespace leadout

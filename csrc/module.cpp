@@ -1,0 +1,239 @@
+// The Python module. Arrays come as NumPy views, so it is not linked against PyTorch.
+// _native.pyi documents it.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "attention.h"
+#include "convert.h"
+#include "feed_forward.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace leadout {
+namespace {
+
+template <class T, size_t kDimensions>
+using Array = nb::ndarray<T, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
+using ByteRows = Array<const uint8_t, 2>;
+using Rows = Array<float, 2>;
+using Indices = Array<const int32_t, 1>;
+using Spans = nb::ndarray<const int32_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
+// Rows of logits may be padded.
+using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using PickFields = std::tuple<size_t, float, int, float, float, uint64_t, std::optional<Indices>,
+                              std::optional<Array<const float, 2>>, std::optional<Indices>>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+int bits_per_value(Format format) {
+  constexpr int kBits[kFormats] = {4, 8, 16, 16, 32};
+  return kBits[int(format)];
+}
+
+int width_of(Format format, const ByteRows& codes) {
+  return int(codes.shape(1) * 8 / bits_per_value(format));
+}
+
+FloatRows float_rows(Format format, const ByteRows& values) {
+  require(bits_per_value(format) >= 16 && width_of(format, values) % kColumnStep == 0,
+          "expected floating-point rows whose width is a multiple of 32");
+  return {format, values.data(), int(values.shape(0)), width_of(format, values)};
+}
+
+Round round_of(const Rows& hidden, const Spans& spans, const Block& block) {
+  const Round round{reinterpret_cast<const Span*>(spans.data()), int(spans.shape(0)),
+                    int(hidden.shape(0))};
+  require(round.rows > 0 && int(hidden.shape(1)) == block.width(), "the rows do not fit the block");
+  return round;
+}
+
+std::span<const float> logit_row(const Logits& logits, size_t row) {
+  require(row < logits.shape(0) && logits.stride(1) == 1, "no such row of logits");
+  return {logits.data() + row * logits.stride(0), logits.shape(1)};
+}
+
+Pick read_pick(const Logits& logits, const PickFields& fields) {
+  const auto& [row, temperature, top_k, top_p, min_p, key, edited, edits, allowed] = fields;
+  Pick pick{logit_row(logits, row).data(), temperature, top_k, top_p, min_p, key, {}, nullptr, {}};
+  require(temperature >= 0 && min_p <= 1, "the sampling options are out of range");
+  if (edited) {
+    require(edits && edits->size() == 3 * edited->size(), "each edited token needs three numbers");
+    pick.edited = {edited->data(), edited->size()};
+    pick.edits = edits->data();
+    for (const int32_t token : pick.edited) {
+      require(size_t(token) < logits.shape(1), "an edited token is outside the vocabulary");
+    }
+  }
+  if (allowed) pick.allowed = {allowed->data(), allowed->size()};
+  return pick;
+}
+
+void bind_weights(nb::module_& module) {
+  nb::enum_<Format>(module, "Format")
+      .value("NVFP4", Format::kNvfp4)
+      .value("INT8", Format::kInt8)
+      .value("BFLOAT16", Format::kBfloat16)
+      .value("FLOAT16", Format::kFloat16)
+      .value("FLOAT32", Format::kFloat32);
+  nb::class_<Matrix>(module, "Matrix").def_prop_ro("padded_outputs", &Matrix::padded_outputs);
+  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>());
+  nb::class_<Mlp>(module, "Mlp").def(nb::init<Matrix, Matrix, Matrix>());
+  nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float>());
+  nb::class_<Router>(module, "Router")
+      .def(nb::init<Matrix, std::vector<float>, int, bool, bool, float, float>(), "matrix"_a,
+           "selection_bias"_a, "top_k"_a, "sigmoid"_a, "normalize"_a, "softcap"_a, "scale"_a);
+  nb::class_<AttentionWeights>(module, "AttentionWeights")
+      .def(nb::init<Norm, Norm, Norm, Matrix, Matrix, Matrix, Matrix, std::optional<Matrix>>(),
+           "input_norm"_a, "query_norm"_a, "key_norm"_a, "query"_a, "key"_a, "value"_a, "output"_a,
+           "gate"_a.none());
+  nb::class_<AttentionSettings>(module, "AttentionSettings")
+      .def(nb::init<int, int, bool, float, float>(), "head_dim"_a, "window"_a, "causal"_a,
+           "score_scale"_a, "output_scale"_a);
+
+  module.def(
+      "pack",
+      [](Runtime& runtime, Format format, const ByteRows& codes,
+         const std::optional<ByteRows>& scales, float scale) {
+        const int outputs = int(codes.shape(0)), inputs = width_of(format, codes);
+        // Both quantised formats have a byte of scale for every 16 weights.
+        require(bits_per_value(format) >= 16 ||
+                    (scales && scales->size() == size_t(outputs) * inputs / 16),
+                "the scales do not fit the codes");
+        return Matrix(runtime, format, outputs, inputs, codes.data(),
+                      scales ? scales->data() : nullptr, scale);
+      },
+      "runtime"_a, "format"_a, "codes"_a, "scales"_a.none(), "scale"_a, Unlocked());
+  module.def(
+      "peak_magnitude",
+      [](Runtime& runtime, Format format, const ByteRows& values) {
+        return peak_magnitude(runtime, float_rows(format, values));
+      },
+      Unlocked());
+  module.def(
+      "quantize",
+      [](Runtime& runtime, Format format, const ByteRows& values, Format target, float global_scale,
+         const Array<uint8_t, 2>& codes, const Array<uint8_t, 2>& scales) {
+        const FloatRows source = float_rows(format, values);
+        const size_t count = size_t(source.rows) * source.width;
+        require(bits_per_value(target) < 16 && codes.size() * 8 == count * bits_per_value(target) &&
+                    scales.size() == count / 16,
+                "the outputs do not fit the matrix");
+        if (target == Format::kNvfp4) {
+          return to_nvfp4(runtime, source, global_scale, codes.data(), scales.data());
+        }
+        to_int8(runtime, source, reinterpret_cast<int8_t*>(codes.data()),
+                reinterpret_cast<uint16_t*>(scales.data()));
+      },
+      Unlocked());
+}
+
+void bind_blocks(nb::module_& module) {
+  nb::class_<Block>(module, "Block");
+  nb::class_<FeedForward, Block>(module, "FeedForward")
+      .def(nb::init<std::shared_ptr<Runtime>, Norm, std::optional<Router>, std::vector<Mlp>,
+                    std::optional<Mlp>, float>(),
+           "runtime"_a, "norm"_a, "router"_a.none(), "experts"_a, "shared"_a.none(),
+           "output_scale"_a);
+  nb::class_<Attention, Block>(module, "Attention")
+      .def(
+          "__init__",
+          [](Attention* self, std::shared_ptr<Runtime> runtime, AttentionWeights weights,
+             AttentionSettings settings, std::shared_ptr<Rotary> rotary,
+             const Array<const int32_t, 2>& table, int pages, bool fp8, float key_scale,
+             float value_scale) {
+            new (self) Attention(runtime, weights, settings, rotary,
+                                 {fp8, key_scale, value_scale, pages, table.data(),
+                                  int(table.shape(0)), int(table.shape(1))});
+          },
+          "runtime"_a, "weights"_a, "settings"_a, "rotary"_a, "page_table"_a.noconvert(), "pages"_a,
+          "fp8"_a, "key_scale"_a, "value_scale"_a, nb::keep_alive<1, 6>())
+      .def(
+          "write_context",
+          [](Attention& self, const Rows& context, const Spans& spans, bool normalize) {
+            self.write_context(context.data(), round_of(context, spans, self), normalize);
+          },
+          Unlocked());
+  module.def(
+      "run_blocks",
+      [](const std::vector<Block*>& blocks, const Rows& hidden, const Spans& spans) {
+        for (Block* block : blocks) block->run(hidden.data(), round_of(hidden, spans, *block));
+      },
+      "blocks"_a, "hidden"_a.noconvert(), "spans"_a, Unlocked());
+}
+
+void bind_rows(nb::module_& module) {
+  module.def("embed", [](Runtime& runtime, Format format, const ByteRows& table,
+                         const Indices& tokens, float scale, const Rows& out) {
+    const FloatRows source = float_rows(format, table);
+    require(out.size() == tokens.size() * source.width, "the output does not fit the tokens");
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      require(tokens(i) >= 0 && tokens(i) < source.rows, "a token is outside the vocabulary");
+      float* row = out.data() + i * source.width;
+      source.widen(runtime, tokens(i), row);
+      for (int column = 0; column < source.width; ++column) row[column] *= scale;
+    }
+  });
+  module.def(
+      "normalize",
+      [](Runtime& runtime, const Norm& norm, const Rows& rows, const std::optional<Indices>& chosen,
+         const Rows& out) {
+        const size_t width = rows.shape(1), count = chosen ? chosen->size() : rows.shape(0);
+        require(out.size() == count * width && width % kColumnStep == 0 &&
+                    (norm.weight.empty() || norm.weight.size() == width),
+                "the norm or the output does not fit the rows");
+        for (size_t i = 0; i < count; ++i) {
+          const size_t row = chosen ? (*chosen)(i) : i;
+          require(row < rows.shape(0), "no such row");
+          norm.apply(runtime, rows.data() + row * width, int(width), out.data() + i * width);
+        }
+      },
+      "runtime"_a, "norm"_a, "rows"_a, "chosen"_a.none(), "out"_a.noconvert());
+  module.def(
+      "multiply",
+      [](Runtime& runtime, const Matrix& matrix, const Rows& rows, float scale, const Rows& out) {
+        require(rows.shape(0) > 0 && int(rows.shape(1)) == matrix.inputs &&
+                    out.size() == rows.shape(0) * matrix.padded_outputs(),
+                "the rows or the output do not fit the matrix");
+        runtime.workspace.reset();
+        const Projection projection{&matrix, out.data(), scale};
+        project(runtime, rows.data(), int(rows.shape(0)), {}, {&projection, 1});
+      },
+      Unlocked());
+  module.def("pick", [](Runtime& runtime, const Logits& logits,
+                        const std::vector<PickFields>& requests, const Indices& tokens,
+                        bool confidence) {
+    require(tokens.size() == logits.shape(1), "each column needs a token");
+    std::vector<Pick> picks;
+    for (const PickFields& fields : requests) picks.push_back(read_pick(logits, fields));
+    return pick_tokens(runtime, picks, {tokens.data(), tokens.size()}, confidence);
+  });
+  module.def("rank", [](Runtime& runtime, const Logits& logits, size_t row, int count) {
+    return rank_logits(runtime, logit_row(logits, row), count);
+  });
+}
+
+}  // namespace
+}  // namespace leadout
+
+NB_MODULE(_native, module) {
+  using namespace leadout;
+  // An engine's thread may still hold its model when the interpreter exits.
+  nb::set_leak_warnings(false);
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("COLUMN_STEP") = kColumnStep;
+  module.def("supported_kernels", supported_kernels);
+  nb::class_<Runtime>(module, "Runtime")
+      .def(nb::init<const std::string&, int>())
+      .def_ro("experts_read", &Runtime::experts_read);
+  bind_weights(module);
+  bind_blocks(module);
+  bind_rows(module);
+}

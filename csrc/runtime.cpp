@@ -1,0 +1,45 @@
+#include "runtime.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace leadout {
+namespace {
+
+std::vector<const Kernels*> runnable() {
+  std::vector<const Kernels*> sets;
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx = 0, edx;
+  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C)) {
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      sets.push_back(&avx512_kernels());
+    }
+    sets.push_back(&avx2_kernels());
+  }
+#endif
+  sets.push_back(&portable_kernels());
+  return sets;
+}
+
+const Kernels& find_kernels(const std::string& name) {
+  for (const Kernels* set : runnable()) {
+    if (name == set->name) return *set;
+  }
+  throw std::invalid_argument("this processor cannot run the kernels named " + name);
+}
+
+}  // namespace
+
+std::vector<std::string> supported_kernels() {
+  std::vector<std::string> names;
+  for (const Kernels* set : runnable()) names.push_back(set->name);
+  return names;
+}
+
+Runtime::Runtime(const std::string& kernel_set, int threads)
+    : kernels(find_kernels(kernel_set)), pool(threads) {}
+
+}  // namespace leadout

@@ -1,0 +1,56 @@
+// What all the operations of one back end share. One thread at a time may use it.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "memory.h"
+#include "pool.h"
+
+namespace leadout {
+
+// The kernel sets that this processor can run, fastest first.
+std::vector<std::string> supported_kernels();
+
+struct Runtime {
+  Runtime(const std::string& kernel_set, int threads);
+
+  const FormatKernels& kernels_for(Format format) const { return kernels.formats[int(format)]; }
+
+  const Kernels& kernels;
+  Pool pool;
+  Arena weights;
+  Workspace workspace;
+  // Experts multiplied so far, each counted once a call: what a round's cost mostly depends on.
+  int64_t experts_read = 0;
+};
+
+// One sequence's consecutive rows in a round.
+struct Span {
+  int32_t first_row;
+  int32_t rows;
+  int32_t first_position;
+  int32_t slot;  // its row of the page tables
+};
+
+struct Round {
+  const Span* spans;
+  int sequences;
+  int rows;
+};
+
+// Adds its result to the residual stream, [rows][width], in place.
+class Block {
+ public:
+  virtual ~Block() = default;
+  virtual int width() const = 0;
+  virtual void run(float* hidden, const Round& round) = 0;
+};
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+}  // namespace leadout

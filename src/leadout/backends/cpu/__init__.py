@@ -1,0 +1,1 @@
+"""C++ kernels that compute straight from packed weights. The sources are in `csrc`."""

@@ -1,0 +1,217 @@
+"""Binding weights for the CPU kernels."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from leadout.backends.cpu import _native, ops
+from leadout.backends.cpu.cores import default_threads
+from leadout.backends.interface import (
+    PAGE_TOKENS,
+    AttentionBlock,
+    AttentionSettings,
+    AttentionWeights,
+    Block,
+    Embedding,
+    Experts,
+    Linear,
+    Mlp,
+    Norm,
+    PagedCache,
+    Pick,
+    RowNorm,
+)
+from leadout.checkpoints.formats import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
+from leadout.errors import OptionError
+
+MAX_THREADS = 1024
+
+_FLOAT_FORMATS = {
+    torch.bfloat16: _native.Format.BFLOAT16,
+    torch.float16: _native.Format.FLOAT16,
+    torch.float32: _native.Format.FLOAT32,
+}
+_BLOCK_FORMATS = {"nvfp4": _native.Format.NVFP4, "8bit": _native.Format.INT8}
+
+
+def supported_kernels() -> list[str]:
+    """The kernel sets that this processor can run, fastest first."""
+    return _native.supported_kernels()
+
+
+class CpuBackend:
+    def __init__(self, threads: int | None = None, kernels: str | None = None) -> None:
+        assert _native.PAGE_TOKENS == PAGE_TOKENS
+        threads = threads or default_threads()
+        if threads > MAX_THREADS:
+            raise OptionError(f"threads must be at most {MAX_THREADS}, not {threads}")
+        kernels = kernels or supported_kernels()[0]
+        self.device = torch.device("cpu")
+        self.description = f"cpu back end, {kernels} kernels, {threads} thread(s)"
+        self._runtime = _native.Runtime(kernels, threads)
+        # Layers with the same rotary settings share one table.
+        self._rotary = functools.cache(_native.Rotary)
+        self._all_tokens = functools.cache(functools.partial(np.arange, dtype=np.int32))
+
+    @property
+    def experts_read(self) -> int:
+        return self._runtime.experts_read
+
+    def peak_magnitude(self, matrix: FloatMatrix) -> float:
+        return _native.peak_magnitude(self._runtime, *_float_rows(matrix))
+
+    def to_nvfp4(self, matrix: FloatMatrix, global_scale: float) -> BlockMatrix:
+        outputs, inputs = matrix.shape
+        codes = torch.empty(outputs, inputs // 2, dtype=torch.uint8)
+        scales = torch.empty(outputs, inputs // NVFP4_BLOCK, dtype=torch.float8_e4m3fn)
+        return self._fill(
+            BlockMatrix("nvfp4", codes, scales, 1 / global_scale), matrix, global_scale
+        )
+
+    def to_int8(self, matrix: FloatMatrix) -> BlockMatrix:
+        outputs, inputs = matrix.shape
+        codes = torch.empty(outputs, inputs, dtype=torch.int8)
+        scales = torch.empty(outputs, inputs // INT8_BLOCK, dtype=torch.float16)
+        return self._fill(BlockMatrix("8bit", codes, scales), matrix, 1.0)
+
+    def embedding(self, table: FloatMatrix) -> Embedding:
+        table_format, rows = _float_rows(table)
+        return ops.Embedding(self._runtime, table_format, rows.copy(), table.shape[1])
+
+    def norm(self, norm: Norm | None) -> RowNorm:
+        return ops.RowNorm(self._runtime, _norm(norm))
+
+    def linear(self, matrix: Matrix) -> Linear:
+        return ops.Linear(self._runtime, self._pack(matrix), matrix.shape)
+
+    def attention(
+        self,
+        weights: AttentionWeights,
+        settings: AttentionSettings,
+        cache: PagedCache,
+        output_scale: float,
+    ) -> AttentionBlock:
+        _check_width(settings.head_dim)
+        assert cache.dtype in (torch.bfloat16, torch.float8_e4m3fn)
+        packed = _native.AttentionWeights(
+            input_norm=_norm(weights.input_norm),
+            query_norm=_norm(weights.query_norm),
+            key_norm=_norm(weights.key_norm),
+            query=self._pack(weights.query),
+            key=self._pack(weights.key),
+            value=self._pack(weights.value),
+            output=self._pack(weights.output),
+            gate=self._pack(weights.gate) if weights.gate else None,
+        )
+        attention = _native.Attention(
+            self._runtime,
+            packed,
+            _native.AttentionSettings(
+                head_dim=settings.head_dim,
+                window=settings.window or 0,
+                causal=settings.causal,
+                score_scale=settings.score_scale,
+                output_scale=output_scale,
+            ),
+            self._rotary(settings.rotary.frequencies, settings.rotary.amplitude),
+            page_table=cache.page_table.numpy(),
+            pages=cache.pages,
+            fp8=cache.dtype == torch.float8_e4m3fn,
+            key_scale=cache.key_scale,
+            value_scale=cache.value_scale,
+        )
+        return ops.Attention(attention)
+
+    def feed_forward(
+        self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
+    ) -> Block:
+        block = _native.FeedForward(
+            self._runtime,
+            _norm(norm),
+            router=self._router(experts) if experts else None,
+            experts=[self._mlp(mlp) for mlp in experts.mlps] if experts else [],
+            shared=self._mlp(shared) if shared else None,
+            output_scale=output_scale,
+        )
+        return ops.Blocks([block])
+
+    def chain(self, blocks: Sequence[Block]) -> Block:
+        natives = []
+        for block in blocks:
+            assert isinstance(block, ops.Blocks)
+            natives += block.blocks
+        return ops.Blocks(natives)
+
+    def pick(
+        self,
+        logits: Tensor,
+        picks: Sequence[Pick],
+        *,
+        tokens: Tensor | None = None,
+        confidence: bool = False,
+    ) -> list[tuple[int, float]]:
+        names = self._all_tokens(logits.shape[1]) if tokens is None else tokens.numpy()
+        return _native.pick(self._runtime, logits.numpy(), picks, names, confidence)
+
+    def rank(self, logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
+        return _native.rank(self._runtime, logits.numpy(), row, count)
+
+    def _fill(self, target: BlockMatrix, source: FloatMatrix, global_scale: float) -> BlockMatrix:
+        _native.quantize(
+            self._runtime,
+            *_float_rows(source),
+            _BLOCK_FORMATS[target.precision],
+            global_scale,
+            _bytes(target.codes),
+            _bytes(target.block_scales),
+        )
+        return target
+
+    def _pack(self, matrix: Matrix) -> _native.Matrix:
+        if isinstance(matrix, FloatMatrix):
+            return _native.pack(self._runtime, *_float_rows(matrix), None, 1.0)
+        _check_width(matrix.shape[1])
+        codes, scales = _bytes(matrix.codes), _bytes(matrix.block_scales)
+        return _native.pack(
+            self._runtime, _BLOCK_FORMATS[matrix.precision], codes, scales, matrix.scale
+        )
+
+    def _mlp(self, mlp: Mlp) -> _native.Mlp:
+        return _native.Mlp(self._pack(mlp.gate), self._pack(mlp.up), self._pack(mlp.down))
+
+    def _router(self, experts: Experts) -> _native.Router:
+        routing, bias = experts.routing, experts.selection_bias
+        return _native.Router(
+            self._pack(experts.router),
+            selection_bias=[] if bias is None else bias.tolist(),
+            top_k=routing.top_k,
+            sigmoid=routing.score == "sigmoid",
+            normalize=routing.normalize,
+            softcap=routing.softcap,
+            scale=routing.scale,
+        )
+
+
+def _check_width(width: int) -> None:
+    if width % _native.COLUMN_STEP:
+        raise OptionError(
+            f"the CPU kernels need widths that are multiples of {_native.COLUMN_STEP}, and this "
+            f"model has one of {width}; use --backend reference"
+        )
+
+
+def _bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(tensor.view(torch.uint8).numpy())
+
+
+def _float_rows(matrix: FloatMatrix) -> tuple[_native.Format, NDArray[np.uint8]]:
+    _check_width(matrix.shape[1])
+    return _FLOAT_FORMATS[matrix.values.dtype], _bytes(matrix.values)
+
+
+def _norm(norm: Norm | None) -> _native.Norm:
+    return _native.Norm(norm.weight.tolist(), norm.epsilon) if norm else _native.Norm([], 0.0)

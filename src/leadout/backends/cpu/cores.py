@@ -1,0 +1,47 @@
+"""How many threads to run.
+
+Every phase of a round waits for its slowest task, so an efficiency core or a second thread on one
+core costs more than it gives.
+"""
+
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+# Performance cores of one chip differ a little in top speed; efficiency cores differ far more.
+_SAME_CLASS = 0.85
+
+
+def default_threads() -> int:
+    if sys.platform == "linux":
+        return performance_cores(os.sched_getaffinity(0), Path("/sys"))
+    if sys.platform == "darwin":
+        query = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+        answer = subprocess.run(query, capture_output=True, text=True, check=False).stdout.strip()
+        if answer.isdigit():
+            return int(answer)
+    return os.cpu_count() or 1
+
+
+def performance_cores(allowed: Iterable[int], sys_folder: Path) -> int:
+    """The fastest class of physical cores among `allowed`, within the container's quota."""
+    speeds: dict[str, int] = {}
+    for cpu in allowed:
+        folder = sys_folder / f"devices/system/cpu/cpu{cpu}"
+        core = _read(folder / "topology/thread_siblings_list") or str(cpu)
+        capacity = _read(folder / "cpu_capacity") or "1"
+        frequency = _read(folder / "cpufreq/cpuinfo_max_freq") or "1"
+        speeds[core] = int(capacity) * int(frequency)
+    cores = sum(speed >= _SAME_CLASS * max(speeds.values()) for speed in speeds.values())
+    quota, _, period = _read(sys_folder / "fs/cgroup/cpu.max").partition(" ")
+    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,98 @@
+"""The CPU back end's callables.
+
+They go through NumPy views and never through a PyTorch operator, which would wake PyTorch's own
+thread pool and leave it spinning beside ours.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from leadout.backends.cpu import _native
+
+
+class Buffer:
+    """Rows that are reused from call to call. It grows to the largest call."""
+
+    def __init__(self) -> None:
+        self._array = np.empty((0, 0), np.float32)
+
+    def take(self, rows: int, width: int) -> NDArray[np.float32]:
+        if rows > len(self._array):
+            # PyTorch aligns to a cache line; NumPy does not.
+            self._array = torch.empty(1 << (rows - 1).bit_length(), width).numpy()
+        return self._array[:rows]
+
+
+class Embedding:
+    def __init__(
+        self,
+        runtime: _native.Runtime,
+        table_format: _native.Format,
+        table: NDArray[np.uint8],
+        width: int,
+    ) -> None:
+        self._runtime = runtime
+        self._format = table_format
+        self._table = table
+        self._width = width
+        self._out = Buffer()
+
+    def __call__(self, tokens: Tensor, scale: float) -> Tensor:
+        out = self._out.take(tokens.shape[0], self._width)
+        _native.embed(self._runtime, self._format, self._table, tokens.numpy(), scale, out)
+        return torch.from_numpy(out)
+
+
+class RowNorm:
+    def __init__(self, runtime: _native.Runtime, norm: _native.Norm) -> None:
+        self._runtime = runtime
+        self._norm = norm
+        self._out = Buffer()
+
+    def __call__(self, hidden: Tensor, rows: Tensor | None = None) -> Tensor:
+        chosen = None if rows is None else rows.numpy()
+        out = self._out.take(hidden.shape[0] if chosen is None else len(chosen), hidden.shape[1])
+        _native.normalize(self._runtime, self._norm, hidden.numpy(), chosen, out)
+        return torch.from_numpy(out)
+
+
+class Linear:
+    def __init__(
+        self, runtime: _native.Runtime, matrix: _native.Matrix, shape: tuple[int, int]
+    ) -> None:
+        self._runtime = runtime
+        self._matrix = matrix
+        self._outputs, self._inputs = shape
+        self._joined = Buffer()
+        self._out = Buffer()
+
+    def __call__(self, inputs: Sequence[Tensor], scale: float = 1.0) -> Tensor:
+        rows = inputs[0].numpy()
+        if len(inputs) > 1:
+            rows = self._joined.take(len(rows), self._inputs)
+            np.concatenate([part.numpy() for part in inputs], axis=1, out=rows)
+        out = self._out.take(len(rows), self._matrix.padded_outputs)
+        _native.multiply(self._runtime, self._matrix, rows, scale, out)
+        return torch.from_numpy(out[:, : self._outputs])
+
+
+class Blocks:
+    def __init__(self, blocks: Sequence[_native.Block]) -> None:
+        self.blocks = list(blocks)
+
+    def __call__(self, hidden: Tensor, spans: Tensor) -> Tensor:
+        _native.run_blocks(self.blocks, hidden.numpy(), spans.numpy())
+        return hidden
+
+
+class Attention(Blocks):
+    def __init__(self, attention: _native.Attention) -> None:
+        super().__init__([attention])
+        self._attention = attention
+
+    def write_context(self, context: Tensor, spans: Tensor, *, normalize: bool) -> None:
+        self._attention.write_context(context.numpy(), spans.numpy(), normalize)

@@ -1,0 +1,213 @@
+"""What a back end provides.
+
+Models bind their weights once and get callables back. Activations are FP32 `[rows, width]`
+tensors. A callable may return a buffer of its own, which is valid until its next call, and a block
+may overwrite the residual stream that it is given. One thread at a time may use a back end.
+
+A row's result must depend on that row alone: not on the other rows, their number, or the threads.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
+
+PAGE_TOKENS = 32
+
+
+class Span(NamedTuple):
+    """One sequence's consecutive rows in a round."""
+
+    first_row: int
+    rows: int
+    first_position: int
+    slot: int  # its row of the page tables
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Channel i turns with channel i + len(frequencies); later channels stay as they are."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSettings:
+    head_dim: int
+    rotary: Rotary
+    score_scale: float
+    # A row sees the keys that are fewer than this many positions away.
+    window: int | None = None
+    # Without it, a row also sees the later rows of its span.
+    causal: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionWeights:
+    input_norm: Norm
+    query: Matrix
+    key: Matrix
+    value: Matrix
+    output: Matrix
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    # The softplus of its outputs multiplies each head, or each channel.
+    gate: Matrix | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PagedCache:
+    """The shape of one layer's cache, which the back end allocates. FP8 holds value / scale."""
+
+    page_table: Tensor  # int32 [slots, position // PAGE_TOKENS]
+    pages: int
+    dtype: torch.dtype
+    key_scale: float = 1.0
+    value_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    top_k: int
+    score: Literal["softmax", "sigmoid"]
+    # Whether the chosen scores are divided by their sum before `scale` applies.
+    normalize: bool
+    scale: float = 1.0
+    softcap: float = 0.0
+
+
+@dataclass(frozen=True)
+class Experts:
+    routing: Routing
+    router: Matrix
+    # Added to the scores to choose the experts, but not to weigh them.
+    selection_bias: Tensor | None
+    # Read from disk as it is iterated, once.
+    mlps: Iterable[Mlp]
+
+
+class Pick(NamedTuple):
+    """How to choose a token from one row of logits."""
+
+    row: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    noise_key: int = 0
+    # Distinct tokens, and for each a bias, a repetition penalty and a shift, applied in that order.
+    edited: NDArray[np.int32] | None = None
+    edits: NDArray[np.float32] | None = None
+    # A bit for each token, the lowest first. Tokens past its end are not allowed.
+    allowed: NDArray[np.int32] | None = None
+
+
+# The token of a row that has a NaN, or no finite logit that is allowed.
+NO_TOKEN = -1
+
+
+class Block(Protocol):
+    def __call__(self, hidden: Tensor, spans: Tensor) -> Tensor:
+        """The next residual stream. `spans` is int32 [sequences, 4], as `Span`."""
+
+
+class AttentionBlock(Block, Protocol):
+    def write_context(self, context: Tensor, spans: Tensor, *, normalize: bool) -> None:
+        """Cache keys and values made from `context`, through the input norm or not."""
+
+
+class RowNorm(Protocol):
+    def __call__(self, hidden: Tensor, rows: Tensor | None = None) -> Tensor:
+        """All rows, or those in the int32 tensor `rows`. Never a view of `hidden`."""
+
+
+class Linear(Protocol):
+    def __call__(self, inputs: Sequence[Tensor], scale: float = 1.0) -> Tensor:
+        """The product with the inputs joined side by side, times `scale`."""
+
+
+class Embedding(Protocol):
+    def __call__(self, tokens: Tensor, scale: float) -> Tensor: ...
+
+
+class Backend(Protocol):
+    """Weights given to it may be views of a file, so it copies what it keeps."""
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def experts_read(self) -> int:
+        """How many routed experts have been multiplied, each counted once a call."""
+
+    def peak_magnitude(self, matrix: FloatMatrix) -> float: ...
+
+    def to_nvfp4(self, matrix: FloatMatrix, global_scale: float) -> BlockMatrix: ...
+
+    def to_int8(self, matrix: FloatMatrix) -> BlockMatrix: ...
+
+    def embedding(self, table: FloatMatrix) -> Embedding: ...
+
+    def norm(self, norm: Norm | None) -> RowNorm:
+        """Without a norm, it only copies."""
+
+    def linear(self, matrix: Matrix) -> Linear: ...
+
+    def attention(
+        self,
+        weights: AttentionWeights,
+        settings: AttentionSettings,
+        cache: PagedCache,
+        output_scale: float,
+    ) -> AttentionBlock: ...
+
+    def feed_forward(
+        self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
+    ) -> Block:
+        """`shared` is the MLP that every row takes: a shared expert, or a dense layer's.
+
+        The block takes any rows, and does not look at the spans.
+        """
+
+    def chain(self, blocks: Sequence[Block]) -> Block:
+        """This back end's blocks, one after the other, as a single call."""
+
+    def pick(
+        self,
+        logits: Tensor,
+        picks: Sequence[Pick],
+        *,
+        tokens: Tensor | None = None,
+        confidence: bool = False,
+    ) -> list[tuple[int, float]]:
+        """A token for each pick, with its probability if `confidence` is set.
+
+        `tokens` (int32) names the columns of a reduced vocabulary, whose picks may have no edits
+        or mask. The logits are left as they are.
+        """
+
+    def rank(self, logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
+        """A row's log-sum-exp, and its `count` likeliest tokens in order."""

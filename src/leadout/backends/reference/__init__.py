@@ -1,0 +1,1 @@
+"""Plain PyTorch in FP32, on any device: the specification of the other back ends."""

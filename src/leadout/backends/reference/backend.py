@@ -1,0 +1,119 @@
+"""Binding weights for the reference back end. Quantised ones stay packed."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from leadout.backends.interface import (
+    AttentionBlock,
+    AttentionSettings,
+    AttentionWeights,
+    Block,
+    Embedding,
+    Experts,
+    Linear,
+    Mlp,
+    Norm,
+    PagedCache,
+    Pick,
+    RowNorm,
+)
+from leadout.backends.reference import ops
+from leadout.backends.reference.blocks import Attention, FeedForward
+from leadout.backends.reference.sampling import pick_token
+from leadout.checkpoints import quantize
+from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
+
+Weights = TypeVar("Weights", AttentionWeights, Experts, Mlp, Norm)
+
+
+class ReferenceBackend:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.description = f"reference back end, PyTorch on {device}"
+        self.experts_read = 0
+
+    def peak_magnitude(self, matrix: FloatMatrix) -> float:
+        return float(matrix.values.abs().max())
+
+    def to_nvfp4(self, matrix: FloatMatrix, global_scale: float) -> BlockMatrix:
+        return quantize.to_nvfp4(matrix, global_scale)
+
+    def to_int8(self, matrix: FloatMatrix) -> BlockMatrix:
+        return quantize.to_int8(matrix)
+
+    def embedding(self, table: FloatMatrix) -> Embedding:
+        values = table.copy_to(self.device).values
+        return lambda tokens, scale: values[tokens].float() * scale
+
+    def norm(self, norm: Norm | None) -> RowNorm:
+        own = self._own(norm) if norm else None
+
+        def normalize(hidden: Tensor, rows: Tensor | None = None) -> Tensor:
+            return ops.normalize(hidden.clone() if rows is None else hidden[rows], own)
+
+        return normalize
+
+    def linear(self, matrix: Matrix) -> Linear:
+        own = matrix.copy_to(self.device)
+        return lambda inputs, scale=1.0: ops.project(torch.hstack(tuple(inputs)), own) * scale
+
+    def attention(
+        self,
+        weights: AttentionWeights,
+        settings: AttentionSettings,
+        cache: PagedCache,
+        output_scale: float,
+    ) -> AttentionBlock:
+        return Attention(self._own(weights), settings, cache, output_scale)
+
+    def feed_forward(
+        self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
+    ) -> Block:
+        if experts:
+            experts = replace(self._own(experts), mlps=[self._own(mlp) for mlp in experts.mlps])
+        shared = self._own(shared) if shared else None
+        return FeedForward(self._own(norm), experts, shared, output_scale, self._count_experts)
+
+    def chain(self, blocks: Sequence[Block]) -> Block:
+        def run(hidden: Tensor, spans: Tensor) -> Tensor:
+            for block in blocks:
+                hidden = block(hidden, spans)
+            return hidden
+
+        return run
+
+    def pick(
+        self,
+        logits: Tensor,
+        picks: Sequence[Pick],
+        *,
+        tokens: Tensor | None = None,
+        confidence: bool = False,
+    ) -> list[tuple[int, float]]:
+        if tokens is None:
+            tokens = torch.arange(logits.shape[1], device=self.device)
+        return [pick_token(logits[pick.row], pick, tokens) for pick in picks]
+
+    def rank(self, logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
+        order = logits[row].sort(descending=True, stable=True).indices
+        return float(logits[row].double().logsumexp(0)), order[:count].tolist()
+
+    def _count_experts(self, count: int) -> None:
+        self.experts_read += count
+
+    def _own(self, weights: Weights) -> Weights:
+        """A copy on this device. Copies keep the link to a tensor that is being trained."""
+        copies: dict[str, Any] = {}
+        for field in fields(weights):
+            value = getattr(weights, field.name)
+            if isinstance(value, Norm):
+                copies[field.name] = self._own(value)
+            elif isinstance(value, FloatMatrix | BlockMatrix):
+                copies[field.name] = value.copy_to(self.device)
+            elif isinstance(value, Tensor):
+                copies[field.name] = value.to(self.device, copy=True)
+        return replace(weights, **copies)

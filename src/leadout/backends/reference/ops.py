@@ -1,0 +1,71 @@
+"""The arithmetic, as differentiable functions."""
+
+import torch
+from torch import Tensor
+
+from leadout.backends.interface import AttentionSettings, Mlp, Norm, Rotary, Routing
+from leadout.checkpoints.formats import Matrix
+
+_OUTPUTS_AT_ONCE = 1024
+
+
+def project(rows: Tensor, matrix: Matrix) -> Tensor:
+    """PyTorch orders a sum by the shapes at hand. In FP64 that seldom shows in an FP32 result."""
+    wide = rows.double()
+    parts = [
+        wide
+        @ matrix.part(slice(start, start + _OUTPUTS_AT_ONCE), slice(None)).dequantize().T.double()
+        for start in range(0, matrix.shape[0], _OUTPUTS_AT_ONCE)
+    ]
+    return torch.cat(parts, dim=-1).float()
+
+
+def normalize(rows: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return rows
+    wide = rows.double()
+    return (
+        wide * (wide.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt()
+    ).float() * norm.weight
+
+
+def rotate(heads: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+    """`heads` is [rows, heads, head_dim]. The angles are FP32 products, as in training."""
+    frequencies = torch.tensor(rotary.frequencies, device=heads.device)
+    angles = (positions.float()[:, None, None] * frequencies).double()
+    cos, sin = angles.cos() * rotary.amplitude, angles.sin() * rotary.amplitude
+    pairs = len(frequencies)
+    low, high, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).float()
+
+
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, distances: Tensor, settings: AttentionSettings
+) -> Tensor:
+    """`distances` is [rows, keys]: each query's position less each key's."""
+    visible = distances >= 0 if settings.causal else torch.ones_like(distances, dtype=torch.bool)
+    if settings.window is not None:
+        visible &= distances.abs() < settings.window
+    grouped = queries.double().unflatten(1, (keys.shape[1], -1))
+    scores = torch.einsum("rhgd,khd->hgrk", grouped, keys.double()) * settings.score_scale
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    return torch.einsum("hgrk,khd->rhgd", weights, values.double()).flatten(1, 2).float()
+
+
+def swiglu(rows: Tensor, mlp: Mlp) -> Tensor:
+    gates = torch.nn.functional.silu(project(rows, mlp.gate).double()).float()
+    return project(gates * project(rows, mlp.up), mlp.down)
+
+
+def route(logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The chosen experts and their weights, both [rows, top_k]."""
+    logits = logits.double()
+    if routing.softcap:
+        logits = routing.softcap * torch.tanh(logits / routing.softcap)
+    scores = logits.sigmoid() if routing.score == "sigmoid" else logits.softmax(-1)
+    ranking = scores if selection_bias is None else scores + selection_bias
+    chosen = ranking.topk(routing.top_k).indices
+    weights = scores.gather(-1, chosen)
+    if routing.normalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return chosen, (weights * routing.scale).float()

@@ -1,0 +1,153 @@
+"""The tensors of a safetensors checkpoint: all the headers at once, the data on demand.
+
+The `safetensors` package maps a whole file and keeps every touched page resident while it is open.
+Here each tensor has a mapping of its own, which ends when the tensor is dropped.
+"""
+
+import contextlib
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from leadout.checkpoints.files import MAX_JSON_BYTES, parse_object, read_json
+from leadout.errors import CheckpointError
+
+_INDEX = "model.safetensors.index.json"
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "U32": torch.uint32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+_SMALLEST_MAPPING = 64 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    name: str
+    path: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        """A range of rows, with all the leading dimensions taken as one."""
+        width = self.shape[-1]
+        offset = self.offset + start * width * self.dtype.itemsize
+        return replace(self, shape=(stop - start, width), offset=offset)
+
+    def read(self, *, evict: bool = False) -> torch.Tensor:
+        """A view of the file, not to be kept. `evict` also clears it from the page cache."""
+        skip = self.offset % mmap.ALLOCATIONGRANULARITY
+        start, size = self.offset - skip, skip + self.nbytes
+        data: bytearray | mmap.mmap
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                if size < _SMALLEST_MAPPING or self.offset % self.dtype.itemsize:
+                    data, skip = bytearray(self.nbytes), 0
+                    file.seek(self.offset)
+                    if file.readinto(data) != self.nbytes:
+                        raise ValueError("the file ends early")
+                else:
+                    data = mmap.mmap(file.fileno(), size, offset=start, access=mmap.ACCESS_COPY)
+                    if evict:
+                        # This runs once the mapping is gone; mapped pages cannot be evicted.
+                        weakref.finalize(data, _evict, self.path, start, size)
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"cannot read {self.name} from {self.path}: {error}") from None
+        return torch.frombuffer(data, dtype=self.dtype, offset=skip).view(self.shape)
+
+
+def _evict(path: Path, start: int, size: int) -> None:
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+
+
+def shard_names(folder: Path) -> list[str]:
+    if not (folder / _INDEX).exists():
+        return ["model.safetensors"]
+    weight_map = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(type(v) is str for v in weight_map.values()):
+        raise CheckpointError(f"{folder / _INDEX} has no weight_map from tensors to files")
+    names = sorted(set(weight_map.values()))
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise CheckpointError(f"{folder / _INDEX} names {name}, which is outside its folder")
+    return names
+
+
+def read_headers(folder: Path) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for name in shard_names(folder):
+        shard = _read_header(folder / name)
+        if twice := min(shard.keys() & tensors.keys(), default=None):
+            raise CheckpointError(f"{twice} is in both {tensors[twice].path} and {folder / name}")
+        tensors.update(shard)
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            file_bytes = os.fstat(file.fileno()).st_size
+            opening = file.read(8)
+            header_bytes = int.from_bytes(opening, "little")
+            if opening == b"version ":
+                raise CheckpointError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+            if header_bytes > MAX_JSON_BYTES:
+                raise CheckpointError(f"{path} is not a safetensors file")
+            _check_length(path, file_bytes, 8 + header_bytes)
+            header = parse_object(file.read(header_bytes), f"the header of {path}")
+    except FileNotFoundError:
+        raise CheckpointError(
+            f"{path} is missing; the weights must be complete and in safetensors"
+        ) from None
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    header.pop("__metadata__", None)
+    tensors = {name: _entry(path, name, entry, 8 + header_bytes) for name, entry in header.items()}
+    _check_length(path, file_bytes, max((t.offset + t.nbytes for t in tensors.values()), default=0))
+    return tensors
+
+
+def _check_length(path: Path, file_bytes: int, needed_bytes: int) -> None:
+    if file_bytes < needed_bytes:
+        raise CheckpointError(
+            f"{path} is truncated: it has {file_bytes:,} bytes and needs {needed_bytes:,}; "
+            "delete it and download it again"
+        )
+
+
+def _entry(path: Path, name: str, entry: Mapping[str, Any], data_start: int) -> StoredTensor:
+    try:
+        dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+        if dtype not in _DTYPES:
+            raise CheckpointError(f"{name} in {path} has the unsupported type {dtype}")
+        if all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
+            tensor = StoredTensor(name, path, _DTYPES[dtype], shape, data_start + begin)
+            if tensor.nbytes == end - begin:
+                return tensor
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise CheckpointError(f"the header of {path} is damaged at {name}; download the file again")

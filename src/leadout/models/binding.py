@@ -1,0 +1,124 @@
+"""Reading weights module by module, converting them, and handing them to a back end."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from leadout.backends.interface import (
+    AttentionBlock,
+    AttentionWeights,
+    Backend,
+    Block,
+    Embedding,
+    Experts,
+    Linear,
+    Mlp,
+    Norm,
+    PagedCache,
+    RowNorm,
+)
+from leadout.checkpoints.catalog import StoredMatrix, read_scale, read_vector
+from leadout.checkpoints.formats import FloatMatrix, Matrix
+from leadout.checkpoints.quantize import nvfp4_global_scale
+from leadout.errors import CheckpointError
+from leadout.models.cache_scales import bounding_scales
+from leadout.models.layout import AttentionLayout, LayerLayout, MlpLayout, NormLayout
+from leadout.models.precision import Conversion, Role
+from leadout.models.shard import Shard
+
+
+@dataclass(frozen=True, kw_only=True)
+class Binder:
+    backend: Backend
+    # By window. Layers with the same window share page numbers, a drafter's layers included.
+    caches: Mapping[int | None, PagedCache]
+    conversion: Conversion = field(default_factory=Conversion)
+    shard: Shard = field(default_factory=Shard)
+    # Whether to clear what has been read from the page cache.
+    evict: bool = False
+    on_read: Callable[[int], None] = lambda _: None
+
+    def embedding(self, stored: StoredMatrix) -> Embedding:
+        [table] = self._read("kept", stored)
+        assert isinstance(table, FloatMatrix)
+        return self.backend.embedding(table)
+
+    def norm(self, layout: NormLayout | None) -> RowNorm:
+        return self.backend.norm(_norm(layout) if layout else None)
+
+    def linear(self, stored: StoredMatrix) -> Linear:
+        return self.backend.linear(self._read("dense", stored)[0])
+
+    def attention(
+        self, layout: AttentionLayout, output_scale: float, context_gain: Tensor | None = None
+    ) -> AttentionBlock:
+        query, key, value = self._read("dense", layout.query, layout.key, layout.value)
+        weights = AttentionWeights(
+            input_norm=_norm(layout.input_norm),
+            query=query,
+            key=key,
+            value=value,
+            output=self._read("dense", layout.output)[0],
+            query_norm=_norm(layout.query_norm) if layout.query_norm else None,
+            key_norm=_norm(layout.key_norm) if layout.key_norm else None,
+            gate=self._read("kept", layout.gate)[0] if layout.gate else None,
+        )
+        cache = self.caches[layout.settings.window]
+        if cache.dtype == torch.float8_e4m3fn:
+            if layout.cache_scales:
+                key_scale, value_scale = map(read_scale, layout.cache_scales)
+            else:
+                key_scale, value_scale = bounding_scales(weights, layout.settings, context_gain)
+            cache = replace(cache, key_scale=key_scale, value_scale=value_scale)
+        weights = self.shard.of_attention(weights, layout.settings.head_dim)
+        return self.backend.attention(weights, layout.settings, cache, output_scale)
+
+    def feed_forward(self, layer: LayerLayout, shared_role: Role, output_scale: float) -> Block:
+        experts = None
+        if stored := layer.experts:
+            experts = Experts(
+                stored.routing,
+                self._read("kept", stored.router)[0],
+                read_vector(stored.selection_bias) if stored.selection_bias else None,
+                (self._mlp(mlp, "experts") for mlp in stored.mlps),
+            )
+        shared = self._mlp(layer.shared, shared_role) if layer.shared else None
+        return self.backend.feed_forward(_norm(layer.mlp_norm), experts, shared, output_scale)
+
+    def _mlp(self, layout: MlpLayout, role: Role) -> Mlp:
+        gate, up = self._read(role, layout.gate, layout.up)
+        return self.shard.of_mlp(Mlp(gate, up, self._read(role, layout.down)[0]))
+
+    def _read(self, role: Role, *stored: StoredMatrix) -> list[Matrix]:
+        """Matrices that are read together share their NVFP4 global scale, as exporters do."""
+        matrices = [matrix.read(evict=self.evict) for matrix in stored]
+        pending = {
+            index: matrix
+            for index, matrix in enumerate(matrices)
+            if isinstance(matrix, FloatMatrix) and self.conversion.target(stored[index], role)
+        }
+        peak = max((self._peak(matrix, stored[i]) for i, matrix in pending.items()), default=0)
+        for index, matrix in pending.items():
+            if self.conversion.target(stored[index], role) == "8bit":
+                matrices[index] = self.backend.to_int8(matrix)
+            else:
+                global_scale = nvfp4_global_scale(peak, matrix.values.dtype)
+                matrices[index] = self.backend.to_nvfp4(matrix, global_scale)
+        self.on_read(sum(matrix.nbytes for matrix in stored))
+        return matrices
+
+    def _peak(self, matrix: FloatMatrix, stored: StoredMatrix) -> float:
+        peak = self.backend.peak_magnitude(matrix)
+        if not math.isfinite(peak):
+            raise CheckpointError(
+                f"{stored.values.name} in {stored.values.path} holds a weight that is not finite; "
+                "download or export the checkpoint again"
+            )
+        return peak
+
+
+def _norm(layout: NormLayout) -> Norm:
+    return Norm(read_vector(layout.weight), layout.epsilon)

@@ -1,0 +1,39 @@
+"""FP8 cache scales for checkpoints that have none.
+
+A scale of 1 would put Laguna's values, which peak near 0.5, among E4M3's subnormals. The weights
+give a bound instead: a normed row has length sqrt(width), so an output is at most that times the
+length of its weights. Nothing is ever clipped, and typical values, about sqrt(width) below the
+bound, have some ten octaves of full precision beneath them.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from leadout.backends.interface import AttentionSettings, AttentionWeights
+from leadout.checkpoints.formats import E4M3_MAX, Matrix
+
+
+def bounding_scales(
+    weights: AttentionWeights, settings: AttentionSettings, context_gain: Tensor | None
+) -> tuple[float, float]:
+    """`context_gain` is the weight of a second norm whose rows also become keys and values."""
+    gain = weights.input_norm.weight.abs()
+    if context_gain is not None:
+        gain = torch.maximum(gain, context_gain.abs())
+    if weights.key_norm:
+        key_bound = math.sqrt(settings.head_dim) * float(weights.key_norm.weight.abs().max())
+    else:
+        key_bound = math.sqrt(2) * _output_bound(weights.key, gain)  # a turn mixes two channels
+    key_bound *= max(settings.rotary.amplitude, 1)
+    return _scale_for(key_bound), _scale_for(_output_bound(weights.value, gain))
+
+
+def _output_bound(matrix: Matrix, gain: Tensor) -> float:
+    return math.sqrt(len(gain)) * float((matrix.dequantize() * gain).square().sum(1).max().sqrt())
+
+
+def _scale_for(bound: float) -> float:
+    """A power of two, so that dividing by it rounds nothing."""
+    return math.ldexp(1, math.frexp(bound / E4M3_MAX)[1])

@@ -1,0 +1,64 @@
+"""From a checkpoint to its layout."""
+
+import logging
+from collections.abc import Callable, Mapping
+
+from leadout.checkpoints.catalog import Catalog
+from leadout.checkpoints.config import Config
+from leadout.checkpoints.source import Source, fetch_weights
+from leadout.checkpoints.tensors import read_headers
+from leadout.models.families import dflash, granitemoe, laguna, llama, qwen3
+from leadout.models.layout import DrafterLayout, ModelLayout
+from leadout.models.parts import Parts
+
+log = logging.getLogger(__name__)
+
+FAMILIES: Mapping[str, Callable[[Parts], ModelLayout]] = {
+    "granitemoe": granitemoe.describe,
+    "laguna": laguna.describe,
+    "llama": llama.describe,
+    "qwen3": qwen3.describe,
+    "qwen3_moe": qwen3.describe,
+}
+
+
+def describe_model(source: Source) -> ModelLayout:
+    config = Config.load(source.folder)
+    if dflash.is_drafter(config):
+        raise config.fault("this is a drafter; give it as the model of --speculative-config")
+    if (model_type := config.text("model_type")) not in FAMILIES:
+        raise config.fault(
+            f"the architecture {model_type!r} is not supported; "
+            f"the supported ones are {', '.join(FAMILIES)}"
+        )
+    _check_quantization(config.section("quantization_config"))
+    catalog = _catalog(source)
+    layout = FAMILIES[model_type](Parts(config, catalog))
+    catalog.finish()
+    return layout
+
+
+def describe_drafter(source: Source, target: ModelLayout) -> DrafterLayout:
+    config = Config.load(source.folder)
+    dflash.check_config(config, target)
+    catalog = _catalog(source)
+    layout = dflash.describe(Parts(config, catalog, root=""), target)
+    catalog.finish()
+    return layout
+
+
+def _catalog(source: Source) -> Catalog:
+    fetch_weights(source)
+    return Catalog(source.name, read_headers(source.folder))
+
+
+def _check_quantization(quantization: Config) -> None:
+    quantization.expect("quant_method", "compressed-tensors", "modelopt", "modelopt_fp4")
+    quantization.expect("format", "nvfp4-pack-quantized", "mixed-precision", "dense")
+    groups = quantization.section("transform_config").section("config_groups")
+    for name in groups.values:
+        for step in groups.section(name).items("apply", dict, []):
+            # These two are folded into the stored weights. Others need work at run time.
+            Config(step, groups.origin).expect("location", "weight_input", "weight_output")
+    if groups.values:
+        log.warning("This checkpoint's weights are rotated. It needs a drafter trained on them.")

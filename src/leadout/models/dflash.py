@@ -1,0 +1,74 @@
+"""A DFlash drafter's two passes: caching the target's features, and drafting a block."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from leadout.backends.interface import Block
+from leadout.checkpoints.catalog import read_vector
+from leadout.errors import CheckpointError
+from leadout.models.batch import Batch
+from leadout.models.binding import Binder
+from leadout.models.decoder import Decoder, Tap
+from leadout.models.layout import DrafterLayout
+
+
+def bind_taps(layout: DrafterLayout, binder: Binder) -> list[Tap]:
+    """What the target must hand over for this drafter."""
+    pairs = zip(layout.taps, layout.tap_norms, strict=True)
+    return [Tap(layer, binder.norm(norm)) for layer, norm in pairs]
+
+
+class DFlash:
+    """Its layers use the target's page tables, so its context lives and dies with the target's."""
+
+    def __init__(
+        self, layout: DrafterLayout, binder: Binder, target: Decoder, vocab_size: int
+    ) -> None:
+        self.block_size = layout.block_size
+        self.mask_token = layout.mask_token
+        # Then a shorter block gives the start of a longer one, at less cost.
+        self.causal = all(layer.attention.settings.causal for layer in layout.layers)
+        # The target's token for each column of a reduced head.
+        self.tokens = _reduced_tokens(layout, vocab_size, binder.backend.device)
+        self._layout = layout
+        self._embed = binder.embedding(layout.embedding) if layout.embedding else target.embed
+        self._head = binder.linear(layout.head) if layout.head else target.head
+        self._fuse = binder.linear(layout.fuse)
+        self._context_norm = binder.norm(layout.context_norm)
+        self._final_norm = binder.norm(layout.final_norm)
+
+        gain = None if layout.normalizes_context else read_vector(layout.context_norm.weight)
+        self._attentions = []
+        blocks: list[Block] = []
+        for layer in layout.layers:
+            self._attentions.append(binder.attention(layer.attention, 1.0, gain))
+            blocks += [self._attentions[-1], binder.feed_forward(layer, "dense", 1.0)]
+        self._layers = binder.backend.chain(blocks)
+
+    def write_context(self, features: Sequence[Tensor], spans: Tensor) -> None:
+        """Rows that the target goes on to reject are overwritten before anything reads them."""
+        context = self._context_norm(self._fuse(features))
+        for attention in self._attentions:
+            attention.write_context(context, spans, normalize=self._layout.normalizes_context)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """Each segment is an anchor and masks; a mask's row predicts the token in its own place.
+
+        The block's keys and values go where the context of those positions will later go.
+        """
+        hidden = self._layers(self._embed(batch.tokens, self._layout.embedding_scale), batch.spans)
+        return self._head([self._final_norm(hidden, batch.output_rows)], self._layout.logit_scale)
+
+
+def _reduced_tokens(layout: DrafterLayout, vocab_size: int, device: torch.device) -> Tensor | None:
+    if layout.token_offsets is None:
+        return None
+    offsets = layout.token_offsets.read()
+    tokens = offsets + torch.arange(len(offsets))
+    if tokens.min() < 0 or tokens.max() >= vocab_size:
+        raise CheckpointError(
+            f"d2t in {layout.token_offsets.path} points outside the target's vocabulary"
+        )
+    return tokens.to(device, torch.int32)

@@ -1,0 +1,108 @@
+"""DFlash drafters: the generic kind, with Qwen3's layers, and Laguna's."""
+
+from dataclasses import replace
+
+import torch
+
+from leadout.checkpoints.catalog import StoredMatrix
+from leadout.checkpoints.config import Config
+from leadout.models.families.laguna import is_gated
+from leadout.models.layout import DrafterLayout, ModelLayout
+from leadout.models.parts import Parts
+
+MAX_BLOCK_SIZE = 64
+
+
+def is_drafter(config: Config) -> bool:
+    architectures = config.items("architectures", str, [])
+    return "dflash_config" in config or any("DFlash" in name for name in architectures)
+
+
+def check_config(config: Config, target: ModelLayout) -> None:
+    """The faults that show without the weights."""
+    kinds = " ".join(config.items("architectures", str, []))
+    if "DFlash2" in kinds or "DSpark" in kinds or not is_drafter(config):
+        raise config.fault(
+            f"{kinds or 'this model'} is not supported as a drafter; use a DFlash drafter"
+        )
+    config.expect("model_type", "qwen3", "laguna")
+    settings = _settings(config)
+    settings.expect("final_logit_softcapping", 0)
+    for key, wanted in [
+        ("hidden_size", target.hidden_size),
+        ("vocab_size", target.vocab_size),
+        ("num_target_layers", len(target.layers)),
+    ]:
+        if (found := settings.count(key, wanted)) != wanted:
+            raise config.fault(
+                f"the drafter has {key} {found} and the target {wanted}; "
+                "use the drafter that was trained for this model"
+            )
+
+
+def describe(parts: Parts, target: ModelLayout) -> DrafterLayout:
+    config, catalog, hidden = parts.config, parts.catalog, parts.hidden_size
+    settings, laguna = _settings(config), config.text("model_type", "qwen3") == "laguna"
+    layers = []
+    for name, window in zip(parts.layer_names, parts.windows(), strict=True):
+        causal = settings.flag("is_causal", settings.flag("causal", laguna or window is not None))
+        attention = parts.attention(
+            name,
+            replace(parts.settings(window), causal=causal),
+            head_norms=True,
+            gated=laguna and is_gated(parts, name),
+        )
+        layers.append(parts.layer(name, attention))
+
+    taps = _taps(settings, len(layers), len(target.layers))
+    columns = config.count("draft_vocab_size", target.vocab_size, most=target.vocab_size)
+    reduced = columns < target.vocab_size or "d2t" in catalog
+    embedding = catalog.optional("embed_tokens.weight", target.vocab_size, hidden)
+    own_head = reduced or catalog.has_matrix("lm_head")
+    catalog.discard("t2d")
+    return DrafterLayout(
+        taps=taps,
+        tap_norms=[
+            parts.norm(f"aux_hidden_norms.{i}") if laguna else None for i in range(len(taps))
+        ],
+        fuse=catalog.matrix("fc", hidden, len(taps) * hidden),
+        context_norm=parts.norm("hidden_norm"),
+        normalizes_context=laguna,
+        layers=layers,
+        final_norm=parts.norm("norm"),
+        block_size=settings.count("block_size", 16, least=2, most=MAX_BLOCK_SIZE),
+        mask_token=settings.count("mask_token_id", least=0, most=target.vocab_size - 1),
+        embedding_scale=settings.number("input_embedding_scale", 1.0),
+        logit_scale=settings.number("output_multiplier", 1.0),
+        embedding=StoredMatrix(embedding) if embedding else None,
+        head=catalog.matrix("lm_head", columns, hidden) if own_head else None,
+        token_offsets=(
+            catalog.tensor("d2t", columns, dtypes=(torch.int64, torch.int32)) if reduced else None
+        ),
+    )
+
+
+def _settings(config: Config) -> Config:
+    """DFlash's own keys stand in `dflash_config` or at the top level."""
+    return Config(config.values | config.section("dflash_config").values, config.origin)
+
+
+def _taps(settings: Config, layers: int, target_layers: int) -> list[int]:
+    # These keys count layer inputs, which is one more than the layer whose output it is.
+    for key in ("eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids"):
+        if key in settings:
+            default = [index - 1 for index in settings.items(key, int)]
+            if settings.items("target_layer_ids", int, default) != default:
+                raise settings.fault(f"{key} must be target_layer_ids plus one")
+            break
+    else:
+        spacing = (target_layers - 4) / max(layers - 1, 1)
+        evenly = [round(1 + index * spacing) for index in range(layers)]
+        default = evenly if layers > 1 else [target_layers // 2]
+    taps = settings.items("target_layer_ids", int, default)
+    if not taps or not all(0 <= tap < target_layers for tap in taps):
+        raise settings.fault(
+            f"the drafter taps layers {taps} and the target has {target_layers}; "
+            "use the drafter that was trained for this model"
+        )
+    return taps

@@ -1,0 +1,45 @@
+"""IBM's GraniteMoe: stacked experts, and a multiplier on nearly everything."""
+
+from dataclasses import replace
+
+from leadout.backends.interface import Routing
+from leadout.models.layout import ExpertsLayout, MlpLayout, ModelLayout
+from leadout.models.parts import Parts
+
+
+def describe(parts: Parts) -> ModelLayout:
+    config = parts.config
+    settings = replace(parts.settings(), score_scale=config.number("attention_multiplier", 1.0))
+    layers = [
+        parts.layer(
+            name,
+            parts.attention(name, settings),
+            experts=_experts(parts, f"{name}.block_sparse_moe"),
+        )
+        for name in parts.layer_names
+    ]
+    return replace(
+        parts.model(layers),
+        embedding_scale=config.number("embedding_multiplier", 1.0),
+        residual_scale=config.number("residual_multiplier", 1.0),
+        logit_scale=1 / config.number("logits_scaling", 1.0),
+    )
+
+
+def _experts(parts: Parts, module: str) -> ExpertsLayout:
+    count, width = parts.config.count("num_local_experts"), parts.config.count("intermediate_size")
+    hidden = parts.hidden_size
+    inward = parts.catalog.matrix(f"{module}.input_linear", count, 2 * width, hidden)
+    outward = parts.catalog.matrix(f"{module}.output_linear", count, hidden, width)
+    mlps = [
+        MlpLayout(
+            gate=inward.rows(2 * e * width, (2 * e + 1) * width),
+            up=inward.rows((2 * e + 1) * width, (2 * e + 2) * width),
+            down=outward.rows(e * hidden, (e + 1) * hidden),
+        )
+        for e in range(count)
+    ]
+    routing = Routing(top_k=parts.top_k(count), score="softmax", normalize=True)
+    return ExpertsLayout(
+        routing, parts.catalog.matrix(f"{module}.router.layer", count, hidden), mlps
+    )

@@ -1,0 +1,26 @@
+import functools
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Returns the folder of a family's tiny checkpoint, which tests must not change."""
+    import tiny
+
+    return functools.cache(
+        lambda family="laguna": tiny.write_model(tmp_path_factory.mktemp(family), family)
+    )
+
+
+@pytest.fixture(scope="session")
+def laguna_data():
+    folder = Path(__file__).parents[2] / "shared" / "data" / "laguna"
+    if not folder.is_dir():
+        pytest.skip("samples of the real Laguna checkpoint are not part of this repository")
+    return folder

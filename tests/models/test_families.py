@@ -1,0 +1,107 @@
+"""Each family's logits against transformers."""
+
+import pytest
+import torch
+
+import tiny
+from leadout.models.precision import Conversion
+from rig import FP8, KERNELS, Rig, relative_error
+
+TOKENS = tiny.random_tokens(3 * tiny.WINDOW)
+
+
+def expected_logits(folder):
+    with torch.no_grad():
+        return tiny.judge(folder)(torch.tensor([TOKENS])).logits[0]
+
+
+def assert_matches_transformers(folder):
+    logits = Rig(folder, cache_dtype=torch.float32).logits(TOKENS, chunk=50)
+    assert relative_error(logits, expected_logits(folder)) < 1e-4
+
+
+def typical_error(found, expected):
+    """The median over rows: rounding flips a few rows' experts, which is not an error."""
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median())
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_reference_matches_transformers(tiny_model, family):
+    assert_matches_transformers(tiny_model(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("laguna", {"gating": "per-element"}),
+        ("laguna", {"gating": True, "moe_router_logit_softcapping": 1.5}),
+        ("laguna", {"gating": False}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}}),
+        ("llama", {"rope_parameters": {**tiny.YARN, "rope_theta": 1e4, "attention_factor": 1.0}}),
+        ("qwen3_moe", {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 9}),
+        ("qwen3", {"dtype": torch.float16, "shard_size": "100KB", "tie_word_embeddings": True}),
+        ("granitemoe", {"dtype": torch.float32}),
+    ],
+)
+def test_variants_match_transformers_on_both_back_ends(tmp_path, family, overrides):
+    assert_matches_transformers(tiny.write_model(tmp_path, family, **overrides))
+    logits = Rig(tmp_path, KERNELS[0]).logits(TOKENS)
+    assert typical_error(logits, Rig(tmp_path).logits(TOKENS)) < 1e-3
+
+
+def test_lagunas_older_rotary_spelling_gives_the_same_model(tmp_path, tiny_model):
+    tables = tiny.SETTINGS["laguna"]["rope_parameters"]
+    tiny.edit_config(
+        tiny.write_model(tmp_path),
+        rope_parameters=tables["full_attention"],
+        swa_rope_parameters=tables["sliding_attention"],
+    )
+    assert torch.equal(Rig(tmp_path).logits(TOKENS), Rig(tiny_model()).logits(TOKENS))
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    ("conversion", "cache_dtype", "tolerance"),
+    [
+        (Conversion(), torch.bfloat16, 1e-3),
+        (Conversion(), FP8, 2e-3),
+        (Conversion("nvfp4", "8bit"), torch.bfloat16, 0.04),
+    ],
+)
+def test_kernels_match_the_reference(
+    tiny_model, kernels, family, conversion, cache_dtype, tolerance
+):
+    found, expected = (
+        Rig(tiny_model(family), name, conversion=conversion, cache_dtype=cache_dtype).logits(TOKENS)
+        for name in (kernels, "reference")
+    )
+    assert typical_error(found, expected) < tolerance
+
+
+def test_fp8_cache_without_scales_keeps_tiny_values(tmp_path):
+    def shrink_values(tensors):
+        for name in tensors:
+            tensors[name] *= 2**-12 if "v_proj" in name else 2**12 if "o_proj" in name else 1
+
+    tiny.edit_tensors(tiny.write_model(tmp_path, "llama"), shrink_values)
+    logits = Rig(tmp_path, KERNELS[0], cache_dtype=FP8).logits(TOKENS)
+    assert relative_error(logits, expected_logits(tmp_path)) < 0.06
+
+
+@pytest.mark.parametrize("names", [("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale")])
+@pytest.mark.parametrize("backend", ["reference", KERNELS[0]])
+def test_stored_cache_scales_are_used_by_the_fp8_cache_alone(tmp_path, names, backend):
+    def error_with(value_scale, cache_dtype):
+        scales = {
+            f"model.layers.{layer}.self_attn.{name}": torch.tensor([scale], dtype=torch.bfloat16)
+            for layer in range(3)
+            for name, scale in zip(names, (0.032, value_scale), strict=True)
+        }
+        tiny.edit_tensors(tmp_path, lambda tensors: tensors.update(scales))
+        return relative_error(Rig(tmp_path, backend, cache_dtype=cache_dtype).logits(TOKENS), exact)
+
+    exact = expected_logits(tiny.write_model(tmp_path, "llama"))
+    assert error_with(0.017, FP8) < 0.06
+    assert error_with(0.0001, FP8) > 0.2  # clips every value
+    assert error_with(0.0001, torch.bfloat16) < 0.01
