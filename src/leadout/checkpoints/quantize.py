@@ -26,7 +26,7 @@ def nvfp4_global_scale(peak: float, dtype: torch.dtype) -> float:
 
 
 def to_nvfp4(matrix: FloatMatrix, global_scale: float) -> BlockMatrix:
-    blocks = matrix.values.unflatten(1, (-1, NVFP4_BLOCK))
+    blocks = torch.unflatten(matrix.values, 1, (-1, NVFP4_BLOCK))
     steps = blocks.abs().amax(-1) / _E2M1_MAX
     scales = (steps.float() * global_scale).clamp(max=E4M3_MAX).to(torch.float8_e4m3fn).float()
     scales[scales == 0] = 0.125
@@ -42,7 +42,7 @@ def to_nvfp4(matrix: FloatMatrix, global_scale: float) -> BlockMatrix:
 
 
 def to_int8(matrix: FloatMatrix) -> BlockMatrix:
-    blocks = matrix.values.float().unflatten(1, (-1, INT8_BLOCK))
+    blocks = torch.unflatten(matrix.values.float(), 1, (-1, INT8_BLOCK))
     scales = (blocks.abs().amax(-1) / 127).clamp(max=torch.finfo(torch.float16).max).half()
     divisors = torch.where(scales == 0, 1, scales).float()
     codes = (blocks / divisors[..., None]).clamp(-127, 127).round().to(torch.int8)

@@ -10,6 +10,10 @@ Source = Literal["dflash", "ngram"]
 CONTEXT_BANDS = (0, 512, 2048, 8192, 32768, 131072)
 
 
+def context_band(context_length: int) -> int:
+    return max(edge for edge in CONTEXT_BANDS if edge <= context_length)
+
+
 @dataclass
 class DraftCounts:
     """What became of the drafts that were verified. Bonus tokens are not counted."""
@@ -44,7 +48,7 @@ class SpeculationStats:
     counts: dict[tuple[Source, int], DraftCounts] = field(default_factory=dict)
 
     def record(self, source: Source, context_length: int, drafted: int, accepted: int) -> None:
-        band = max(edge for edge in CONTEXT_BANDS if edge <= context_length)
+        band = context_band(context_length)
         self.counts.setdefault((source, band), DraftCounts()).outcomes[drafted, accepted] += 1
 
     def total(self, source: Source | None = None, band: int | None = None) -> DraftCounts:

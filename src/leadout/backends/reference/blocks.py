@@ -59,7 +59,7 @@ class Attention:
         heads = torch.cat(attended)
         if weights.gate is not None:
             gates = torch.nn.functional.softplus(ops.project(normed, weights.gate).double())
-            heads = heads * gates.float().unflatten(1, (heads.shape[1], -1))
+            heads = heads * torch.unflatten(gates.float(), 1, (heads.shape[1], -1))
         return hidden + ops.project(heads.flatten(1), weights.output) * self._output_scale
 
     def write_context(self, context: Tensor, spans: Tensor, *, normalize: bool) -> None:
@@ -67,7 +67,7 @@ class Attention:
         list(self._store(ops.normalize(context, norm), spans))
 
     def _heads(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (-1, self._settings.head_dim))
+        return torch.unflatten(rows, 1, (-1, self._settings.head_dim))
 
     def _tokens(self, span: Span, positions: Tensor) -> Tensor:
         pages = self._cache.page_table[span.slot, positions // PAGE_TOKENS]

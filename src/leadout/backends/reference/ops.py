@@ -46,7 +46,7 @@ def attend(
     visible = distances >= 0 if settings.causal else torch.ones_like(distances, dtype=torch.bool)
     if settings.window is not None:
         visible &= distances.abs() < settings.window
-    grouped = queries.double().unflatten(1, (keys.shape[1], -1))
+    grouped = torch.unflatten(queries.double(), 1, (keys.shape[1], -1))
     scores = torch.einsum("rhgd,khd->hgrk", grouped, keys.double()) * settings.score_scale
     weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
     return torch.einsum("hgrk,khd->rhgd", weights, values.double()).flatten(1, 2).float()

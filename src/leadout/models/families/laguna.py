@@ -1,4 +1,4 @@
-"""poolside's Laguna: full and window layers with their own heads and rotary, and gated attention."""
+"""poolside's Laguna: full and window layers with their own heads and rotary; gated attention."""
 
 from leadout.backends.interface import Rotary, Routing
 from leadout.models.layout import ExpertsLayout, ModelLayout

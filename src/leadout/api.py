@@ -1,0 +1,132 @@
+"""The Python API: `load` a model, then `generate` or `stream`."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypedDict, Unpack
+
+from leadout.chat.template import ChatTemplate
+from leadout.engine.blocking import updates
+from leadout.engine.interface import Engine, Request, Update
+from leadout.engine.options import EngineOptions
+from leadout.sampling.params import SamplingParams
+from leadout.speculation.config import SpeculativeConfig
+
+# Raw text, token ids, or chat messages such as {"role": "user", "content": "Hello"}.
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+class SamplingOptions(TypedDict, total=False):
+    """As in the HTTP API. Those left out take the checkpoint's defaults."""
+
+    max_tokens: int
+    min_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    seed: int
+    stop: str | Sequence[str]
+    ignore_eos: bool
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A whole reply, or in a stream the part that one round added."""
+
+    text: str
+    token_ids: tuple[int, ...]
+    # `None` on all but the last part of a stream.
+    finish_reason: Literal["stop", "length"] | None
+
+
+class Model:
+    """Made by `load`. Calls from several threads are batched together."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._close = weakref.finalize(self, engine.close)
+        self._template = ChatTemplate.load(engine.info.folder)
+
+    def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Completion:
+        parts = list(self.stream(prompt, **options))
+        return Completion(
+            "".join(part.text for part in parts),
+            tuple(token for part in parts for token in part.token_ids),
+            parts[-1].finish_reason,
+        )
+
+    def stream(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Iterator[Completion]:
+        """Leaving the iterator early cancels the request."""
+        stop = options.get("stop", ())
+        settings: dict[str, Any] = {
+            **options,
+            "stop": (stop,) if isinstance(stop, str) else (*stop,),
+        }
+        request = Request(prompt=self._encode(prompt), params=SamplingParams(**settings))
+        with closing(updates(self._engine, request)) as rounds:
+            yield from map(_completion, rounds)
+
+    def close(self) -> None:
+        """Stop the engine. Unfinished requests end with an error."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _encode(self, prompt: Prompt) -> Sequence[int]:
+        tokenizer = self._engine.info.tokenizer
+        if isinstance(prompt, str):
+            return tokenizer.encode(prompt, add_special_tokens=True)
+        items: list[Any] = list(prompt)
+        if not any(isinstance(item, Mapping) for item in items):
+            return items
+        defaults = self._engine.info.generation_config.get("default_chat_template_kwargs")
+        text = self._template.render(items, template_kwargs=defaults)
+        return tokenizer.encode(text, add_special_tokens=False)
+
+
+def _completion(update: Update) -> Completion:
+    return Completion(
+        "".join(token.text for token in update.tokens),
+        tuple(token.id for token in update.tokens),
+        update.finish.reason if update.finish else None,
+    )
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    backend: Literal["auto", "reference", "cpu", "cuda"] = "auto",
+    quantization: Literal["nvfp4"] | None = None,
+    dense_precision: Literal["auto", "checkpoint", "8bit", "nvfp4"] = "auto",
+    kv_cache_dtype: Literal["auto", "bfloat16", "fp8", "fp8_e4m3"] = "auto",
+    max_model_len: int | None = None,
+    threads: int | None = None,
+    speculative_config: Mapping[str, Any] | None = None,
+) -> Model:
+    """Load a Hub id or a folder. The options are those of `leadout serve`."""
+    from leadout.engine.loading import load_engine  # imports torch, which takes seconds
+
+    options = EngineOptions(
+        model=os.fspath(model),
+        revision=revision,
+        backend=backend,
+        quantization=quantization,
+        dense_precision=dense_precision,
+        kv_cache_dtype=kv_cache_dtype,
+        max_model_len=max_model_len,
+        threads=threads,
+        speculative=SpeculativeConfig.parse(speculative_config or {}),
+    )
+    return Model(load_engine(options))

@@ -1,0 +1,85 @@
+"""A request inside the engine."""
+
+from collections.abc import Collection
+from typing import Literal
+
+from leadout.checkpoints.tokenizer import Tokenizer
+from leadout.engine.interface import Finish, Listener, Logprobs, Request, Token
+from leadout.engine.text import Detokenizer, StopStrings
+from leadout.sampling.grammar import Constraint
+from leadout.sampling.sampler import Sampler
+from leadout.speculation.stats import Source, SpeculationStats
+
+
+class Job:
+    """`tokens[:computed]` are in the cache. A decoding job has just its last token left."""
+
+    def __init__(
+        self,
+        request: Request,
+        listener: Listener,
+        *,
+        tokenizer: Tokenizer,
+        end_tokens: Collection[int],
+        max_model_len: int,
+        constraint: Constraint | None,
+    ) -> None:
+        params = request.params
+        self.request = request
+        self.listener = listener
+        self.tokens = list(request.prompt)
+        self.prompt_length = len(self.tokens)
+        self.max_length = min(
+            self.prompt_length + (params.max_tokens or max_model_len), max_model_len
+        )
+        self.computed = 0
+        self.slot = 0
+        # `None` until it is first admitted.
+        self.cached_tokens: int | None = None
+        self.speculation = SpeculationStats()
+        self.finish: Finish | None = None
+        # Set from any thread.
+        self.cancelled = False
+        # A finished grammar allows nothing but an end token, so those cannot be ignored.
+        self._end_tokens = () if params.ignore_eos and not constraint else end_tokens
+        self.sampler = Sampler(
+            params,
+            self.tokens,
+            {*self._end_tokens, *params.stop_token_ids},
+            constraint,
+            request.grammar_starts_after,
+        )
+        self._detokenizer = Detokenizer(tokenizer, self.tokens, params.skip_special_tokens)
+        self._stop_strings = StopStrings(params)
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def commit(
+        self, token: int, origin: Source | Literal["target"], logprobs: Logprobs | None
+    ) -> Token:
+        """Add one token, and set `finish` if it is the last."""
+        params = self.request.params
+        self.tokens.append(token)
+        asked_to_stop = token in params.stop_token_ids
+        ended = asked_to_stop or token in self._end_tokens
+        last = ended or len(self.tokens) >= self.max_length
+        shown = not ended or (asked_to_stop and params.include_stop_str_in_output)
+        text = self._detokenizer.add(token) if shown else ""
+        if last:
+            text += self._detokenizer.incomplete()
+        may_stop = len(self.tokens) - self.prompt_length > params.min_tokens
+        text, stop = self._stop_strings.add(text, may_stop=may_stop)
+        if stop is None and not last:
+            self.sampler.advance(token)
+            return Token(token, text, origin, logprobs)
+        self.finish = Finish(
+            reason="stop" if ended or stop else "length",
+            stop_reason=stop or (token if asked_to_stop else None),
+            prompt_tokens=self.prompt_length,
+            cached_tokens=self.cached_tokens or 0,
+            completion_tokens=len(self.tokens) - self.prompt_length,
+            speculation=self.speculation,
+        )
+        return Token(token, text + self._stop_strings.held, origin, logprobs)

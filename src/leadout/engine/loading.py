@@ -1,0 +1,214 @@
+"""Putting an engine together."""
+
+import logging
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from leadout.backends.interface import PAGE_TOKENS, Backend, PagedCache
+from leadout.backends.select import create_backend
+from leadout.engine.cache import KvCache, Lease
+from leadout.engine.interface import Engine, EngineInfo, EngineStats
+from leadout.engine.loop import RoundLoop
+from leadout.engine.options import EngineOptions
+from leadout.engine.resolve import (
+    MAX_DRAFT_ROWS,
+    Resolved,
+    draft_reach,
+    max_round_rows,
+    plan_cache,
+    resolve,
+)
+from leadout.engine.rounds import RoundRunner, load_of
+from leadout.engine.scheduler import Scheduler
+from leadout.memory.cache_plan import CachePlan
+from leadout.memory.machine import device_memory, gibibytes
+from leadout.models.batch import BatchBuffer, Segment
+from leadout.models.binding import Binder
+from leadout.models.decoder import Decoder
+from leadout.models.dflash import DFlash, bind_taps
+from leadout.models.layout import ModelLayout
+from leadout.models.precision import matrices
+from leadout.speculation.config import SpeculativeConfig
+from leadout.speculation.copying import CopyDrafter
+from leadout.speculation.cost import CostModel, Mixture
+from leadout.speculation.dflash import DFlashDrafter
+from leadout.speculation.draft import Drafter
+from leadout.speculation.planner import Planner
+from leadout.speculation.policy import FixedDepth, Policy
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_ROWS = (1, 2, 4, 8, 1)
+
+
+def load_engine(
+    options: EngineOptions, progress: Callable[[int, int], None] | None = None
+) -> Engine:
+    """`progress` is called with the bytes of weights read so far, and their total."""
+    backend = create_backend(options.backend, options.threads)
+    resolved = resolve(options)
+    memory = device_memory(backend.device)
+    max_model_len, plan = plan_cache(options, resolved, memory)
+    _announce(resolved, backend, max_model_len, plan)
+
+    table_shape = plan.max_running, plan.pages_per_slot
+    caches = {
+        window: PagedCache(
+            page_table=torch.zeros(table_shape, dtype=torch.int32, device=backend.device),
+            pages=pages,
+            dtype=torch.float8_e4m3fn if resolved.fp8_cache else torch.bfloat16,
+        )
+        for window, pages in plan.pages.items()
+    }
+
+    def write_table(window: int | None, slot: int, first: int, pages: Sequence[int]) -> None:
+        entries = torch.tensor(pages, dtype=torch.int32)
+        caches[window].page_table[slot, first : first + len(pages)] = entries
+
+    stored_bytes, read_bytes = resolved.stored_bytes, 0
+
+    def on_read(size: int) -> None:
+        nonlocal read_bytes
+        read_bytes += size
+        if progress:
+            progress(read_bytes, stored_bytes)
+
+    binder = Binder(
+        backend=backend,
+        caches=caches,
+        conversion=resolved.conversion,
+        # Files that fit beside the model stay cached, which makes the next start quick.
+        evict=stored_bytes + resolved.loaded_bytes > memory.available_bytes / 2,
+        on_read=on_read,
+    )
+    runner, drafters = _bind(options, resolved, binder)
+    cache = KvCache(plan, write_table, keep_prefixes=options.enable_prefix_caching)
+    if runner.policy:
+        _warm_up(runner, runner.policy, cache, resolved.layout.vocab_size, max_model_len)
+    stats = EngineStats()
+    info = EngineInfo(
+        folder=resolved.source.folder,
+        model_type=resolved.layout.model_type,
+        tokenizer=resolved.tokenizer,
+        generation_config=resolved.generation_config,
+        max_model_len=max_model_len,
+        kv_cache_dtype="fp8" if resolved.fp8_cache else "bfloat16",
+        page_tokens=PAGE_TOKENS,
+        cache_pages=plan.pages.get(None, max(plan.pages.values())),
+        drafters=[drafter.source for drafter in drafters],
+        max_draft_tokens=resolved.max_draft_tokens,
+    )
+    return RoundLoop(
+        info,
+        runner,
+        Scheduler(cache, stats, draft_reach(resolved)),
+        stats,
+        vocab_size=resolved.layout.vocab_size,
+        end_tokens=resolved.end_tokens,
+        prefill_rows=options.max_num_batched_tokens,
+        max_queued=options.max_queued_requests,
+    )
+
+
+def _bind(
+    options: EngineOptions, resolved: Resolved, binder: Binder
+) -> tuple[RoundRunner, list[Drafter]]:
+    backend, layout, speculative = binder.backend, resolved.drafter, options.speculative
+    decoder = Decoder(resolved.layout, binder, bind_taps(layout, binder) if layout else ())
+    model = drafter = None
+    if layout:
+        drafter_binder = replace(binder, conversion=resolved.drafter_conversion)
+        model = DFlash(layout, drafter_binder, decoder, resolved.layout.vocab_size)
+        drafter = DFlashDrafter(model, backend, MAX_DRAFT_ROWS, speculative.min_confidence)
+    policy, drafters = _policy(speculative, resolved, drafter)
+    runner = RoundRunner(
+        backend=backend,
+        decoder=decoder,
+        drafter=model,
+        policy=policy,
+        buffer=BatchBuffer(max_round_rows(options), backend.device),
+        max_draft_rows=MAX_DRAFT_ROWS,
+    )
+    return runner, drafters
+
+
+def _policy(
+    config: SpeculativeConfig, resolved: Resolved, model: Drafter | None
+) -> tuple[Policy | None, list[Drafter]]:
+    depth = resolved.max_draft_tokens
+    if config.min_confidence and not model:
+        log.warning("min_confidence has no effect without a DFlash drafter.")
+    if not depth:
+        log.info("Speculation: off")
+        return None, []
+    copier = CopyDrafter()
+    if not config.adaptive:
+        log.info("Speculation: %s, at a fixed depth of %d", "DFlash" if model else "copying", depth)
+        return FixedDepth(model or copier, depth), [model or copier]
+    sources = "DFlash and copying" if model else "copying"
+    log.info("Speculation: %s, up to %d tokens, planned each round", sources, depth)
+    planner = Planner(copier, model, depth, CostModel(_mixture(resolved.layout)))
+    return planner, [model, copier] if model else [copier]
+
+
+def _mixture(layout: ModelLayout) -> Mixture | None:
+    routed = [layer.experts for layer in layout.layers if layer.experts]
+    return Mixture(len(routed), len(routed[0].mlps), routed[0].routing.top_k) if routed else None
+
+
+def _warm_up(
+    runner: RoundRunner, policy: Policy, cache: KvCache, vocab_size: int, max_model_len: int
+) -> None:
+    """Time a few rounds, so that the very first request is planned from measured costs."""
+    count = min(max(_WARM_UP_ROWS), max_model_len)
+    tokens = random.Random(0).choices(range(vocab_size), k=count)
+    lease = Lease(tokens, (), reuse=False)
+    if not (cache.open(lease, 0) and cache.reserve(lease, count)):
+        raise AssertionError("an empty cache holds one request")
+    with torch.inference_mode():
+        runner.forward([Segment(lease.slot, 0, tokens, count)])  # touches the buffers
+        for rows in (min(rows, count) for rows in _WARM_UP_ROWS):
+            segments = [Segment(lease.slot, 0, tokens[:rows], rows)]
+            started, experts = time.perf_counter(), runner.backend.experts_read
+            logits = runner.forward(segments)
+            assert logits is not None
+            logits[0, 0].item()  # waits for the device
+            seconds = time.perf_counter() - started
+            policy.observe(load_of(segments), seconds, runner.backend.experts_read - experts)
+    cache.close(lease)
+
+
+def _announce(resolved: Resolved, backend: Backend, max_model_len: int, plan: CachePlan) -> None:
+    layout, conversion = resolved.layout, resolved.conversion
+    log.info("Running on the %s", backend.description)
+    converted = {role for matrix, role in matrices(layout) if conversion.target(matrix, role)}
+    if "experts" in converted:
+        what = "routed experts" if layout.is_mixture else "MLPs"
+        log.info("Converting the %s to NVFP4 (--quantization nvfp4)", what)
+    elif conversion.experts:
+        log.warning("--quantization nvfp4 has no effect: no weights are left that it converts.")
+    if "dense" in converted:
+        log.info(
+            "Converting attention, shared MLPs and the head to %s (--dense-precision %s; "
+            "`checkpoint` keeps them as stored)",
+            conversion.dense,
+            conversion.dense,
+        )
+    if resolved.drafter and (precision := resolved.drafter_conversion.dense):
+        log.info(
+            'Converting the drafter to %s, which cannot change the output ("quantization": '
+            '"none" in --speculative-config keeps it as stored)',
+            precision,
+        )
+    log.info(
+        "Memory: weights %s, %s cache up to %s; context %d tokens, %d requests at once",
+        gibibytes(resolved.loaded_bytes),
+        "FP8" if resolved.fp8_cache else "BF16",
+        gibibytes(plan.nbytes),
+        max_model_len,
+        plan.max_running,
+    )

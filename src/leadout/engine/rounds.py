@@ -1,0 +1,140 @@
+"""One round: draft, run the model once over every scheduled row, and commit what holds.
+
+Plain decoding is a round with an empty draft, and a prefill chunk is one with known tokens.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from leadout.backends.interface import NO_TOKEN, Backend
+from leadout.engine.interface import Logprobs, Token
+from leadout.engine.job import Job
+from leadout.engine.scheduler import Schedule
+from leadout.errors import LeadoutError
+from leadout.models.batch import BatchBuffer, Segment
+from leadout.models.decoder import Decoder
+from leadout.models.dflash import DFlash
+from leadout.speculation.cost import Load
+from leadout.speculation.draft import Draft
+from leadout.speculation.policy import Policy
+
+
+@dataclass
+class Step:
+    """One job's part in a round, and what came of it."""
+
+    job: Job
+    # The job's own tokens that are computed, before any drafted ones.
+    known: int
+    draft: Draft | None = None
+    tokens: list[Token] = field(default_factory=list)
+    error: LeadoutError | None = None
+
+    @property
+    def drafted(self) -> Sequence[int]:
+        return self.draft.tokens if self.draft else ()
+
+    @property
+    def accepted(self) -> int:
+        return sum(token.origin != "target" for token in self.tokens)
+
+    def segment(self) -> Segment:
+        job = self.job
+        tokens = [*job.tokens[job.computed : job.computed + self.known], *self.drafted]
+        outputs = 1 + len(self.drafted) if self.known == job.uncomputed else 0
+        return Segment(job.slot, job.computed, tokens, outputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundRunner:
+    backend: Backend
+    decoder: Decoder
+    # Its context is written in every round, whether or not it drafts.
+    drafter: DFlash | None
+    policy: Policy | None
+    buffer: BatchBuffer
+    max_draft_rows: int
+
+    def run(self, schedule: Schedule) -> list[Step]:
+        streams = [job for job, _ in schedule.decoding]
+        drafts: Sequence[Draft | None] = [None] * len(streams)
+        if self.policy and streams:
+            limits = [limit for _, limit in schedule.decoding]
+            drafts = self.policy.plan(streams, limits, self.max_draft_rows)
+        steps = [Step(job, 1, draft) for job, draft in zip(streams, drafts, strict=True)]
+        steps += [Step(job, rows) for job, rows in schedule.prefilling]
+        segments = [step.segment() for step in steps]
+
+        started, experts = time.perf_counter(), self.backend.experts_read
+        if (logits := self.forward(segments)) is not None:
+            self._commit(steps, segments, logits)
+        if self.policy and streams:
+            if not schedule.prefilling:
+                seconds = time.perf_counter() - started
+                self.policy.observe(load_of(segments), seconds, self.backend.experts_read - experts)
+            for step in steps[: len(streams)]:
+                if step.tokens:
+                    self.policy.settle(step.job, [token.id for token in step.tokens])
+        return steps
+
+    def forward(self, segments: Sequence[Segment]) -> Tensor | None:
+        batch = self.buffer.fill(segments)
+        logits, features = self.decoder(batch)
+        if self.drafter:
+            self.drafter.write_context(features, batch.spans)
+        return logits
+
+    def _commit(self, steps: Sequence[Step], segments: Sequence[Segment], logits: Tensor) -> None:
+        """Each job takes its rows in turn, so its sampler has seen every token before the next."""
+        live, row = [], 0
+        for step, segment in zip(steps, segments, strict=True):
+            if segment.outputs:
+                live.append((step, row))
+            row += segment.outputs
+        while live:
+            picks = []
+            for step, row in live:
+                try:
+                    picks.append((step, step.job.sampler.pick(row)))
+                except LeadoutError as error:
+                    step.error = error
+            picked = self.backend.pick(logits, [pick for _, pick in picks])
+            live = [
+                (step, pick.row + 1)
+                for (step, pick), (token, _) in zip(picks, picked, strict=True)
+                if self._commit_token(step, token, logits, pick.row)
+            ]
+
+    def _commit_token(self, step: Step, token: int, logits: Tensor, row: int) -> bool:
+        """Whether the next row holds too: it does if it was computed from this very token."""
+        if token == NO_TOKEN:
+            step.error = LeadoutError(
+                "no token can be chosen: the model's logits are not finite, "
+                "or the request's options rule out every token"
+            )
+            return False
+        place = len(step.tokens)
+        hit = step.draft if place < len(step.drafted) and step.drafted[place] == token else None
+        logprobs = None
+        if (count := step.job.request.params.logprobs) is not None:
+            total, top = self.backend.rank(logits, row, count)
+            chosen, *values = (value - total for value in logits[row, [token, *top]].tolist())
+            logprobs = Logprobs(chosen, list(zip(top, values, strict=True)))
+        try:
+            step.tokens.append(step.job.commit(token, hit.source if hit else "target", logprobs))
+        except LeadoutError as error:
+            step.error = error
+            return False
+        return hit is not None and step.job.finish is None
+
+
+def load_of(segments: Sequence[Segment]) -> Load:
+    return Load(
+        len(segments),
+        sum(len(segment.tokens) for segment in segments),
+        sum(segment.first_position + 1 for segment in segments),
+        sum((segment.first_position + 1) * len(segment.tokens) for segment in segments),
+    )

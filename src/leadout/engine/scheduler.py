@@ -1,0 +1,104 @@
+"""Which requests run in a round, and with how many rows. It knows nothing of tensors."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from leadout.engine.cache import KvCache, Lease
+from leadout.engine.interface import EngineStats
+from leadout.engine.job import Job
+
+
+@dataclass(frozen=True)
+class Schedule:
+    # Each with the longest draft that it has room for.
+    decoding: list[tuple[Job, int]]
+    # Each with the length of its chunk.
+    prefilling: list[tuple[Job, int]]
+
+
+class Scheduler:
+    """First come, first served. When the cache is full the newest request waits again."""
+
+    def __init__(self, cache: KvCache, stats: EngineStats, max_draft_tokens: int) -> None:
+        self.cache = cache
+        self.waiting = deque[Job]()
+        self.running: list[Job] = []
+        self._leases: dict[Job, Lease] = {}
+        self._stats = stats
+        self._max_draft_tokens = max_draft_tokens
+
+    def add(self, job: Job) -> None:
+        request = job.request
+        self._leases[job] = Lease(job.tokens, request.branch_points, request.reuse_cached_prefix)
+        self.waiting.append(job)
+
+    def remove(self, job: Job) -> None:
+        lease = self._leases.pop(job)
+        if job in self.running:
+            self.running.remove(job)
+            self.cache.close(lease)
+        else:
+            self.waiting.remove(job)
+
+    def advance(self, job: Job, computed: int) -> None:
+        job.computed = computed
+        self.cache.advance(self._leases[job], computed)
+
+    def schedule(self, prefill_rows: int, prefill_rows_beside_streams: int) -> Schedule:
+        for job in list(self.running):
+            while job in self.running and not self._reserve(job, job.computed + 1):
+                self._preempt(self.running[-1])
+        self._admit(prefill_rows)
+
+        streams = [job for job in self.running if job.uncomputed == 1]
+        streams = [job for job in streams if self._reserve(job, len(job.tokens))]
+        chunks = self._share_out(prefill_rows_beside_streams if streams else prefill_rows)
+        prefilling = [
+            (job, rows) for job, rows in chunks if self._reserve(job, job.computed + rows)
+        ]
+        return Schedule([(job, self._draft_room(job)) for job in streams], prefilling)
+
+    def _reserve(self, job: Job, length: int) -> bool:
+        return self.cache.reserve(self._leases[job], length)
+
+    def _draft_room(self, job: Job) -> int:
+        limit = min(self._max_draft_tokens, job.max_length - len(job.tokens) - 1)
+        return (
+            limit if limit and self._reserve(job, len(job.tokens) + self._max_draft_tokens) else 0
+        )
+
+    def _preempt(self, job: Job) -> None:
+        self.running.remove(job)
+        self.cache.close(self._leases[job])
+        self.waiting.appendleft(job)
+        self._stats.preemptions += 1
+
+    def _admit(self, prefill_rows: int) -> None:
+        while self.waiting and self.cache.has_slot:
+            job, lease = self.waiting[0], self._leases[self.waiting[0]]
+            reused = self.cache.reusable_tokens(lease)
+            # A long prompt gains nothing by starting beside another, and may share its prefix.
+            backlog = sum(other.uncomputed for other in self.running if other.uncomputed > 1)
+            if backlog and len(job.tokens) - reused > prefill_rows:
+                return
+            if not self.cache.open(lease, reused):
+                return
+            job.slot, job.computed = lease.slot, reused
+            self.running.append(self.waiting.popleft())
+            if job.cached_tokens is None:
+                job.cached_tokens = reused
+                self._stats.prompt_tokens += job.prompt_length
+                self._stats.prefix_queried_tokens += job.prompt_length
+                self._stats.prefix_hit_tokens += reused
+
+    def _share_out(self, rows: int) -> list[tuple[Job, int]]:
+        """Short prompts go first, but the oldest keeps half the rows, so that none starves."""
+        jobs = [job for job in self.running if job.uncomputed > 1]
+        if not jobs:
+            return []
+        chunks = dict.fromkeys(jobs, 0) | {jobs[0]: min(jobs[0].uncomputed, (rows + 1) // 2)}
+        rows -= chunks[jobs[0]]
+        for job in sorted(jobs, key=lambda job: job.uncomputed):
+            more = min(job.uncomputed - chunks[job], rows)
+            chunks[job], rows = chunks[job] + more, rows - more
+        return [(job, count) for job, count in chunks.items() if count]

@@ -1,0 +1,85 @@
+"""How many pages each kind of layer gets. Only full-attention layers grow with the context."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from leadout.backends.interface import PAGE_TOKENS
+from leadout.models.layout import LayerLayout
+
+# Memory is a ceiling and not an amount to take. Unless asked for more, the cache holds one
+# request of full length and a quarter more, or this many tokens for models of short context.
+_ROOMY_TOKENS = 81920
+_ROOMY_SNAPSHOTS = 64
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def page_bytes(layers: Iterable[LayerLayout], element_bytes: int) -> dict[int | None, int]:
+    """By window, the bytes of one page over all the layers that have that window."""
+    sizes: dict[int | None, int] = {}
+    for attention in (layer.attention for layer in layers):
+        size = 2 * attention.key.shape[0] * PAGE_TOKENS * element_bytes
+        sizes[attention.settings.window] = sizes.get(attention.settings.window, 0) + size
+    return sizes
+
+
+@dataclass(frozen=True, kw_only=True)
+class CachePlan:
+    pages: Mapping[int | None, int]
+    # So many requests can always have their windows.
+    max_running: int
+    pages_per_slot: int
+    nbytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheDemand:
+    page_bytes: Mapping[int | None, int]
+    max_model_len: int
+    max_num_seqs: int
+    max_round_rows: int
+    max_draft_tokens: int
+
+    @property
+    def least_bytes(self) -> int:
+        """What one request of full length needs."""
+        return self._plan(0).nbytes
+
+    def longest_context(self, budget_bytes: int) -> int:
+        """The largest `max_model_len`, up to the present one, that fits; 0 if none does."""
+        low, high = 0, self.max_model_len
+        while low < high:
+            middle = (low + high + 1) // 2
+            fits = replace(self, max_model_len=middle).least_bytes <= budget_bytes
+            low, high = (middle, high) if fits else (low, middle - 1)
+        return low
+
+    def plan(self, budget_bytes: int, *, take_all: bool) -> CachePlan:
+        assert budget_bytes >= self.least_bytes
+        room = (budget_bytes - self.least_bytes) / max(self._plan(1).nbytes - self.least_bytes, 1)
+        return self._plan(room if take_all else min(room, 1))
+
+    def _plan(self, room: float) -> CachePlan:
+        """`room` is 0 for the least that works and 1 for a roomy cache."""
+        pages_per_slot = pages_for(self.max_model_len + self.max_draft_tokens)
+        pages: dict[int | None, int] = {}
+        max_running = self.max_num_seqs
+        for window in self.page_bytes:
+            if window is None:
+                extra = max(pages_per_slot // 4, pages_for(_ROOMY_TOKENS) - pages_per_slot)
+                pages[window] = pages_per_slot + int(room * extra)
+                continue
+            # The window, the page being filled, and a draft. Prefill chunks come on top, once.
+            each = pages_for(window) + 1 + pages_for(self.max_draft_tokens + 1)
+            each = min(each, pages_per_slot)
+            requests = 1 + int(room * (self.max_num_seqs - 1 + _ROOMY_SNAPSHOTS))
+            pages[window] = requests * each + pages_for(self.max_round_rows)
+            max_running = min(max_running, requests)
+        return CachePlan(
+            pages=pages,
+            max_running=max_running,
+            pages_per_slot=pages_per_slot,
+            nbytes=sum(count * self.page_bytes[window] for window, count in pages.items()),
+        )

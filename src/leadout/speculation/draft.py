@@ -1,0 +1,46 @@
+"""The one interface of all drafters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from leadout.sampling.sampler import Sampler
+from leadout.speculation.stats import Source
+
+
+@dataclass(frozen=True)
+class Draft:
+    source: Source
+    tokens: Sequence[int]
+    # For each token, a class of its drafter's choosing that says how likely it is to be right if
+    # those before it are. The planner learns what each class is worth.
+    evidence: Sequence[int]
+
+    def first(self, count: int) -> "Draft":
+        return Draft(self.source, self.tokens[:count], self.evidence[:count])
+
+
+class Stream(Protocol):
+    """A request, as a drafter sees it."""
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        """The prompt and all that is committed. It only ever grows."""
+
+    @property
+    def slot(self) -> int: ...
+
+    @property
+    def sampler(self) -> Sampler: ...
+
+
+class Drafter(Protocol):
+    @property
+    def source(self) -> Source: ...
+
+    @property
+    def priors(self) -> Sequence[float]:
+        """A first guess of each evidence class's chance."""
+
+    def propose(self, streams: Sequence[Stream], depth: int) -> list[Draft]:
+        """For each stream, up to `depth` tokens to follow its last one."""

@@ -1,0 +1,58 @@
+"""Noticing a broken drafter. It never changes the output, so nothing else would show it."""
+
+import logging
+from collections import deque
+
+from leadout.speculation.stats import CONTEXT_BANDS, context_band
+
+log = logging.getLogger(__name__)
+
+# A sound drafter has the first token right about half the time even on filler. At a rate of a
+# third, the chance of so few hits in this many drafts is about 1 in 25,000.
+_DRAFTS = 32
+_COLLAPSED = 0.05
+_SOUND = 0.25
+
+
+class Health:
+    """Watches how often a draft's first token is right, by context length, and warns once."""
+
+    def __init__(self) -> None:
+        self._hits = {band: deque[bool](maxlen=_DRAFTS) for band in CONTEXT_BANDS}
+        self._was_sound: dict[int, float] = {}
+        self._warned = False
+
+    def needs_drafts(self, context_length: int) -> bool:
+        """Whether there are still too few drafts at this length to judge by."""
+        return not self._warned and len(self._hits[context_band(context_length)]) < _DRAFTS
+
+    def record(self, context_length: int, hit: bool) -> None:
+        band = context_band(context_length)
+        hits = self._hits[band]
+        hits.append(hit)
+        if len(hits) < _DRAFTS or self._warned:
+            return
+        rate = sum(hits) / _DRAFTS
+        if rate >= _SOUND:
+            self._was_sound[band] = rate
+        # A drafter that has worked at this length has only met text that it cannot predict.
+        elif rate <= _COLLAPSED and not any(edge >= band for edge in self._was_sound):
+            self._warned = True
+            log.warning(
+                "The drafter's acceptance has collapsed: %d of its last %d drafts began with the "
+                "right token, at a context of %d tokens. %s The output is not affected.",
+                sum(hits),
+                _DRAFTS,
+                context_length,
+                self._cause(band),
+            )
+
+    def _cause(self, band: int) -> str:
+        weights = "it was trained for other weights; check the revisions of model and drafter"
+        settings = "its sliding window or rotary settings are wrong; check its config"
+        if self._was_sound:
+            rate = self._was_sound[min(self._was_sound)]
+            return f"It reached {rate:.0%} on shorter contexts, so most likely {settings}."
+        if band == 0:
+            return f"It fails even on short contexts, so most likely {weights}."
+        return f"If it fails on a short prompt too, {weights}. If not, {settings}."

@@ -1,0 +1,243 @@
+"""Each round, which drafts to make and how much of them to verify.
+
+The aim is the most committed tokens a second over the batch. A drafted token is worth its chance
+of surviving, and costs the time of one more row. Copies are free to make. The model drafter is
+not, so it runs only where its recent drafts would have paid for it, and now and then as a probe.
+"""
+
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from leadout.speculation.acceptance import Acceptance
+from leadout.speculation.cost import CostModel, Load
+from leadout.speculation.draft import Draft, Drafter, Stream
+from leadout.speculation.health import Health
+from leadout.speculation.stats import Source
+
+# After this many speculative rounds in a row, one is plain, to keep its cost known.
+_PLAIN_EVERY = 128
+# The share of the time that goes to probing a paused drafter.
+_PROBE_SHARE = 0.01
+_RECENT_DRAFTS = 8
+_RECENCY = 0.8
+# The model drafter looks this much further than its recent drafts were worth verifying.
+_LOOK_BEYOND = 3
+
+
+@dataclass
+class _Request:
+    acceptance: dict[Source, Acceptance]
+    # The evidence of the model drafter's latest drafts, newest first.
+    recent: deque[Sequence[int]]
+    proposed: list[Draft] = field(default_factory=list)
+
+
+@dataclass
+class _Offer:
+    """The best draft that a stream has this round."""
+
+    stream: Stream
+    request: _Request
+    limit: int
+    draft: Draft | None = None
+    survival: Sequence[float] = ()
+
+
+class Planner:
+    def __init__(
+        self,
+        copier: Drafter | None,
+        model: Drafter | None,
+        max_depth: int,
+        cost: CostModel,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._copier = copier
+        self._model = model
+        self._max_depth = max_depth
+        self._cost = cost
+        self._clock = clock
+        self._draft_cost = CostModel()
+        self._health = Health()
+        # Sampling lowers every chance, so greedy requests are calibrated apart.
+        self._acceptance = {
+            greedy: {each.source: Acceptance(each.priors) for each in (copier, model) if each}
+            for greedy in (False, True)
+        }
+        self._requests = weakref.WeakKeyDictionary[Stream, _Request]()
+        self._recent = deque[Sequence[int]](maxlen=_RECENT_DRAFTS)
+        self._probe_seconds = 0.0
+        self._probes = 0
+        self._rounds_since_plain = 0
+
+    def plan(
+        self, streams: Sequence[Stream], limits: Sequence[int], spare_rows: int
+    ) -> list[Draft | None]:
+        offers = [
+            _Offer(stream, self._request(stream), min(limit, self._max_depth))
+            for stream, limit in zip(streams, limits, strict=True)
+        ]
+        if self._rounds_since_plain >= _PLAIN_EVERY:
+            spare_rows = 0
+        keys = sum(len(stream.tokens) for stream in streams)
+        plain = Load(len(streams), len(streams), keys, keys)
+        if self._copier:
+            copies = self._copier.propose(streams, self._max_depth)
+            for offer, draft in zip(offers, copies, strict=True):
+                offer.draft, offer.survival = draft, self._register(offer, draft)
+        depths, rate = self._allot(offers, plain, spare_rows, 0.0)
+        if self._model and spare_rows:
+            prices = _Prices(self._cost, plain, rate)
+            if seconds := self._run_model(self._model, offers, prices):
+                depths, _ = self._allot(offers, plain, spare_rows, seconds)
+        self._rounds_since_plain = self._rounds_since_plain + 1 if any(depths) else 0
+        return [
+            offer.draft.first(depth) if offer.draft and depth else None
+            for offer, depth in zip(offers, depths, strict=True)
+        ]
+
+    def settle(self, stream: Stream, committed: Sequence[int]) -> None:
+        request = self._requests[stream]
+        for draft in request.proposed:
+            if draft.source == "dflash":
+                self._health.record(len(stream.tokens), draft.tokens[0] == committed[0])
+            for token, evidence, actual in zip(
+                draft.tokens, draft.evidence, committed, strict=False
+            ):
+                request.acceptance[draft.source].record(evidence, token == actual)
+                if token != actual:
+                    break
+
+    def observe(self, load: Load, seconds: float, experts: int) -> None:
+        self._cost.observe(load, seconds, experts)
+        self._probe_seconds += _PROBE_SHARE * seconds
+
+    def _request(self, stream: Stream) -> _Request:
+        if (request := self._requests.get(stream)) is None:
+            wider = self._acceptance[stream.sampler.greedy]
+            own = {source: Acceptance(acceptance) for source, acceptance in wider.items()}
+            request = self._requests[stream] = _Request(own, self._recent.copy())
+        request.proposed.clear()
+        return request
+
+    def _register(self, offer: _Offer, draft: Draft) -> list[float]:
+        """Keep a draft for scoring, and return the survival of as much as may be verified."""
+        if draft.tokens:
+            offer.request.proposed.append(draft)
+        return offer.request.acceptance[draft.source].survival(draft.evidence[: offer.limit])
+
+    def _allot(
+        self, offers: Sequence[_Offer], plain: Load, spare_rows: int, overhead: float
+    ) -> tuple[list[int], float]:
+        """The depths with the best tokens a second, and that rate. Likelier rows go in first."""
+        rows = sorted(
+            ((chance, index) for index, offer in enumerate(offers) for chance in offer.survival),
+            reverse=True,
+        )[:spare_rows]
+        load, tokens = plain, float(plain.sequences)
+        best_rate, best_count = tokens / (self._cost.seconds(load) + overhead), 0
+        for count, (chance, index) in enumerate(rows, 1):
+            load, tokens = load.deeper(1, len(offers[index].stream.tokens)), tokens + chance
+            if (rate := tokens / (self._cost.seconds(load) + overhead)) > best_rate:
+                best_rate, best_count = rate, count
+        depths = [0] * len(offers)
+        for _, index in rows[:best_count]:
+            depths[index] += 1
+        return depths, best_rate
+
+    def _run_model(self, model: Drafter, offers: Sequence[_Offer], prices: "_Prices") -> float:
+        """Draft for the streams where that should pay. Returns the seconds that it took."""
+        able = [offer for offer in offers if offer.limit]
+        if not able:
+            return 0.0
+        chosen, depth = self._worth_drafting(model.source, able, prices)
+        if chosen:
+            self._probe_seconds = 0.0
+        else:
+            self._probes += 1
+            chosen, depth = [able[self._probes % len(able)]], min(_LOOK_BEYOND, self._max_depth)
+            if self._probe_seconds >= self._draft_cost.seconds(_draft_load(chosen, depth)):
+                self._probe_seconds = 0.0
+            elif not self._health.needs_drafts(len(chosen[0].stream.tokens)):
+                return 0.0
+
+        started = self._clock()
+        drafts = model.propose([offer.stream for offer in chosen], depth)
+        seconds = self._clock() - started
+        self._draft_cost.observe(_draft_load(chosen, depth), seconds)
+        for offer, draft in zip(chosen, drafts, strict=True):
+            offer.request.recent.appendleft(draft.evidence)
+            self._recent.appendleft(draft.evidence)
+            survival = self._register(offer, draft)
+            if (
+                prices.surplus(survival)[0] > prices.surplus(offer.survival)[0]
+                or not offer.survival
+            ):
+                offer.draft, offer.survival = draft, survival
+        return seconds
+
+    def _worth_drafting(
+        self, source: Source, offers: Sequence[_Offer], prices: "_Prices"
+    ) -> tuple[list[_Offer], int]:
+        """The streams whose gain over their copy covers the drafter's time, and a block depth."""
+        gains, useful = [], 0
+        for offer in offers:
+            if not offer.request.recent:
+                return list(offers), self._max_depth
+            acceptance, copied = offer.request.acceptance[source], prices.surplus(offer.survival)[0]
+            past = [prices.surplus(acceptance.survival(each)) for each in offer.request.recent]
+            margins = [max(surplus - copied, 0) for surplus, _ in past]
+            # One good probe is enough to try again at once.
+            if (gain := max(margins[0], _recent_mean(margins))) > 0:
+                gains.append((gain, offer))
+                useful = max(useful, *(depth for _, depth in past))
+        depth = min(useful + max(_LOOK_BEYOND, useful // 2), self._max_depth)
+        gains.sort(key=lambda pair: -pair[0])
+        best: list[_Offer] = []
+        best_net = total = 0.0
+        for count, (gain, _) in enumerate(gains, 1):
+            total, chosen = total + gain, [offer for _, offer in gains[:count]]
+            net = total - prices.rate * self._draft_cost.seconds(_draft_load(chosen, depth))
+            if net > best_net:
+                best, best_net = chosen, net
+        return best, depth
+
+
+class _Prices:
+    """What rows cost in tokens: those that the batch would commit in their time at `rate`."""
+
+    def __init__(self, cost: CostModel, plain: Load, rate: float) -> None:
+        self.rate = rate
+        self._cost = cost
+        self._plain = plain
+        self._plain_seconds = cost.seconds(plain)
+        self._by_depth = [0.0]
+
+    def surplus(self, survival: Sequence[float]) -> tuple[float, int]:
+        """The most that a draft gains beyond its price, and the depth at which it does."""
+        plain = self._plain
+        for depth in range(len(self._by_depth), len(survival) + 1):
+            seconds = self._cost.seconds(
+                plain.deeper(depth, plain.sequence_keys // plain.sequences)
+            )
+            self._by_depth.append(self.rate * (seconds - self._plain_seconds))
+        best, tokens = (0.0, 0), 0.0
+        for depth, chance in enumerate(survival, 1):
+            tokens += chance
+            best = max(best, (tokens - self._by_depth[depth], depth))
+        return best
+
+
+def _draft_load(offers: Sequence[_Offer], depth: int) -> Load:
+    keys = sum(len(offer.stream.tokens) for offer in offers)
+    return Load(len(offers), len(offers) * (depth + 1), keys, keys * (depth + 1))
+
+
+def _recent_mean(newest_first: Iterable[float]) -> float:
+    total = weights = 0.0
+    for age, value in enumerate(newest_first):
+        total, weights = total + value * _RECENCY**age, weights + _RECENCY**age
+    return total / weights
