@@ -13,6 +13,7 @@ from leadout.chat.conversation import Conversation, Message, Tool, ToolCall, Too
 from leadout.chat.parsers import TOOL_CALL_PARSERS
 from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
+from leadout.errors import RequestError
 from leadout.sampling.params import Grammar, SamplingParams
 
 FORMATS = ["poolside_v1", "granite", "hermes"]
@@ -96,6 +97,20 @@ def test_an_output_format_leaves_the_tools_callable(parser):
     assert accepts(start, "7")
     assert accepts(start, written(parser, ("now", {})))
     assert not accepts(start, "seven")
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+def test_an_argument_may_refer_to_another(parser):
+    tools = [Tool(function("move", x=DIGIT, y={"$ref": "#/properties/x"}))]
+    start = matcher(parser, tools, ToolChoice("required"))
+    assert accepts(start, written(parser, ("move", {"x": 1, "y": 2})))
+    assert not accepts(start, written(parser, ("move", {"y": 10})))
+
+
+def test_a_grammar_that_outgrows_its_request_is_refused():
+    references = {f"k{n}": {"$ref": "#/properties/x"} for n in range(2000)}
+    with pytest.raises(RequestError, match="too large to enforce"):
+        matcher("poolside_v1", [Tool(function("f", x=DIGIT, **references))], ToolChoice("required"))
 
 
 def test_a_tool_with_free_keys_takes_any():

@@ -9,11 +9,14 @@ from leadout.chat.parts import Part
 from leadout.chat.scanner import Reading, Scanner
 from leadout.chat.tools.schema import Parameters
 from leadout.checkpoints.tokenizer import Tokenizer
+from leadout.errors import RequestError
 
 Emit = Callable[[Part], None]
 
 # Unbounded white space would let a model spend its whole budget between two tokens of JSON.
 _JSON_SPACE = r"[ \n\t]{1,40}"
+# Arguments repeat the definitions that they refer to, so a grammar can outgrow its request.
+_MAX_CHARACTERS = 4 * 2**20
 
 
 class Rules:
@@ -22,8 +25,12 @@ class Rules:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._names: dict[tuple[str, str], str] = {}
+        self._characters = 0
 
     def rule(self, body: str, options: str = "") -> str:
+        self._characters += len(body)
+        if self._characters > _MAX_CHARACTERS:
+            raise RequestError("the tools' schemas are too large to enforce; offer fewer tools")
         return self._names.setdefault((options, body), f"rule_{len(self._names)}")
 
     def text(self, text: str) -> str:

@@ -25,6 +25,7 @@ STRING: Types = frozenset({"string"})
 
 # References and combinators are followed this deep; what lies beyond admits anything.
 _MAX_DEPTH = 48
+_REFERENCE = '"$ref": "#'
 # Python's parser warns of unknown escapes on standard error, so text with one is not given to it.
 _KNOWN_ESCAPES = re.compile(r"""(?:[^\\]|\\[\\'"nrtux])*+""")
 
@@ -68,11 +69,13 @@ class Parameters:
         return found
 
     def standalone(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:
-        """An argument's schema, with the definitions that its references need."""
-        if '"$ref"' not in json.dumps(schema):
+        """An argument's schema that carries the whole one, into which its references point."""
+        if _REFERENCE not in json.dumps(schema):
             return schema
-        shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
-        return {**shared, **schema}
+        root = {key: value for key, value in self._root.items() if key not in ("$id", "$schema")}
+        # Quotes inside strings are escaped, so this text can only be the start of a reference.
+        text = json.dumps({**schema, "$defs": {"root": root}})
+        return _mapping(json.loads(text.replace(_REFERENCE, _REFERENCE + "/$defs/root")))
 
     def _admitted(
         self,
