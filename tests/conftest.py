@@ -24,3 +24,14 @@ def laguna_data():
     if not folder.is_dir():
         pytest.skip("samples of the real Laguna checkpoint are not part of this repository")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_drafters(tmp_path_factory):
+    """Drafters for any tiny model, each with its `folder` and its own `logits`."""
+    import judges
+
+    return {
+        "laguna": judges.LagunaDrafter(tmp_path_factory.mktemp("drafter")),
+        "generic": judges.GenericDrafter(tmp_path_factory.mktemp("drafter")),
+    }

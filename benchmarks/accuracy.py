@@ -1,0 +1,75 @@
+"""What each format costs on real Granite, and how close the kernels are to the reference.
+
+python benchmarks/accuracy.py
+"""
+
+import torch
+import transformers
+
+from harness import code, granite_folder, print_table, prose
+from leadout.checkpoints.tokenizer import Tokenizer
+from leadout.models.precision import Conversion
+from rig import FP8, KERNELS, Rig, mean_kl
+
+TOKENS_EACH = 1000
+NVFP4 = Conversion("nvfp4", "8bit")
+FORMATS = {
+    "As stored (BF16)": (Conversion(), torch.bfloat16),
+    "FP8 KV": (Conversion(), FP8),
+    "8-bit dense": (Conversion(dense="8bit"), torch.bfloat16),
+    "NVFP4 experts": (Conversion("nvfp4"), torch.bfloat16),
+    "NVFP4 experts, 8-bit dense": (NVFP4, torch.bfloat16),
+    "NVFP4 experts, 8-bit dense, FP8 KV": (NVFP4, FP8),
+    "All NVFP4": (Conversion("nvfp4", "nvfp4"), torch.bfloat16),
+}
+
+
+def sample_texts(folder):
+    tokenizer = Tokenizer.load(folder)
+    return [
+        tokenizer.encode(text, add_special_tokens=False)[:TOKENS_EACH] for text in (prose(), code())
+    ]
+
+
+def logits_of(folder, texts, backend, conversion, cache_dtype=torch.bfloat16):
+    rig = Rig(folder, backend, conversion=conversion, cache_dtype=cache_dtype, length=TOKENS_EACH)
+    return torch.cat([rig.logits(tokens) for tokens in texts])
+
+
+def compare(logits, reference, texts):
+    following = torch.tensor([[*tokens[1:], -100] for tokens in texts]).flatten()
+    perplexity = torch.nn.functional.cross_entropy(logits, following).exp()
+    agreement = (logits.argmax(-1) == reference.argmax(-1)).float().mean()
+    return f"{mean_kl(logits, reference):.4f}", f"{agreement:.1%}", f"{perplexity:.3f}"
+
+
+def format_rows(folder, texts):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    original = torch.cat([model(torch.tensor([tokens])).logits[0] for tokens in texts])
+    del model
+    yield "transformers, FP32", *compare(original, original, texts)
+    for name, setup in FORMATS.items():
+        yield name, *compare(logits_of(folder, texts, KERNELS[0], *setup), original, texts)
+
+
+def kernel_rows(folder, texts):
+    reference = logits_of(folder, texts, "reference", NVFP4)
+    yield "reference", *compare(reference, reference, texts)
+    for kernels in KERNELS[:-1] or KERNELS:
+        yield kernels, *compare(logits_of(folder, texts, kernels, NVFP4), reference, texts)
+
+
+@torch.inference_mode()
+def main():
+    folder = granite_folder()
+    texts, columns = sample_texts(folder), ["Mean KL", "Same top token", "Perplexity"]
+    print_table("Against transformers", ["Weights and cache", *columns], format_rows(folder, texts))
+    print_table(
+        "Against the reference back end, on NVFP4 experts and 8-bit dense weights",
+        ["Kernels", *columns],
+        kernel_rows(folder, texts),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Draft logits against independent references. A wrong drafter would pass every output test."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import judges
+import tiny
+from leadout.errors import CheckpointError
+from leadout.models.batch import Segment
+from rig import FP8, KERNELS, Rig, relative_error
+
+TOKENS = tiny.random_tokens(140)
+DEPTH = judges.BLOCK - 1
+LENGTHS = (1, judges.DRAFT_WINDOW - 1, judges.DRAFT_WINDOW, judges.DRAFT_WINDOW + 1, 100)
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=["laguna", "generic"])
+def drafter(request, tiny_drafters):
+    return tiny_drafters[request.param]
+
+
+def drafted(rig, length, chunk=None, depth=DEPTH):
+    rig.logits(TOKENS[:length], chunk)
+    return rig.draft(TOKENS[length], length, depth)
+
+
+def error_against(drafter, model, rig, length, chunk=None):
+    expected = drafter.logits(tiny.judge(model), TOKENS[:length], TOKENS[length])
+    return relative_error(drafted(rig, length, chunk), expected)
+
+
+@pytest.mark.parametrize("family", ["laguna", "granitemoe"])
+def test_reference_matches_before_and_past_the_window(tiny_model, drafter, family):
+    rig = Rig(tiny_model(family), drafter=drafter.folder, cache_dtype=torch.float32)
+    for length in LENGTHS:
+        assert error_against(drafter, tiny_model(family), rig, length, chunk=7) < 1e-4
+
+
+@pytest.mark.parametrize("backend", ["reference", *KERNELS])
+@pytest.mark.parametrize(("cache_dtype", "tolerance"), [(torch.bfloat16, 0.005), (FP8, 0.06)])
+def test_both_caches_and_any_chunking(tiny_model, drafter, backend, cache_dtype, tolerance):
+    model = tiny_model("qwen3")
+    rig = Rig(model, backend, drafter=drafter.folder, cache_dtype=cache_dtype)
+    for length in LENGTHS:
+        assert error_against(drafter, model, rig, length) < tolerance
+    whole = drafted(rig, 100)
+    for chunk in (1, 7, 64):
+        assert torch.equal(drafted(rig, 100, chunk), whole)
+
+
+@pytest.mark.parametrize("backend", ["reference", KERNELS[0]])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_generic_drafters_obey_is_causal(tiny_model, tmp_path, backend, is_causal):
+    drafter = judges.GenericDrafter(tmp_path, is_causal=is_causal)
+    rig = Rig(tiny_model("qwen3"), backend, drafter=tmp_path)
+    assert error_against(drafter, tiny_model("qwen3"), rig, 60) < 0.005
+
+
+def test_rejected_rows_and_earlier_blocks_leave_no_trace(tiny_model, drafter):
+    rig = Rig(tiny_model(), KERNELS[0], drafter=drafter.folder)
+    expected = drafted(rig, 70)
+    rig.logits(TOKENS[:58])
+    for start in range(58, 70, 3):
+        rig.draft(TOKENS[start], start, DEPTH)
+        rig.round(Segment(0, start, [*TOKENS[start : start + 3], 5, 6, 7, 8, 9], 8))
+    assert torch.equal(rig.draft(TOKENS[70], 70, DEPTH), expected)
+
+
+def test_a_short_causal_block_is_the_start_of_a_long_one(tiny_model, tiny_drafters):
+    rig = Rig(tiny_model(), KERNELS[0], drafter=tiny_drafters["laguna"].folder)
+    assert torch.equal(drafted(rig, 50, depth=3), drafted(rig, 50)[:3])
+
+
+def test_every_tensor_changes_the_drafts(tiny_model, drafter, tmp_path):
+    expected = drafted(Rig(tiny_model(), KERNELS[0], drafter=drafter.folder), 30)
+    for name in load_file(drafter.folder / "model.safetensors"):
+        shutil.copytree(drafter.folder, tmp_path, dirs_exist_ok=True)
+        tiny.edit_tensors(tmp_path, lambda tensors, name=name: tensors[name][::2].mul_(2))
+        found = drafted(Rig(tiny_model(), KERNELS[0], drafter=tmp_path), 30)
+        assert relative_error(found, expected) > 1e-3, name
+
+
+def test_a_reduced_head_names_the_targets_tokens(tiny_model, tiny_drafters, tmp_path):
+    folder, kept = tiny_drafters["generic"].folder, torch.arange(5, tiny.VOCAB, 3)
+    head = load_file(tiny_model() / "model.safetensors")["lm_head.weight"][kept]
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    reduced = {"lm_head.weight": head, "d2t": kept - torch.arange(len(kept))}
+    tiny.edit_tensors(tmp_path, lambda tensors: tensors.update(reduced))
+    tiny.edit_config(tmp_path, draft_vocab_size=len(kept))
+    rig = Rig(tiny_model(), KERNELS[0], drafter=tmp_path)
+    assert rig.drafter.tokens.tolist() == kept.tolist()
+    whole = drafted(Rig(tiny_model(), KERNELS[0], drafter=folder), 30)
+    assert torch.equal(drafted(rig, 30), whole[:, kept])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": 128}, "hidden_size 128 and the target 64; use the drafter that"),
+        ({"vocab_size": 1000}, "vocab_size 1000 and the target 288"),
+        ({"intermediate_size": 64}, r"gate_proj.weight .* shape \[96, 64\].* implies \[64, 64\]"),
+        ({"dflash_config": {**judges.DFLASH, "target_layer_ids": [0, 3]}}, "taps layers"),
+        ({"num_target_layers": 48}, "num_target_layers 48 and the target 3"),
+        ({"architectures": ["DFlash2DraftModel"]}, "DFlash2DraftModel is not supported"),
+    ],
+)
+def test_a_drafter_that_does_not_fit(tiny_model, tiny_drafters, tmp_path, changes, message):
+    shutil.copytree(tiny_drafters["generic"].folder, tmp_path, dirs_exist_ok=True)
+    tiny.edit_config(tmp_path, **changes)
+    with pytest.raises(CheckpointError, match=message):
+        Rig(tiny_model(), drafter=tmp_path)

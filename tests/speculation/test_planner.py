@@ -1,0 +1,153 @@
+"""The planner and its parts, without a model and on a simulated clock."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import simulation
+from leadout.errors import OptionError
+from leadout.speculation.config import SpeculativeConfig
+from leadout.speculation.copying import CopyDrafter
+from leadout.speculation.cost import CostModel, Load, Mixture
+from leadout.speculation.dflash import draft_from
+from leadout.speculation.health import Health
+from leadout.speculation.planner import Planner
+
+
+class Text:
+    sampler = SimpleNamespace(greedy=True)
+
+    def __init__(self, tokens):
+        self.tokens = list(tokens)
+
+
+def test_the_simulated_planner_matches_the_best_depth_and_wins_the_mix():
+    results = simulation.results(length=3000)
+    for planned, fixed in results.values():
+        assert planned >= 0.95 * max(fixed)
+    assert results["mix"][0] > max(results["mix"][1])
+
+
+def test_a_drafter_that_does_not_pay_is_paused_and_taken_up_again(monkeypatch):
+    monkeypatch.setitem(simulation.KINDS, "broken", 0.01)
+    broken, sound = [("broken", 2000)], [("structured", 4000)]
+    rate = simulation.tokens_per_second
+    assert rate(broken, None) >= 0.97 * rate(broken, 0)
+    apart = 2000 / rate(broken, None) + 4000 / rate(sound, None)
+    assert 6000 / rate(broken + sound, None) < 1.05 * apart
+
+
+def taught(seconds_a_row):
+    cost = CostModel()
+    for rows in (1, 2, 4, 8):
+        cost.observe(Load(1, rows, 1, rows), 1 + seconds_a_row * rows)
+    return cost
+
+
+@given(
+    texts=st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=40), min_size=1, max_size=6),
+    limit=st.integers(0, 20),
+    spare_rows=st.integers(0, 30),
+    seconds_a_row=st.sampled_from([0.0, 0.1, 1.0]),
+)
+def test_plans_keep_their_limits(texts, limit, spare_rows, seconds_a_row):
+    planner = Planner(CopyDrafter(), None, 12, taught(seconds_a_row))
+    drafts = planner.plan([Text(text) for text in texts], [limit] * len(texts), spare_rows)
+    depths = [len(draft.tokens) for draft in drafts if draft]
+    assert sum(depths) <= spare_rows
+    assert all(1 <= depth <= min(limit, 12) for depth in depths)
+
+
+def test_dearer_rows_mean_shallower_drafts():
+    drafts = [
+        Planner(CopyDrafter(), None, 31, taught(price)).plan([Text(list(range(9)) * 2)], [31], 31)[
+            0
+        ]
+        for price in (0.001, 0.2, 100)
+    ]
+    assert len(drafts[0].tokens) > len(drafts[1].tokens) > 0
+    assert drafts[2] is None
+
+
+def test_plain_decoding_is_still_measured_when_drafts_always_hold():
+    planner, text, plain = Planner(CopyDrafter(), None, 7, taught(0.1)), Text([1] * 80), 0
+    for _ in range(400):
+        [draft] = planner.plan([text], [7], 7)
+        plain += draft is None
+        text.tokens += (committed := [1] * (8 if draft else 1))
+        planner.settle(text, committed)
+    assert plain == 3
+
+
+def test_the_cost_model_learns_through_drift_and_disturbances():
+    rng, cost = random.Random(0), CostModel(Mixture(layers=10, experts=64, top_k=4))
+
+    def truth(rows, context):
+        experts = 640 * (1 - (60 / 64) ** rows**0.7)
+        return 5 + 0.3 * rows + 0.05 * experts + context * (1e-3 + 1e-4 * rows), round(experts)
+
+    for step in range(3000):
+        rows, context = rng.choice([1, 1, 1, 3, 6, 12]), 100 + step % 1000 * 5
+        seconds, experts = truth(rows, context)
+        pace = (1 + step // 300 % 2 * 0.3) * (10 if rng.random() < 0.01 else 1)
+        cost.observe(Load(1, rows, context, rows * context), seconds * pace, experts)
+    for rows, context in [(2, 200), (8, 200), (16, 4000)]:
+        found = cost.seconds(Load(1, rows, context, rows * context)) / cost.seconds(
+            Load(1, 1, context, context)
+        )
+        assert found == pytest.approx(truth(rows, context)[0] / truth(1, context)[0], rel=0.07)
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=5), max_size=30))
+def test_a_copy_continues_an_earlier_occurrence_whenever_there_is_one(rounds):
+    drafter, text = CopyDrafter(), Text([])
+    for committed in rounds:
+        text.tokens += committed
+        [draft], tokens = drafter.propose([text], 4), text.tokens
+        followers = {tokens[i] for i in range(2, len(tokens)) if tokens[i - 2 : i] == tokens[-2:]}
+        assert draft.tokens[0] in followers if followers else not draft.tokens
+
+
+def test_a_copy_prefers_the_longer_match_and_wraps_around():
+    [draft] = CopyDrafter().propose([Text([1, 2, 3, 4, 50, 9, 3, 4, 60, 1, 2, 3, 4])], 2)
+    assert draft.tokens == [50, 9]
+    assert CopyDrafter().propose([Text([7, 8, 7, 8])], 5)[0].tokens == [7, 8, 7, 8, 7]
+
+
+def test_a_draft_ends_before_its_first_unsure_token():
+    assert draft_from([(5, 0.9), (6, 0.4), (7, 0.9)], min_confidence=0.5).tokens == [5]
+
+
+@pytest.mark.parametrize(
+    ("rates", "cause"),
+    [
+        ({100: 0.01, 9000: 0.01}, "most likely it was trained for other weights"),
+        ({100: 0.6, 9000: 0.01}, "most likely its sliding window or rotary settings"),
+        ({9000: 0.01}, "If it fails on a short prompt too"),
+        ({100: 0.4, 9000: 0.4}, None),
+    ],
+)
+def test_one_warning_names_the_likely_cause(caplog, rates, cause):
+    rng, health = random.Random(0), Health()
+    for context, rate in rates.items():
+        for _ in range(500):
+            health.record(context, rng.random() < rate)
+    assert [cause in message for message in caplog.messages] == [True] * bool(cause)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"method": "eagle3"}, "use dflash, ngram or none"),
+        ({"num_speculative_tokens": "7"}, "must be a JSON int"),
+        ({"num_speculative_tokens": 500}, "from 0 to 63"),
+        ({"depth": 3}, "unknown speculative setting 'depth'"),
+        ({"method": "ngram", "model": "some/drafter"}, "takes no drafter model"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(OptionError, match=message):
+        SpeculativeConfig.parse(settings)
