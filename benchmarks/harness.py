@@ -42,7 +42,7 @@ def timed(function, *arguments):
 
 
 def generate(engine, prompt, count):
-    """Greedy, from a cold cache: the tokens, and the seconds to the first and from it to the last."""
+    """Greedy, from a cold cache: the tokens, the seconds to the first, and those after it."""
     params = SamplingParams(max_tokens=count, temperature=0, ignore_eos=True)
     return run(engine, Request(prompt=prompt, params=params, reuse_cached_prefix=False))
 

@@ -20,7 +20,7 @@ constexpr int kPageTokens = 32;
 // Attention's softmax advances by this many keys, at positions that are multiples of it.
 constexpr int kSpanTokens = 4 * kPageTokens;
 
-// One tile of activation rows times consecutive panels of a matrix. A panel is `lanes` output
+// One tile of activation rows times consecutive panels of a matrix. A panel is a few output
 // rows, interleaved so that each vector lane computes one of them.
 struct Product {
   const uint8_t* weights;
@@ -38,8 +38,9 @@ struct FormatKernels {
   int block_values;  // inputs in a block
   int block_bytes;   // of one row's encoded activations
   int weight_bytes;  // of one output row's codes and scale
+  int scale_bytes;
   int tile_rows;
-  // Interleaves one panel. `rows` may be less than `lanes`; the rest is left zero.
+  // Interleaves one panel. `rows` may be too few to fill it; the rest is left zero.
   void (*pack)(const uint8_t* codes, const uint8_t* scales, int rows, int blocks, uint8_t* panel);
   void (*encode)(const float* values, int blocks, uint8_t* out, size_t block_stride);
   void (*multiply)(const Product&);
@@ -71,7 +72,7 @@ struct CacheKernels {
 // Unless a kernel says otherwise, counts are multiples of kColumnStep.
 struct Kernels {
   const char* name;
-  int lanes;
+  int panel_outputs;
   FormatKernels formats[kFormats];
   CacheKernels bfloat16_cache;
   CacheKernels fp8_cache;

@@ -11,16 +11,15 @@ Matrix::Matrix(Runtime& runtime, Format format, int outputs, int inputs, const u
   require(outputs > 0 && inputs > 0 && inputs % kColumnStep == 0,
           "a matrix's inputs must be a multiple of 32");
   const FormatKernels& kernels = runtime.kernels_for(format);
-  const int lanes = runtime.kernels.lanes, blocks = inputs / kernels.block_values;
-  const int scale_bytes = format == Format::kNvfp4 ? 1 : format == Format::kInt8 ? 2 : 0;
+  const int panel = runtime.kernels.panel_outputs, blocks = inputs / kernels.block_values;
   output_bytes = size_t(blocks) * kernels.weight_bytes;
   data = runtime.weights.take(padded_outputs() * output_bytes);
   runtime.pool.run(divide_up(outputs, kColumnStep), [&](int step, int) {
     const int end = std::min((step + 1) * kColumnStep, outputs);
-    for (int row = step * kColumnStep; row < end; row += lanes) {
+    for (int row = step * kColumnStep; row < end; row += panel) {
       const size_t first_block = size_t(row) * blocks;
-      kernels.pack(codes + first_block * (kernels.weight_bytes - scale_bytes),
-                   scales + first_block * scale_bytes, std::min(lanes, end - row), blocks,
+      kernels.pack(codes + first_block * (kernels.weight_bytes - kernels.scale_bytes),
+                   scales + first_block * kernels.scale_bytes, std::min(panel, end - row), blocks,
                    data.get() + row * output_bytes);
     }
   });
@@ -28,7 +27,7 @@ Matrix::Matrix(Runtime& runtime, Format format, int outputs, int inputs, const u
 
 Operand::Operand(Runtime& runtime, Format format, int rows, int width)
     : kernels_(&runtime.kernels_for(format)),
-      lanes_(runtime.kernels.lanes),
+      panel_outputs_(runtime.kernels.panel_outputs),
       rows_(rows),
       blocks_(width / kernels_->block_values),
       tiles_(divide_up(rows, kernels_->tile_rows)) {
@@ -63,7 +62,7 @@ void Operand::copy_row(int tile, int offset, const Operand& untiled, int row) co
 void Operand::multiply(int tile, const Matrix& matrix, int column, int count,
                        Product& product) const {
   product.weights = matrix.from(column);
-  product.panels = count / lanes_;
+  product.panels = count / panel_outputs_;
   product.blocks = blocks_;
   product.tile = tile_data(tile);
   product.rows = height(tile);

@@ -50,7 +50,7 @@ class Operand {
 
   const FormatKernels* kernels_ = nullptr;
   uint8_t* data_ = nullptr;
-  int lanes_ = 0;
+  int panel_outputs_ = 0;
   int rows_ = 0;
   int blocks_ = 0;
   int tiles_ = 0;

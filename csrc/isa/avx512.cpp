@@ -49,10 +49,8 @@ template <int kCount>
 LEADOUT_INLINE Ints dot_bytes(Ints sum, const Ints (&codes)[kCount], const uint8_t* x) {
   LEADOUT_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    // GCC does not fold the broadcast into this instruction, which costs a slot of every issue.
-    asm("vpdpbusd %2%{1to16%}, %1, %0"
-        : "+v"(sum)
-        : "v"(codes[i]), "m"(*reinterpret_cast<const uint8_t(*)[4]>(x + 4 * i)));
+    const Ints inputs = splat(load<int32_t>(x + 4 * i));
+    sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes[i]), __m512i(inputs)));
   }
   return sum;
 }

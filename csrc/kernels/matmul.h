@@ -2,7 +2,11 @@
 //
 // A format says how a block of a panel is laid out, how activations are encoded for it, and how
 // one block is added to the sums of a tile of rows. A block is unpacked once for the whole tile.
+//
+// A panel is two vectors of outputs, whose blocks alternate in memory. With one, the loop would
+// wait on broadcasting activations and not on arithmetic.
 
+constexpr int kPanelOutputs = 2 * kLanes;
 constexpr int kPrefetchBytes = 4096;
 
 // Copies `kCount` units from each row, so that unit i of all the lanes is contiguous.
@@ -26,7 +30,6 @@ struct IntegerActivations {
   static constexpr int kBlockValues = kValues;
   static constexpr int kBlockBytes = kValues + 8;
   static constexpr int kTileRows = kIntegerTileRows;
-  static constexpr int kChains = 1;
 
   static LEADOUT_INLINE void encode(const float* values, uint8_t* out) {
     const float peak = peak_of(values, kValues);
@@ -43,16 +46,20 @@ struct IntegerActivations {
   }
 
   template <int kRows, class Dot>
-  static LEADOUT_INLINE void add_products(Dot dot, Floats scales, const uint8_t* tile,
-                                          Floats (&sums)[kRows]) {
+  static LEADOUT_INLINE void add_products(Dot dot, const Floats (&scales)[2], const uint8_t* tile,
+                                          Floats (&sums)[kRows][2]) {
     // Exact: a scale has at most 11 significant bits and the base has 2.
-    const Floats base = scales * -kIntegerBase;
+    const Floats bases[2] = {scales[0] * -kIntegerBase, scales[1] * -kIntegerBase};
     LEADOUT_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const uint8_t* block = tile + row * kBlockBytes;
-      const Ints product = dot(splat(load<int32_t>(block + kValues + 4)), block);
-      sums[row] = fused(fused(Floats(product), scales, base), splat(load<float>(block + kValues)),
-                        sums[row]);
+      const Ints start = splat(load<int32_t>(block + kValues + 4));
+      const Floats scale = splat(load<float>(block + kValues));
+      LEADOUT_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const Floats product = fused(Floats(dot(start, half, block)), scales[half], bases[half]);
+        sums[row][half] = fused(product, scale, sums[row][half]);
+      }
     }
   }
 };
@@ -61,6 +68,7 @@ struct IntegerActivations {
 // four consecutive inputs and the high ones the next four.
 struct Nvfp4 : IntegerActivations<16, kNibbleBias> {
   static constexpr int kWeightBytes = 9;
+  static constexpr int kScaleBytes = 1;
   static constexpr float kUnit = kE4m3Unit / 2;
 
   static LEADOUT_INLINE void pack(const uint8_t* codes, const uint8_t* scales, int rows,
@@ -77,19 +85,28 @@ struct Nvfp4 : IntegerActivations<16, kNibbleBias> {
 
   template <int kRows>
   static LEADOUT_INLINE void add_block(const uint8_t* weights, const uint8_t* tile,
-                                       Floats (&sums)[kRows]) {
-    const Words first = load<Words>(weights), second = load<Words>(weights + kVectorBytes);
-    const Ints codes[4] = {
-        decode_nibbles(first & 0x0f0f0f0f), decode_nibbles(first >> 4 & 0x0f0f0f0f),
-        decode_nibbles(second & 0x0f0f0f0f), decode_nibbles(second >> 4 & 0x0f0f0f0f)};
-    add_products([&](Ints sum, const uint8_t* x) { return dot_nibbles(sum, codes, x); },
-                 load_e4m3_scales(weights + 2 * kVectorBytes), tile, sums);
+                                       Floats (&sums)[kRows][2]) {
+    Ints codes[2][4];
+    Floats scales[2];
+    LEADOUT_UNROLL
+    for (int half = 0; half < 2; ++half, weights += kWeightBytes * kLanes) {
+      LEADOUT_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Words nibbles = load<Words>(weights + i / 2 * kVectorBytes) >> (i % 2 * 4);
+        codes[half][i] = decode_nibbles(nibbles & 0x0f0f0f0f);
+      }
+      scales[half] = load_e4m3_scales(weights + 2 * kVectorBytes);
+    }
+    add_products(
+        [&](Ints sum, int half, const uint8_t* x) { return dot_nibbles(sum, codes[half], x); },
+        scales, tile, sums);
   }
 };
 
 // Eight vectors of four codes a lane, then an FP16 scale a lane.
 struct Int8 : IntegerActivations<32, kByteBias> {
   static constexpr int kWeightBytes = 34;
+  static constexpr int kScaleBytes = 2;
   static constexpr float kUnit = 1;
 
   static LEADOUT_INLINE void pack(const uint8_t* codes, const uint8_t* scales, int rows,
@@ -101,12 +118,18 @@ struct Int8 : IntegerActivations<32, kByteBias> {
 
   template <int kRows>
   static LEADOUT_INLINE void add_block(const uint8_t* weights, const uint8_t* tile,
-                                       Floats (&sums)[kRows]) {
-    Ints codes[8];
+                                       Floats (&sums)[kRows][2]) {
+    Ints codes[2][8];
+    Floats scales[2];
     LEADOUT_UNROLL
-    for (int i = 0; i < 8; ++i) codes[i] = load<Ints>(weights + i * kVectorBytes);
-    add_products([&](Ints sum, const uint8_t* x) { return dot_bytes(sum, codes, x); },
-                 load_halves(weights + 8 * kVectorBytes), tile, sums);
+    for (int half = 0; half < 2; ++half, weights += kWeightBytes * kLanes) {
+      LEADOUT_UNROLL
+      for (int i = 0; i < 8; ++i) codes[half][i] = load<Ints>(weights + i * kVectorBytes);
+      scales[half] = load_halves(weights + 8 * kVectorBytes);
+    }
+    add_products(
+        [&](Ints sum, int half, const uint8_t* x) { return dot_bytes(sum, codes[half], x); },
+        scales, tile, sums);
   }
 };
 
@@ -139,15 +162,14 @@ struct Singles {
   }
 };
 
-// Floating-point weights take FP32 activations. Even and odd inputs have a sum each, so that one
-// row does not wait on a single chain of additions.
+// Floating-point weights take FP32 activations.
 template <class Element>
 struct Floating {
   static constexpr int kBlockValues = 16;
   static constexpr int kBlockBytes = 64;
   static constexpr int kWeightBytes = 16 * Element::kBytes;
+  static constexpr int kScaleBytes = 0;
   static constexpr int kTileRows = kFloatTileRows;
-  static constexpr int kChains = 2;
   static constexpr float kUnit = 1;
 
   static LEADOUT_INLINE void encode(const float* values, uint8_t* out) {
@@ -161,17 +183,22 @@ struct Floating {
                                                   size_t(blocks) * kWeightBytes, rows, to);
   }
 
-  template <int kSums>
+  template <int kRows>
   static LEADOUT_INLINE void add_block(const uint8_t* weights, const uint8_t* tile,
-                                       Floats (&sums)[kSums]) {
+                                       Floats (&sums)[kRows][2]) {
     _Pragma("GCC unroll 2") for (int input = 0; input < kBlockValues; input += 2) {
-      Floats even, odd;
-      Element::read(weights + input * kLanes * Element::kBytes, even, odd);
+      const uint8_t* pair = weights + input * kLanes * Element::kBytes;
+      Floats low[2], high[2];
+      Element::read(pair, low[0], low[1]);
+      Element::read(pair + kWeightBytes * kLanes, high[0], high[1]);
       LEADOUT_UNROLL
-      for (int row = 0; row < kSums / 2; ++row) {
-        const uint8_t* x = tile + row * kBlockBytes + input * 4;
-        sums[2 * row] = fused(even, splat(load<float>(x)), sums[2 * row]);
-        sums[2 * row + 1] = fused(odd, splat(load<float>(x + 4)), sums[2 * row + 1]);
+      for (int i = 0; i < 2; ++i) {
+        LEADOUT_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          const Floats x = splat(load<float>(tile + row * kBlockBytes + (input + i) * 4));
+          sums[row][0] = fused(low[i], x, sums[row][0]);
+          sums[row][1] = fused(high[i], x, sums[row][1]);
+        }
       }
     }
   }
@@ -179,15 +206,15 @@ struct Floating {
 
 template <class Weights, int kRows>
 __attribute__((noinline)) void multiply_rows(const Product& product) {
-  constexpr int kStride = Weights::kWeightBytes * kLanes;
+  constexpr int kStride = Weights::kWeightBytes * kPanelOutputs;
   const uint8_t* weights = product.weights;
   const size_t panel_bytes = size_t(product.blocks) * kStride;
   const uintptr_t end = uintptr_t(weights) + product.panels * panel_bytes;
   const uintptr_t jump = uintptr_t(product.next) - end;
   for (int panel = 0; panel < product.panels; ++panel) {
-    Floats sums[kRows * Weights::kChains];
+    Floats sums[kRows][2];
     LEADOUT_UNROLL
-    for (Floats& sum : sums) sum = Floats{};
+    for (int row = 0; row < kRows; ++row) sums[row][0] = sums[row][1] = Floats{};
     const uint8_t* tile = product.tile;
     for (const uint8_t* last = weights + panel_bytes; weights != last; weights += kStride) {
       uintptr_t ahead = uintptr_t(weights) + kPrefetchBytes;
@@ -201,11 +228,12 @@ __attribute__((noinline)) void multiply_rows(const Product& product) {
     }
     LEADOUT_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      Floats sum = sums[row * Weights::kChains];
-      if constexpr (Weights::kChains == 2) sum += sums[row * 2 + 1];
-      sum *= product.scales[row] * Weights::kUnit;
-      float* out = product.out[row] + panel * kLanes;
-      store(out, product.accumulate ? load<Floats>(out) + sum : sum);
+      LEADOUT_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const Floats sum = sums[row][half] * (product.scales[row] * Weights::kUnit);
+        float* out = product.out[row] + panel * kPanelOutputs + half * kLanes;
+        store(out, product.accumulate ? load<Floats>(out) + sum : sum);
+      }
     }
   }
 }
@@ -221,8 +249,13 @@ void multiply(const Product& product) {
 template <class Weights>
 void pack(const uint8_t* codes, const uint8_t* scales, int rows, int blocks, uint8_t* panel) {
   for (int block = 0; block < blocks; ++block) {
-    Weights::pack(codes, scales, rows, block, blocks, panel);
-    panel += Weights::kWeightBytes * kLanes;
+    for (int row = 0; row < kPanelOutputs; row += kLanes, panel += Weights::kWeightBytes * kLanes) {
+      if (row >= rows) continue;
+      const size_t skipped = size_t(row) * blocks;
+      Weights::pack(codes + skipped * (Weights::kWeightBytes - Weights::kScaleBytes),
+                    scales + skipped * Weights::kScaleBytes, smaller(rows - row, kLanes), block,
+                    blocks, panel);
+    }
   }
 }
 
@@ -235,6 +268,6 @@ void encode(const float* values, int blocks, uint8_t* out, size_t block_stride) 
 
 template <class Weights>
 constexpr FormatKernels format_kernels() {
-  return {Weights::kBlockValues, Weights::kBlockBytes, Weights::kWeightBytes, Weights::kTileRows,
-          pack<Weights>,         encode<Weights>,      multiply<Weights>};
+  return {Weights::kBlockValues, Weights::kBlockBytes, Weights::kWeightBytes, Weights::kScaleBytes,
+          Weights::kTileRows,    pack<Weights>,        encode<Weights>,       multiply<Weights>};
 }

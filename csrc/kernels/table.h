@@ -21,7 +21,7 @@
 
 constexpr Kernels kTable = {
     kName,
-    kLanes,
+    kPanelOutputs,
     {format_kernels<Nvfp4>(), format_kernels<Int8>(), format_kernels<Floating<BfloatPairs>>(),
      format_kernels<Floating<Halves>>(), format_kernels<Floating<Singles>>()},
     cache_kernels<BfloatCache>(),
