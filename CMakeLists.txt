@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.18)
 project(leadout LANGUAGES CXX)
 
+option(LEADOUT_NATIVE_CHECK "Build the standalone check of the kernels, and no Python module" OFF)
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -17,11 +19,29 @@ target_link_libraries(leadout_cpu PUBLIC Threads::Threads)
 target_compile_options(leadout_cpu PRIVATE -O3 -ffp-contract=off -fno-math-errno
   -fno-trapping-math -Wall -Wextra -Wno-psabi)
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+# A Mac may build for the other architecture, which CMAKE_SYSTEM_PROCESSOR does not reflect.
+set(processor "${CMAKE_SYSTEM_PROCESSOR}")
+if(APPLE AND CMAKE_OSX_ARCHITECTURES)
+  set(processor "${CMAKE_OSX_ARCHITECTURES}")
+endif()
+
+if(processor MATCHES "x86_64|AMD64")
   target_sources(leadout_cpu PRIVATE csrc/isa/avx2.cpp csrc/isa/avx512.cpp)
   set_source_files_properties(csrc/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(csrc/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS
     "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mf16c")
+elseif(processor MATCHES "aarch64|arm64")
+  target_sources(leadout_cpu PRIVATE csrc/isa/neon.cpp)
+  # GCC's first scheduling pass hoists every row's loads, and the sums then spill.
+  set_source_files_properties(csrc/isa/neon.cpp PROPERTIES COMPILE_OPTIONS
+    "-march=armv8.2-a+dotprod;$<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>")
+endif()
+
+if(LEADOUT_NATIVE_CHECK)
+  add_executable(native_check tests/native/check.cpp)
+  target_link_libraries(native_check PRIVATE leadout_cpu)
+  target_compile_options(native_check PRIVATE -O1 -Wall -Wextra)
+  return()
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

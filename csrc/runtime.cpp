@@ -2,10 +2,24 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace leadout {
 namespace {
+
+#if defined(__aarch64__) && defined(__APPLE__)
+bool has_dot_products() {
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 && present;
+}
+#elif defined(__aarch64__)
+bool has_dot_products() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#endif
 
 std::vector<const Kernels*> runnable() {
   std::vector<const Kernels*> sets;
@@ -19,6 +33,8 @@ std::vector<const Kernels*> runnable() {
     }
     sets.push_back(&avx2_kernels());
   }
+#elif defined(__aarch64__)
+  if (has_dot_products()) sets.push_back(&neon_kernels());
 #endif
   sets.push_back(&portable_kernels());
   return sets;

@@ -1,0 +1,304 @@
+// Checks every kernel set that this processor can run. It needs no Python, so it can be
+// cross-compiled, emulated and sanitised:
+//
+//   cmake -B build/check -DLEADOUT_NATIVE_CHECK=ON
+//   cmake --build build/check && build/check/native_check
+//
+// It prints a line for each set, fastest first, and each failure on standard error.
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+
+#include "attention.h"
+#include "convert.h"
+#include "feed_forward.h"
+#include "sampler.h"
+#include "samples.h"
+
+namespace leadout {
+namespace {
+
+using Floats = std::vector<float>;
+using SharedRuntime = std::shared_ptr<Runtime>;
+
+constexpr const char* kFormatNames[kFormats] = {"NVFP4", "INT8", "BF16", "FP16", "FP32"};
+// Past the tallest tile, so that every height is used and some rows are split between tiles.
+constexpr int kMostRows = kMaxTileRows + 3;
+
+bool is_quantized(Format format) { return format == Format::kNvfp4 || format == Format::kInt8; }
+
+// One kernel set on one thread and on several, and the portable set to judge it by.
+struct Subject {
+  explicit Subject(const std::string& name)
+      : single(std::make_shared<Runtime>(name, 1)),
+        threaded(std::make_shared<Runtime>(name, 3)),
+        portable(std::make_shared<Runtime>("portable", 1)) {}
+
+  void expect(bool holds, const std::string& topic, const char* claim) {
+    if (holds) return;
+    passed = false;
+    std::fprintf(stderr, "%s, %s: expected %s\n", single->kernels.name, topic.c_str(), claim);
+  }
+
+  SharedRuntime single, threaded, portable;
+  bool passed = true;
+};
+
+bool starts_with_bits(const Floats& whole, const Floats& start) {
+  return std::memcmp(whole.data(), start.data(), start.size() * sizeof(float)) == 0;
+}
+
+// The tolerance is a share of the largest expected value. A NaN is never close.
+bool is_close(const Floats& actual, const Floats& expected, float tolerance) {
+  float peak = 0;
+  for (const float value : expected) peak = std::max(peak, std::abs(value));
+  return std::equal(actual.begin(), actual.end(), expected.begin(), expected.end(),
+                    [&](float a, float b) { return std::abs(a - b) <= tolerance * peak; });
+}
+
+Floats multiply(Runtime& runtime, const Matrix& matrix, const Floats& rows, int count) {
+  Floats out(count * matrix.padded_outputs());
+  runtime.workspace.reset();
+  const Projection projection{&matrix, out.data()};
+  project(runtime, rows.data(), count, {}, {&projection, 1});
+  return out;
+}
+
+bool matches_fp64(const Floats& out, const Weights& weights, const Activations& rows) {
+  const int stride = round_up(weights.outputs, kColumnStep), inputs = weights.inputs;
+  // The portable set has no fused multiply-add, so a block's integer sum may be off by one.
+  const double tolerance = is_quantized(weights.format) ? 2e-4 : 1e-6;
+  for (int row = 0; row < kMostRows; ++row) {
+    for (int output = 0; output < weights.outputs; ++output) {
+      double sum = 0, size = 0;
+      for (int i = 0, at = row * inputs; i < inputs; ++i, ++at) {
+        const double input = is_quantized(weights.format) ? rows.rounded[at] : rows.values[at];
+        const double term = input * weights.values[output * inputs + i] * weights.scale();
+        sum += term;
+        size += std::abs(term);
+      }
+      if (!(std::abs(out[row * stride + output] - sum) <= tolerance * size)) return false;
+    }
+  }
+  return true;
+}
+
+void check_products(Subject& subject, Format format) {
+  // The outputs end within a panel on every instruction set.
+  constexpr int kOutputs = 77, kInputs = 160;
+  const std::string topic = std::string(kFormatNames[int(format)]) + " products";
+  Random random;
+  const Weights weights(random, format, kOutputs, kInputs, 15);
+  const Activations rows(random, kMostRows * kInputs,
+                         subject.single->kernels_for(format).block_values);
+  const Floats whole =
+      multiply(*subject.single, weights.pack(*subject.single), rows.values, kMostRows);
+  subject.expect(matches_fp64(whole, weights, rows), topic, "the FP64 result");
+
+  bool same = true;
+  for (const SharedRuntime& runtime : {subject.single, subject.threaded}) {
+    const Matrix matrix = weights.pack(*runtime);
+    for (int count = 1; count <= kMostRows; ++count) {
+      same &= starts_with_bits(whole, multiply(*runtime, matrix, rows.values, count));
+    }
+  }
+  subject.expect(same, topic, "the same bits for any rows and threads");
+}
+
+// Runs consecutive rows of one sequence through a block, in rounds of the given sizes.
+Floats run_rounds(Block& block, Floats hidden, int position, const std::vector<int>& rounds) {
+  int done = 0;
+  for (const int rows : rounds) {
+    const Span span{0, rows, position + done, 0};
+    block.run(hidden.data() + done * block.width(), {&span, 1, rows});
+    done += rows;
+  }
+  return hidden;
+}
+
+// `run(runtime, rounds)` builds a block afresh and returns its rows.
+template <class Run>
+void check_block(Subject& subject, const std::string& topic, const std::vector<int>& rounds,
+                 float tolerance, const Run& run) {
+  int rows = 0;
+  for (const int size : rounds) rows += size;
+  const Floats whole = run(subject.single, {rows});
+  subject.expect(is_close(whole, run(subject.portable, {rows}), tolerance), topic,
+                 "the portable set's result");
+  subject.expect(starts_with_bits(whole, run(subject.single, rounds)) &&
+                     starts_with_bits(whole, run(subject.threaded, rounds)),
+                 topic, "the same bits for any rows and threads");
+}
+
+Norm random_norm(Random& random, int width) {
+  Floats weight = random.values(width);
+  for (float& value : weight) value = 1 + value / 4;
+  return {weight, 1e-6f};
+}
+
+Floats run_attention(const SharedRuntime& runtime, bool fp8, int window,
+                     const std::vector<int>& rounds) {
+  // The rows lie on both sides of position 1,024, where a second segment of keys begins.
+  constexpr int kContext = 1005, kPages = 33;
+  constexpr int kWidth = 32, kHeadDim = 32, kKvHeads = 2, kHeads = 6;
+  // Sums of such short numbers are exact, so every set rounds the same keys into its cache.
+  constexpr int kPrecision = 6;
+  Random random;
+  const auto matrix = [&](int outputs, int inputs) {
+    const Floats values = random.values(outputs * inputs, kPrecision);
+    return Matrix(*runtime, Format::kFloat32, outputs, inputs,
+                  reinterpret_cast<const uint8_t*>(values.data()), nullptr, 1);
+  };
+  const AttentionWeights weights{{},
+                                 random_norm(random, kHeadDim),
+                                 {},
+                                 matrix(kHeads * kHeadDim, kWidth),
+                                 matrix(kKvHeads * kHeadDim, kWidth),
+                                 matrix(kKvHeads * kHeadDim, kWidth),
+                                 matrix(kWidth, kHeads * kHeadDim),
+                                 matrix(kHeads, kWidth)};
+  int32_t table[kPages];
+  for (int page = 0; page < kPages; ++page) table[page] = page * 7 % kPages;
+  // The value scale makes some of the FP8 values subnormal.
+  Attention attention(runtime, weights, {kHeadDim, window, true, 0.2f, 1},
+                      std::make_shared<Rotary>(random.values(11), 1.0f),
+                      {fp8, fp8 ? 0.5f : 1, fp8 ? 16.0f : 1, kPages, table, 1, kPages});
+  const Span context{0, kContext, 0, 0};
+  attention.write_context(random.values(kContext * kWidth, kPrecision).data(),
+                          {&context, 1, kContext}, false);
+  const int rows = kPages * kPageTokens - kContext;
+  return run_rounds(attention, random.values(rows * kWidth, kPrecision), kContext, rounds);
+}
+
+void check_attention(Subject& subject, bool fp8, int window) {
+  const std::string topic =
+      std::string(fp8 ? "FP8" : "BF16") + " attention" + (window ? " in a window" : "");
+  check_block(subject, topic, {17, 5, 1, 2, 3, 4, 7, 1}, 1e-5f,
+              [&](const SharedRuntime& runtime, const std::vector<int>& rounds) {
+                return run_attention(runtime, fp8, window, rounds);
+              });
+}
+
+Floats run_feed_forward(const SharedRuntime& runtime, Format format,
+                        const std::vector<int>& rounds) {
+  constexpr int kWidth = 64, kInner = 96, kExperts = 6, kRows = 64;
+  Random random;
+  const auto matrix = [&](Format of, int outputs, int inputs) {
+    return Weights(random, of, outputs, inputs).pack(*runtime);
+  };
+  const auto mlp = [&] {
+    return Mlp{matrix(format, kInner, kWidth), matrix(format, kInner, kWidth),
+               matrix(format, kWidth, kInner)};
+  };
+  std::vector<Mlp> experts;
+  for (int expert = 0; expert < kExperts; ++expert) experts.push_back(mlp());
+  const Mlp shared = mlp();
+  const Router router{matrix(Format::kBfloat16, kExperts, kWidth), {}, 2, false, true, 0, 1.5f};
+  FeedForward block(runtime, random_norm(random, kWidth), router, experts, shared, 1);
+  return run_rounds(block, random.values(kRows * kWidth), 0, rounds);
+}
+
+void check_feed_forward(Subject& subject, Format format) {
+  // A difference in the last bit can move an int8 activation by a whole step.
+  const float tolerance = is_quantized(format) ? 5e-3f : 1e-5f;
+  check_block(subject, std::string(kFormatNames[int(format)]) + " experts",
+              {1, 2, 3, 4, 5, 8, 16, 19}, tolerance,
+              [&](const SharedRuntime& runtime, const std::vector<int>& rounds) {
+                return run_feed_forward(runtime, format, rounds);
+              });
+}
+
+struct Converted {
+  Converted(Runtime& runtime, const FloatRows& source)
+      : peak(peak_magnitude(runtime, source)),
+        nibbles(source.rows * source.width / 2),
+        nibble_scales(source.rows * source.width / 16),
+        bytes(source.rows * source.width),
+        byte_scales(source.rows * source.width / 32) {
+    to_nvfp4(runtime, source, 6 * 448 / peak, nibbles.data(), nibble_scales.data());
+    to_int8(runtime, source, bytes.data(), byte_scales.data());
+  }
+
+  bool operator==(const Converted&) const = default;
+
+  float peak;
+  std::vector<uint8_t> nibbles, nibble_scales;
+  std::vector<int8_t> bytes;
+  std::vector<uint16_t> byte_scales;
+};
+
+void check_conversion(Subject& subject, Format format) {
+  constexpr int kRows = 70, kWidth = 96;
+  const std::string topic = std::string("conversion from ") + kFormatNames[int(format)];
+  Random random;
+  Weights weights(random, format, kRows, kWidth, 15);
+  // Shuffling mixes the sizes within each block, so that every code is used.
+  const int bytes = int(weights.codes.size()) / (kRows * kWidth);
+  const auto value = [&](int index) { return weights.codes.data() + index * bytes; };
+  for (int i = kRows * kWidth / 2; i > 0; --i) {
+    std::swap_ranges(value(i), value(i + 1), value(random.bits(16) % i));
+  }
+  std::fill(value(0), value(32), 0);
+
+  const FloatRows source{format, weights.codes.data(), kRows, kWidth};
+  subject.expect(Converted(*subject.threaded, source) == Converted(*subject.portable, source),
+                 topic, "the portable set's bytes");
+  std::fill(value(101), value(102), 0xff);
+  subject.expect(std::isnan(peak_magnitude(*subject.threaded, source)), topic, "a NaN to be seen");
+}
+
+void check_picks(Subject& subject) {
+  constexpr int kTokens = 1003, kPicks = 48;
+  Random random;
+  Floats logits = random.values(kTokens);
+  for (float& logit : logits) logit *= 6;
+  logits[402] = logits[901] = 6;
+  std::vector<int32_t> tokens(kTokens);
+  for (int column = 0; column < kTokens; ++column) tokens[column] = column;
+  std::vector<Pick> picks;
+  for (int i = 0; i < kPicks; ++i) {
+    picks.push_back({logits.data(), i ? 0.3f + 0.02f * i : 0, i % 2 ? 40 : 0, i % 3 ? 1 : 0.8f,
+                     i % 5 ? 0 : 0.1f, i * uint64_t{0x9e3779b97f4a7c15}, {}, nullptr, {}});
+  }
+
+  const auto actual = pick_tokens(*subject.threaded, picks, tokens, true);
+  const auto expected = pick_tokens(*subject.portable, picks, tokens, true);
+  const auto agree = [](const auto& a, const auto& b) {
+    return a.first == b.first && std::abs(a.second - b.second) <= 1e-5f * b.second;
+  };
+  subject.expect(std::equal(actual.begin(), actual.end(), expected.begin(), agree), "picks",
+                 "the portable set's tokens and probabilities");
+  subject.expect(actual[0].first == 402, "picks", "the first of the largest logits");
+  logits[518] = NAN;
+  subject.expect(pick_tokens(*subject.single, picks, tokens, false)[0].first == -1, "picks",
+                 "no token from a row with a NaN");
+}
+
+bool check_set(const std::string& name) {
+  Subject subject(name);
+  for (int index = 0; index < kFormats; ++index) {
+    const Format format = Format(index);
+    check_products(subject, format);
+    check_feed_forward(subject, format);
+    if (!is_quantized(format)) check_conversion(subject, format);
+  }
+  for (const bool fp8 : {false, true}) {
+    for (const int window : {0, 150}) check_attention(subject, fp8, window);
+  }
+  check_picks(subject);
+  return subject.passed;
+}
+
+}  // namespace
+}  // namespace leadout
+
+int main() {
+  bool all_passed = true;
+  for (const std::string& name : leadout::supported_kernels()) {
+    const bool passed = leadout::check_set(name);
+    std::printf("%s: %s\n", name.c_str(), passed ? "ok" : "FAILED");
+    all_passed &= passed;
+  }
+  return all_passed ? 0 : 1;
+}
