@@ -131,8 +131,8 @@ LEADOUT_INLINE void advance_softmax(float* scores, int begin, int end, int first
   if (first > begin || last < end) {
     for (int i = begin; i < end; i += kLanes) {
       const Ints columns = lane_numbers() + i;
-      store(scores + i, (columns >= first) & (columns < last) ? load<Floats>(scores + i)
-                                                              : splat(-__builtin_inff()));
+      const Ints visible = (columns >= first) & (columns < last);
+      store(scores + i, visible ? load<Floats>(scores + i) : splat(-__builtin_inff()));
     }
   }
   Floats peaks = splat(peak);
