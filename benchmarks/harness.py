@@ -1,7 +1,9 @@
 """What the benchmarks share: the model, real text, timing, and this machine's limits."""
 
 import inspect
+import math
 import platform
+import random
 import statistics
 import textwrap
 import time
@@ -11,10 +13,17 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+from laguna_files import write_slice
 from leadout.checkpoints.source import fetch_weights, locate
+from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.blocking import updates
 from leadout.engine.interface import Request
+from leadout.engine.loading import load_engine
+from leadout.engine.options import EngineOptions
+from leadout.models.describe import describe_model
+from leadout.models.precision import Conversion, matrices
 from leadout.sampling.params import SamplingParams
+from leadout.speculation.config import SpeculativeConfig
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WORK_FOLDER = Path("build/benchmarks")
@@ -65,6 +74,60 @@ class MemoryProbe:
     def bytes_per_second(self):
         seconds = [timed(lambda: list(self._pool.map(np.max, self._parts))) for _ in range(3)]
         return 2**30 / statistics.median(seconds)
+
+
+class Weights:
+    """What a round has to read and multiply, from the tensors' shapes."""
+
+    def __init__(self, layout, conversion):
+        self.layout = layout
+        self.conversion = conversion
+        every_round = [pair for pair in matrices(layout) if pair[1] != "experts"][
+            1:
+        ]  # no embedding
+        routed = [layer.experts for layer in layout.layers if layer.experts]
+        self.dense_bytes = sum(conversion.loaded_bytes(*pair) for pair in every_round)
+        self.expert_bytes = sum(conversion.loaded_bytes(m, "experts") for m in routed[0].mlps[0])
+        chosen = len(routed) * routed[0].routing.top_k
+        self.bytes_for_one_token = self.dense_bytes + chosen * self.expert_bytes
+        self.dense_count = sum(math.prod(matrix.shape) for matrix, _ in every_round)
+        self.chosen_count = chosen * sum(math.prod(matrix.shape) for matrix in routed[0].mlps[0])
+
+
+class Bench:
+    """The two models: "granite", and "slice", four random layers of Laguna-S at full width."""
+
+    def __init__(self, threads, work_folder):
+        self.threads = threads
+        self.work_folder = work_folder
+        self.probe = MemoryProbe(threads)
+
+    def folder(self, model):
+        if model == "granite":
+            return granite_folder()
+        folder = self.work_folder / model
+        return folder if folder.exists() else write_slice(folder)
+
+    def tokens(self, model, count):
+        """Real text for the real model. The slice's weights route any tokens evenly."""
+        if model == "slice":
+            return random.Random(0).choices(range(100, 8192), k=count)
+        tokenizer = Tokenizer.load(self.folder(model))
+        return tokenizer.encode(prose() + code(), add_special_tokens=False)[:count]
+
+    def weights(self, model, dense="8bit"):
+        layout = describe_model(locate(str(self.folder(model))))
+        return Weights(layout, Conversion.choose(layout, "nvfp4", dense))
+
+    def engine(self, model, **options):
+        defaults = {
+            "quantization": "nvfp4" if model == "granite" else None,
+            "kv_cache_dtype": "bfloat16",
+            "max_model_len": 2048,
+            "speculative": SpeculativeConfig(method="none"),
+            "threads": self.threads,
+        }
+        return load_engine(EngineOptions(model=str(self.folder(model)), **defaults | options))
 
 
 def median_ratio(ours, theirs):

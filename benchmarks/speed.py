@@ -1,0 +1,51 @@
+"""Speed on the CPU: against llama.cpp, and against the limits of this machine.
+
+pip install ".[peer]" && python benchmarks/speed.py [peer] [long] [rounds] [overhead]
+
+Run nothing else meanwhile. The first run writes about 20 GB of models to the work folder.
+"""
+
+import argparse
+from pathlib import Path
+
+from harness import WORK_FOLDER, Bench, processor
+from speed_overhead import overhead_tables
+from speed_rounds import rounds_tables
+
+
+def peer_tables(bench):
+    from speed_peer import peer_tables
+
+    peer_tables(bench)
+
+
+def long_tables(bench):
+    from speed_peer import long_tables
+
+    long_tables(bench)
+
+
+TABLES = {
+    "peer": peer_tables,
+    "long": long_tables,
+    "rounds": rounds_tables,
+    "overhead": overhead_tables,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--work-folder", type=Path, default=WORK_FOLDER)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.tables) - TABLES.keys():
+        parser.error(f"there is no table {min(unknown)}")
+    print(f"{processor()}, {arguments.threads} threads")
+    bench = Bench(arguments.threads, arguments.work_folder)
+    for name in arguments.tables or TABLES:
+        TABLES[name](bench)
+
+
+if __name__ == "__main__":
+    main()

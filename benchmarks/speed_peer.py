@@ -1,0 +1,119 @@
+"""Against llama.cpp, with speculation off. The two sides take turns.
+
+Ours is the whole engine, sampling and text included. The peer is only fed the same tokens, and is
+credited with whichever of its settings is faster in each column.
+"""
+
+from contextlib import ExitStack, closing
+from statistics import median
+
+from harness import generate, median_ratio, print_table, run, timed
+from leadout.engine.interface import Request
+from leadout.sampling.params import SamplingParams
+from peer import Peer, prepare
+
+# Model, our dense precision, the peer's experts and dense weights, and the prompt's length.
+ROWS = {
+    "Granite, NVFP4 experts, 8-bit dense": ("granite", "8bit", "nvfp4", "q8_0", 512),
+    "Granite, all NVFP4": ("granite", "nvfp4", "q4_0", "q4_0", 512),
+    "Slice, NVFP4 experts, BF16 dense": ("slice", "checkpoint", "nvfp4", "bf16", 256),
+    "Slice, NVFP4 experts, 8-bit dense": ("slice", "8bit", "nvfp4", "q8_0", 256),
+}
+DECODE_TOKENS = 32
+DECODE_PROMPT = 16
+DEPTH = 8192
+DEEP_PREFILL = 128
+PEER_SETTINGS = {"flash attention, F16": (True, "f16"), "no flash attention, F16": (False, "f16")}
+
+
+def peer_decode(peer, tokens):
+    return len(tokens) / timed(lambda: [peer.feed([token]) for token in tokens])
+
+
+def against_best(ours, by_setting):
+    """Our median rate, the best setting's, and the median ratio to it."""
+    theirs = max(by_setting, key=median)
+    return f"{median(ours):.1f}", f"{median(theirs):.1f}", f"{median_ratio(ours, theirs):.2f}"
+
+
+def peer_row(bench, model, dense, peer_experts, peer_dense, length):
+    gguf = prepare(bench.folder(model), bench.work_folder / "peer", peer_experts, peer_dense)
+    prompt = bench.tokens(model, length)
+    with ExitStack() as stack:
+        engine = stack.enter_context(closing(bench.engine(model, dense_precision=dense)))
+        peers = [
+            stack.enter_context(closing(Peer(gguf, bench.threads, 1024, *setting)))
+            for setting in PEER_SETTINGS.values()
+        ]
+        prefill, peer_prefill = [], [[] for _ in peers]
+        for _ in range(3):
+            prefill.append(length / generate(engine, prompt, 1)[1])
+            for peer, rates in zip(peers, peer_prefill, strict=True):
+                peer.reset()
+                rates.append(length / timed(peer.feed, prompt))
+        decode, bandwidth, peer_rates = [], [], [[] for _ in peers]
+        for _ in range(7):
+            bandwidth.append(bench.probe.bytes_per_second())
+            tokens, _, seconds = generate(engine, prompt[:DECODE_PROMPT], DECODE_TOKENS + 1)
+            decode.append(DECODE_TOKENS / seconds)
+            for peer, rates in zip(peers, peer_rates, strict=True):
+                peer.reset()
+                peer.feed(prompt[:DECODE_PROMPT])
+                rates.append(peer_decode(peer, tokens[:DECODE_TOKENS]))
+    size = bench.weights(model, dense).bytes_for_one_token
+    achieved = [size * rate for rate in decode]
+    share = f"{median(achieved) / 1e9:.1f} ({median_ratio(achieved, bandwidth):.0%})"
+    return (
+        *against_best(decode, peer_rates),
+        *against_best(prefill, peer_prefill),
+        round(size / 1e6),
+        share,
+    )
+
+
+def peer_tables(bench):
+    header = ["Model", "Decode", "Peer", "Ratio", "Prefill", "Peer", "Ratio"]
+    print_table(
+        "Tokens a second, against llama.cpp",
+        [*header, "MB a token", "GB/s (of bandwidth)"],
+        ([name, *peer_row(bench, *row)] for name, row in ROWS.items()),
+    )
+
+
+def long_tables(bench):
+    """Each sample prefills new text at the same depth, and then decodes."""
+    gguf = prepare(bench.folder("granite"), bench.work_folder / "peer", "nvfp4", "q8_0")
+    text, context = bench.tokens("granite", DEPTH + 5 * DEEP_PREFILL), DEPTH + 512
+    past, params = text[:DEPTH], SamplingParams(max_tokens=17, temperature=0, ignore_eos=True)
+    settings = {**PEER_SETTINGS, "flash attention, Q8_0": (True, "q8_0")}
+    peers = {name: Peer(gguf, bench.threads, context, *each) for name, each in settings.items()}
+    engines = {
+        f"Leadout, {name}": bench.engine("granite", kv_cache_dtype=dtype, max_model_len=context)
+        for name, dtype in [("BF16", "bfloat16"), ("FP8", "fp8")]
+    }
+    for engine in engines.values():
+        generate(engine, past, 1)
+    for peer in peers.values():
+        peer.feed(past)
+
+    rates = {name: ([], []) for name in (*engines, *peers)}
+    for start in range(DEPTH, len(text), DEEP_PREFILL):
+        chunk = text[start : start + DEEP_PREFILL]
+        for name, engine in engines.items():
+            tokens, to_first, rest = run(engine, Request(prompt=past + chunk, params=params))
+            rates[name][0].append(16 / rest)
+            rates[name][1].append(DEEP_PREFILL / to_first)
+        for name, peer in peers.items():
+            peer.rewind(DEPTH)
+            rates[name][1].append(DEEP_PREFILL / timed(peer.feed, chunk))
+            rates[name][0].append(peer_decode(peer, tokens[:16]))
+    for each in (*engines.values(), *peers.values()):
+        each.close()
+    print_table(
+        f"Granite at a depth of {DEPTH} tokens, tokens a second",
+        ["Engine and cache", "Decode", "Prefill"],
+        (
+            [name if name in engines else f"llama.cpp, {name}", *(f"{median(r):.1f}" for r in both)]
+            for name, both in rates.items()
+        ),
+    )
