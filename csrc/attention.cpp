@@ -104,7 +104,8 @@ void Attention::store(float* keys, float* values, const Round& round) {
             "a sequence lies outside the page table");
     for (int i = 0; i < span.rows; ++i) {
       const int position = positions[span.first_row + i] = span.first_position + i;
-      const int page = cache_.table[size_t(span.slot) * cache_.pages_per_slot + position / kPageTokens];
+      const int page =
+          cache_.table[size_t(span.slot) * cache_.pages_per_slot + position / kPageTokens];
       require(page >= 0 && page < cache_.pages, "a page lies outside the cache");
       pages[span.first_row + i] = storage_.get() + page * page_bytes_;
     }
@@ -160,7 +161,8 @@ void Attention::attend(const Projected& projected, const Round& round) {
         const int first = std::max(end - task_rows, span.first_row);
         const int first_segment = first_key(span, first) / kSegmentTokens;
         const int end_segment = divide_up(end_key(span, end - 1), kSegmentTokens);
-        whole[whole_count++] = {&span, first, end - first, head, first_segment, end_segment, nullptr};
+        whole[whole_count++] = {&span,         first,       end - first, head,
+                                first_segment, end_segment, nullptr};
         segments += end_segment - first_segment;
       }
     }
@@ -185,7 +187,12 @@ void Attention::attend(const Projected& projected, const Round& round) {
     const Task& task = whole[i];
     first_parts[i] = part;
     for (int segment = task.first_segment; segment < task.end_segment; ++segment) {
-      *part++ = {task.span, task.first_row, task.rows, task.kv_head, segment, segment + 1,
+      *part++ = {task.span,
+                 task.first_row,
+                 task.rows,
+                 task.kv_head,
+                 segment,
+                 segment + 1,
                  workspace.take<float>(state_size(task.rows * group_))};
     }
   }
@@ -200,7 +207,8 @@ void Attention::attend(const Projected& projected, const Round& round) {
   });
 }
 
-void Attention::attend_segments(const Task& task, const Projected& projected, float* scratch) const {
+void Attention::attend_segments(const Task& task, const Projected& projected,
+                                float* scratch) const {
   const int head_dim = settings_.head_dim, count = task.rows * group_;
   const size_t size = state_size(count);
   float* state = task.state ? task.state : scratch;
@@ -243,7 +251,8 @@ void Attention::merge(float* state, const float* later, int queries) const {
     const float keep = std::exp(state[peaks + i] - peak), add = std::exp(later[peaks + i] - peak);
     state[peaks + i] = peak;
     state[totals + i] = state[totals + i] * keep + later[totals + i] * add;
-    for (int c = i * head_dim; c < (i + 1) * head_dim; ++c) state[c] = state[c] * keep + later[c] * add;
+    for (int c = i * head_dim; c < (i + 1) * head_dim; ++c)
+      state[c] = state[c] * keep + later[c] * add;
   }
 }
 

@@ -118,7 +118,8 @@ void FeedForward::gather(const float* hidden, int rows, std::span<Group> groups)
   for (Group& group : groups) {
     const auto& [gate, up, down] = *group.mlp;
     for (const Format format : {gate.format, up.format}) {
-      if (!encoded[int(format)]) encoded[int(format)] = Operand::untiled(runtime, format, rows, width);
+      if (!encoded[int(format)])
+        encoded[int(format)] = Operand::untiled(runtime, format, rows, width);
     }
     group.gate_input = Operand(runtime, gate.format, group.count, width);
     if (up.format != gate.format) group.up_input = Operand(runtime, up.format, group.count, width);
@@ -198,7 +199,8 @@ void FeedForward::expand(std::span<Group> groups) {
       product.accumulate = false;
       product.next = tasks[index].group->mlp->up.from(column);
       for (int tile = 0; tile < input.tiles(); ++tile) {
-        for (int offset = 0, height = input.height(tile); offset < height; ++offset, out += columns) {
+        for (int offset = 0, height = input.height(tile); offset < height;
+             ++offset, out += columns) {
           product.out[offset] = out;
           product.scales[offset] = matrix.scale;
         }
@@ -210,7 +212,8 @@ void FeedForward::expand(std::span<Group> groups) {
     runtime.kernels.swiglu(gates, ups, group->count * columns);
     const Operand& next = group->down_input;
     for (int tile = 0; tile < next.tiles(); ++tile) {
-      for (int offset = 0, height = next.height(tile); offset < height; ++offset, gates += columns) {
+      for (int offset = 0, height = next.height(tile); offset < height;
+           ++offset, gates += columns) {
         next.encode(tile, offset, gates, column, columns);
       }
     }

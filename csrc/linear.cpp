@@ -14,7 +14,8 @@ int task_columns(const Runtime& runtime, size_t total_bytes, size_t output_bytes
   // Enough tasks that the last ones end together, each small enough that its weights stay in the
   // core's own cache while all the tiles pass over them.
   constexpr size_t kTasksPerThread = 8, kMostBytes = 256 << 10;
-  const size_t bytes = std::min(total_bytes / (kTasksPerThread * runtime.pool.threads()), kMostBytes);
+  const size_t bytes =
+      std::min(total_bytes / (kTasksPerThread * runtime.pool.threads()), kMostBytes);
   return int(std::max<size_t>(bytes / output_bytes / kColumnStep, 1)) * kColumnStep;
 }
 
@@ -67,7 +68,8 @@ void project(Runtime& runtime, const float* rows, int count, const Norm& norm,
     for (int tile = 0; tile < operand.tiles(); ++tile) {
       const size_t first_row = operand.first_row(tile);
       for (int offset = 0, height = operand.height(tile); offset < height; ++offset) {
-        product.out[offset] = projection->out + (first_row + offset) * matrix.padded_outputs() + column;
+        product.out[offset] =
+            projection->out + (first_row + offset) * matrix.padded_outputs() + column;
         product.scales[offset] = projection->scale * matrix.scale;
       }
       operand.multiply(tile, matrix, column, columns, product);

@@ -207,14 +207,14 @@ void bind_rows(nb::module_& module) {
         project(runtime, rows.data(), int(rows.shape(0)), {}, {&projection, 1});
       },
       Unlocked());
-  module.def("pick", [](Runtime& runtime, const Logits& logits,
-                        const std::vector<PickFields>& requests, const Indices& tokens,
-                        bool confidence) {
-    require(tokens.size() == logits.shape(1), "each column needs a token");
-    std::vector<Pick> picks;
-    for (const PickFields& fields : requests) picks.push_back(read_pick(logits, fields));
-    return pick_tokens(runtime, picks, {tokens.data(), tokens.size()}, confidence);
-  });
+  module.def("pick",
+             [](Runtime& runtime, const Logits& logits, const std::vector<PickFields>& requests,
+                const Indices& tokens, bool confidence) {
+               require(tokens.size() == logits.shape(1), "each column needs a token");
+               std::vector<Pick> picks;
+               for (const PickFields& fields : requests) picks.push_back(read_pick(logits, fields));
+               return pick_tokens(runtime, picks, {tokens.data(), tokens.size()}, confidence);
+             });
   module.def("rank", [](Runtime& runtime, const Logits& logits, size_t row, int count) {
     return rank_logits(runtime, logit_row(logits, row), count);
   });

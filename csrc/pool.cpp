@@ -61,7 +61,8 @@ void Pool::dispatch(int count, const void* task, Call call) {
 
 void Pool::drain(int thread) {
   int done = 0;
-  for (uint64_t ticket; has_task(ticket = ticket_.fetch_add(1, std::memory_order_acquire)); ++done) {
+  for (uint64_t ticket; has_task(ticket = ticket_.fetch_add(1, std::memory_order_acquire));
+       ++done) {
     call_(task_, int(uint32_t(ticket)), thread);
   }
   if (done) finished_.fetch_add(done, std::memory_order_release);

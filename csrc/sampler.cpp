@@ -111,9 +111,8 @@ std::pair<double, std::vector<int>> rank_logits(Runtime& runtime, std::span<cons
   require(top >= 0, "the logits are not finite");
   std::vector<int> best(std::min(count, size));
   if (!best.empty()) select_largest(values, size, int(best.size()), best.data());
-  std::sort(best.begin(), best.end(), [&](int a, int b) {
-    return std::pair(-logits[a], a) < std::pair(-logits[b], b);
-  });
+  std::sort(best.begin(), best.end(),
+            [&](int a, int b) { return std::pair(-logits[a], a) < std::pair(-logits[b], b); });
   runtime.kernels.exponentiate(values, padded, logits[top], 1);
   return {logits[top] + std::log(runtime.kernels.mass_from(values, padded, 0)), best};
 }

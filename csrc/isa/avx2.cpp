@@ -41,7 +41,9 @@ LEADOUT_INLINE void store_narrow(void* to, Ints x) {
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 
-LEADOUT_INLINE Floats load_halves(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+LEADOUT_INLINE Floats load_halves(const uint8_t* from) {
+  return _mm256_cvtph_ps(load<__m128i>(from));
+}
 
 LEADOUT_INLINE Floats load_e4m3_scales(const uint8_t* from) {
   const __m128i bytes = _mm_cvtsi64_si128(load<int64_t>(from));
@@ -71,7 +73,8 @@ LEADOUT_INLINE Ints dot_nibbles(Ints sum, const Ints (&codes)[4], const uint8_t*
   __m256i shorts = _mm256_maddubs_epi16(__m256i(codes[0]), broadcast(x));
   LEADOUT_UNROLL
   for (int i = 1; i < 4; ++i) {
-    shorts = _mm256_add_epi16(shorts, _mm256_maddubs_epi16(__m256i(codes[i]), broadcast(x + 4 * i)));
+    shorts =
+        _mm256_add_epi16(shorts, _mm256_maddubs_epi16(__m256i(codes[i]), broadcast(x + 4 * i)));
   }
   return sum + add_pairs(shorts);
 }

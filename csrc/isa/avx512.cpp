@@ -27,7 +27,9 @@ LEADOUT_INLINE float max_lanes(Floats x) { return _mm512_reduce_max_ps(x); }
 LEADOUT_INLINE int32_t sum_lanes(Ints x) { return _mm512_reduce_add_epi32(__m512i(x)); }
 LEADOUT_INLINE int32_t max_lanes(Ints x) { return _mm512_reduce_max_epi32(__m512i(x)); }
 LEADOUT_INLINE void store_narrow(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
-LEADOUT_INLINE Floats load_halves(const uint8_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+LEADOUT_INLINE Floats load_halves(const uint8_t* from) {
+  return _mm512_cvtph_ps(load<__m256i>(from));
+}
 
 LEADOUT_INLINE Floats load_e4m3_scales(const uint8_t* from) {
   return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load<__m128i>(from)), 7));

@@ -176,7 +176,8 @@ void attend(const Attend& task) {
     for (int page = begin; page < end; ++page) {
       multiply_page<Cache>(
           {task.queries, head_dim, keys(page), page + 1 < end ? keys(page + 1) : values(begin),
-           head_dim, kPageTokens / kStrip, scores + (page - span) * kPageTokens, kSpanTokens, false},
+           head_dim, kPageTokens / kStrip, scores + (page - span) * kPageTokens, kSpanTokens,
+           false},
           count, widened);
     }
     for (int query = 0; query < count; ++query) {

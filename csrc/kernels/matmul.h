@@ -7,7 +7,6 @@
 // wait on broadcasting activations and not on arithmetic.
 
 constexpr int kPanelOutputs = 2 * kLanes;
-constexpr int kPrefetchBytes = 4096;
 
 // Copies `kCount` units from each row, so that unit i of all the lanes is contiguous.
 template <class Unit, int kCount>
@@ -71,8 +70,8 @@ struct Nvfp4 : IntegerActivations<16, kNibbleBias> {
   static constexpr int kScaleBytes = 1;
   static constexpr float kUnit = kE4m3Unit / 2;
 
-  static LEADOUT_INLINE void pack(const uint8_t* codes, const uint8_t* scales, int rows,
-                                  int block, int blocks, uint8_t* to) {
+  static LEADOUT_INLINE void pack(const uint8_t* codes, const uint8_t* scales, int rows, int block,
+                                  int blocks, uint8_t* to) {
     interleave<uint32_t, 2>(codes + block * 8, size_t(blocks) * 8, rows, to);
     interleave<uint8_t, 1>(scales + block, blocks, rows, to + 2 * kVectorBytes);
     for (int i = 0; i < 2; ++i) {
@@ -109,8 +108,8 @@ struct Int8 : IntegerActivations<32, kByteBias> {
   static constexpr int kScaleBytes = 2;
   static constexpr float kUnit = 1;
 
-  static LEADOUT_INLINE void pack(const uint8_t* codes, const uint8_t* scales, int rows,
-                                  int block, int blocks, uint8_t* to) {
+  static LEADOUT_INLINE void pack(const uint8_t* codes, const uint8_t* scales, int rows, int block,
+                                  int blocks, uint8_t* to) {
     interleave<uint32_t, 8>(codes + block * 32, size_t(blocks) * 32, rows, to);
     interleave<uint16_t, 1>(scales + block * 2, size_t(blocks) * 2, rows, to + 8 * kVectorBytes);
     for (int i = 0; i < 8 * kVectorBytes; ++i) to[i] ^= kByteBias;
@@ -207,6 +206,8 @@ struct Floating {
 template <class Weights, int kRows>
 __attribute__((noinline)) void multiply_rows(const Product& product) {
   constexpr int kStride = Weights::kWeightBytes * kPanelOutputs;
+  // A tall tile needs the first-level cache for its activations, so its weights stop at the second.
+  constexpr int kPrefetchBytes = kRows <= 2 ? 2048 : 4096, kLocality = kRows <= 2 ? 3 : 2;
   const uint8_t* weights = product.weights;
   const size_t panel_bytes = size_t(product.blocks) * kStride;
   const uintptr_t end = uintptr_t(weights) + product.panels * panel_bytes;
@@ -221,7 +222,7 @@ __attribute__((noinline)) void multiply_rows(const Product& product) {
       ahead += ahead >= end ? jump : 0;
       LEADOUT_UNROLL
       for (int line = 0; line < kStride; line += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, kLocality);
       }
       Weights::add_block(weights, tile, sums);
       tile += kRows * Weights::kBlockBytes;

@@ -79,7 +79,9 @@ LEADOUT_INLINE uint32_t round_to_code(float size) {
                                 : normal - ((127 - kExponentBias) << kMantissaBits);
 }
 
-LEADOUT_INLINE uint16_t to_half(float size) { return round_to_code<10, 15>(smaller(size, 65504.0f)); }
+LEADOUT_INLINE uint16_t to_half(float size) {
+  return round_to_code<10, 15>(smaller(size, 65504.0f));
+}
 LEADOUT_INLINE uint8_t to_e4m3(float size) { return round_to_code<3, 7>(smaller(size, 448.0f)); }
 
 LEADOUT_INLINE uint16_t to_bfloat(float value) {

@@ -64,17 +64,17 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Iterator[Completion]:
         """Leaving the iterator early cancels the request."""
-        stop = options.get("stop", ())
         settings: dict[str, Any] = {
-            **options,
-            "stop": (stop,) if isinstance(stop, str) else (*stop,),
+            key: value for key, value in options.items() if value is not None
         }
+        stop = settings.get("stop", ())
+        settings["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
         request = Request(prompt=self._encode(prompt), params=SamplingParams(**settings))
         with closing(updates(self._engine, request)) as rounds:
             yield from map(_completion, rounds)
 
     def close(self) -> None:
-        """Stop the engine. Unfinished requests end with an error."""
+        """Stop the engine and free its memory. Unfinished requests end with an error."""
         self._close()
 
     def __enter__(self) -> Self:

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import weakref
 from contextlib import closing
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import pytest
 import leadout
 import tiny
 from engines import ask, draft_with, request, start, submit
+from leadout.engine.pacing import Pacer
 from leadout.errors import LeadoutError, OptionError, OverloadedError, RequestError
 from leadout.sampling.params import Grammar
 
@@ -110,7 +112,7 @@ def test_a_stream_and_a_short_prompt_go_on_during_a_long_prefill(tiny_model):
     with closing(start(tiny_model(), max_num_batched_tokens=50)) as engine:
         gate, _ = held_stream(engine)
         rounds, done = {}, threading.Semaphore(0)
-        for name, length in [("long", 1500), ("short", 10)]:
+        for name, length in [("long", 1500), ("also long", 600), ("short", 10)]:
 
             def note(_, name=name):
                 rounds[name] = gate.updates.qsize()
@@ -118,7 +120,7 @@ def test_a_stream_and_a_short_prompt_go_on_during_a_long_prefill(tiny_model):
 
             engine.submit(request(tiny.random_tokens(length), max_tokens=1), note)
         gate.opened.set()
-        assert done.acquire(timeout=60) and done.acquire(timeout=60)
+        assert all(done.acquire(timeout=60) for _ in range(3))
         assert rounds["long"] >= 30
         assert rounds["short"] <= 3
 
@@ -154,6 +156,12 @@ def test_one_requests_failure_harms_no_other(tmp_path):
         engine.submit(request([5], **FREE), lambda _: 1 / 0)
         with pytest.raises(LeadoutError, match="logits are not finite"):
             ask(engine, request([poison] * 70))
+        [x] = engine.info.tokenizer.encode("x", add_special_tokens=False)
+        with pytest.raises(RequestError, match="allow no token"):
+            ask(
+                engine,
+                request([5], grammar=Grammar("regex", "x"), min_tokens=3, stop_token_ids=(x,)),
+            )
         assert wait().visible == expected
         assert ask(engine, sound).visible == expected  # on the pages that held the NaNs
 
@@ -202,13 +210,16 @@ def test_the_checkpoints_own_drafter_and_defaults(tmp_path, tiny_drafters, caplo
     tiny.write_model(tmp_path)
     for drafter, expected in [(tiny_drafters["laguna"].folder, 2), (tmp_path / "absent", 1)]:
         named = {"method": "dflash", "model": str(drafter)}
-        tiny.edit_config(tmp_path, "generation_config.json", speculative_config=named, top_k=1)
+        tiny.edit_config(
+            tmp_path, "generation_config.json", speculative_config=named, top_k=1, max_new_tokens=9
+        )
         with closing(start(tmp_path, {})) as engine:
             assert len(engine.info.drafters) == expected
             replies = [
-                ask(engine, request([5], max_tokens=9, temperature=t)).ids for t in (0, None)
+                ask(engine, request([5], ignore_eos=True, temperature=t)).ids for t in (0, None)
             ]
             assert replies[0] == replies[1]
+            assert len(replies[0]) == 9
     assert "copy drafting alone" in caplog.text
 
 
@@ -221,4 +232,39 @@ def test_the_python_api(tiny_model):
         assert "".join(part.text for part in parts) == whole.text
         assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["length"]
         with pytest.raises(leadout.LeadoutError, match="top_p must be from 0 to 1"):
-            model.generate([5], top_p=2)
+            model.generate([5], top_p=2, stop=None)
+        with pytest.raises(leadout.LeadoutError, match="each stop string"):
+            model.generate([5], stop=[b"x"])
+        decoder = weakref.ref(model._engine._runner.decoder)
+    assert decoder() is None
+
+
+def test_an_idle_engine_takes_more_requests_than_its_queue_holds(tiny_model):
+    with closing(start(tiny_model(), max_queued_requests=1)) as engine:
+        waits = [submit(engine, request([5], max_tokens=2, **FREE)) for _ in range(16)]
+        assert [len(wait().ids) for wait in waits] == [2] * 16
+
+
+def test_a_shortened_context_leaves_room_for_several_requests(tiny_model, caplog):
+    with closing(
+        start(tiny_model(), max_model_len=None, kv_cache_memory_bytes=2_000_000)
+    ) as engine:
+        assert 1000 < engine.info.max_model_len < 4096
+        assert engine._scheduler.cache.slots >= 12
+    assert f"Using --max-model-len {engine.info.max_model_len}" in caplog.text
+    assert "not --max-num-seqs 32" in caplog.text
+
+
+def test_the_tokenizers_end_token_ends_a_reply(tmp_path):
+    (tiny.write_model(tmp_path) / "tokenizer_config.json").write_text('{"eos_token": "<mask>"}')
+    with closing(start(tmp_path)) as engine:
+        assert ask(engine, request([5], logit_bias={tiny.MASK: 100})).ids == [tiny.MASK]
+
+
+def test_chunks_are_paced_by_time():
+    pacer = Pacer(8192)
+    assert (pacer.rows_alone, pacer.rows_beside_streams) == (512, 32)
+    pacer.observe(512, seconds=0.5)
+    assert (pacer.rows_alone, pacer.rows_beside_streams) == (2048, 256)
+    pacer.observe(0, seconds=0.05)
+    assert pacer.rows_beside_streams == 512

@@ -89,6 +89,18 @@ def test_every_tensor_changes_the_drafts(tiny_model, drafter, tmp_path):
         assert relative_error(found, expected) > 1e-3, name
 
 
+def test_a_laguna_drafters_window_and_rotary_are_never_guessed(tiny_model, tiny_drafters, tmp_path):
+    folder = tiny_drafters["laguna"].folder
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    nested = {"sliding_attention": {"rope_theta": 5e5}}
+    tiny.edit_config(tmp_path, layer_types=None, rope_theta=None, rope_parameters=nested)
+    found, expected = (drafted(Rig(tiny_model(), drafter=each), 60) for each in (tmp_path, folder))
+    assert torch.equal(found, expected)
+    tiny.edit_config(tmp_path, rope_parameters=None)
+    with pytest.raises(CheckpointError, match="no rotary settings"):
+        Rig(tiny_model(), drafter=tmp_path)
+
+
 def test_a_reduced_head_names_the_targets_tokens(tiny_model, tiny_drafters, tmp_path):
     folder, kept = tiny_drafters["generic"].folder, torch.arange(5, tiny.VOCAB, 3)
     head = load_file(tiny_model() / "model.safetensors")["lm_head.weight"][kept]

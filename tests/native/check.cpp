@@ -258,8 +258,15 @@ void check_picks(Subject& subject) {
   for (int column = 0; column < kTokens; ++column) tokens[column] = column;
   std::vector<Pick> picks;
   for (int i = 0; i < kPicks; ++i) {
-    picks.push_back({logits.data(), i ? 0.3f + 0.02f * i : 0, i % 2 ? 40 : 0, i % 3 ? 1 : 0.8f,
-                     i % 5 ? 0 : 0.1f, i * uint64_t{0x9e3779b97f4a7c15}, {}, nullptr, {}});
+    picks.push_back({logits.data(),
+                     i ? 0.3f + 0.02f * i : 0,
+                     i % 2 ? 40 : 0,
+                     i % 3 ? 1 : 0.8f,
+                     i % 5 ? 0 : 0.1f,
+                     i * uint64_t{0x9e3779b97f4a7c15},
+                     {},
+                     nullptr,
+                     {}});
   }
 
   const auto actual = pick_tokens(*subject.threaded, picks, tokens, true);

@@ -45,7 +45,11 @@ def test_sharing_the_noise_makes_drafts_hold_where_chance_would_not(tiny_model, 
     assert counts.accepted == sum(token.origin == "dflash" for token in reply.tokens)
 
 
-def test_a_drafter_for_other_weights_is_named_once(tiny_model, tiny_drafters, caplog):
-    with closing(start(tiny_model(), {"model": str(tiny_drafters["laguna"].folder)})) as engine:
+@pytest.mark.parametrize("min_confidence", [0.0, 0.75])
+def test_a_drafter_for_other_weights_is_named_once(
+    tiny_model, tiny_drafters, caplog, min_confidence
+):
+    config = {"model": str(tiny_drafters["laguna"].folder), "min_confidence": min_confidence}
+    with closing(start(tiny_model(), config)) as engine:
         ask(engine, request(PROMPT, temperature=0, max_tokens=300, ignore_eos=True))
     assert sum("trained for other weights" in message for message in caplog.messages) == 1

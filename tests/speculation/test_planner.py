@@ -101,7 +101,7 @@ def test_the_cost_model_learns_through_drift_and_disturbances():
         assert found == pytest.approx(truth(rows, context)[0] / truth(1, context)[0], rel=0.07)
 
 
-@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=5), max_size=30))
+@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=20), max_size=12))
 def test_a_copy_continues_an_earlier_occurrence_whenever_there_is_one(rounds):
     drafter, text = CopyDrafter(), Text([])
     for committed in rounds:

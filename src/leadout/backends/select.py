@@ -1,14 +1,20 @@
 """Choosing a back end for this machine."""
 
+import logging
+
 import torch
 
 from leadout.backends.interface import Backend
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.errors import OptionError
 
+log = logging.getLogger(__name__)
+
 
 def create_backend(name: str, threads: int | None = None) -> Backend:
     if name == "reference":
+        if threads:
+            log.warning("The thread count has no effect on the reference back end.")
         return ReferenceBackend(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     if name == "cuda":
         raise OptionError(

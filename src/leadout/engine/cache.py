@@ -75,6 +75,7 @@ def _first_visible(end: int, window: int | None) -> int:
 class KvCache:
     def __init__(self, plan: CachePlan, write_table: TableWriter, *, keep_prefixes: bool) -> None:
         self.pools = {window: PagePool(pages) for window, pages in plan.pages.items()}
+        self.slots = plan.max_running
         self._write_table = write_table
         self._keep_prefixes = keep_prefixes
         self._free_slots = list(reversed(range(plan.max_running)))

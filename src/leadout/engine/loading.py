@@ -10,18 +10,12 @@ import torch
 
 from leadout.backends.interface import PAGE_TOKENS, Backend, PagedCache
 from leadout.backends.select import create_backend
+from leadout.engine.budget import MAX_DRAFT_ROWS, max_round_rows, plan_cache
 from leadout.engine.cache import KvCache, Lease
 from leadout.engine.interface import Engine, EngineInfo, EngineStats
 from leadout.engine.loop import RoundLoop
 from leadout.engine.options import EngineOptions
-from leadout.engine.resolve import (
-    MAX_DRAFT_ROWS,
-    Resolved,
-    draft_reach,
-    max_round_rows,
-    plan_cache,
-    resolve,
-)
+from leadout.engine.resolve import Resolved, resolve
 from leadout.engine.rounds import RoundRunner, load_of
 from leadout.engine.scheduler import Scheduler
 from leadout.memory.cache_plan import CachePlan
@@ -105,7 +99,7 @@ def load_engine(
     return RoundLoop(
         info,
         runner,
-        Scheduler(cache, stats, draft_reach(resolved)),
+        Scheduler(cache, stats, resolved.draft_reach),
         stats,
         vocab_size=resolved.layout.vocab_size,
         end_tokens=resolved.end_tokens,
@@ -140,14 +134,20 @@ def _policy(
     config: SpeculativeConfig, resolved: Resolved, model: Drafter | None
 ) -> tuple[Policy | None, list[Drafter]]:
     depth = resolved.max_draft_tokens
-    if config.min_confidence and not model:
-        log.warning("min_confidence has no effect without a DFlash drafter.")
+    for name in ("min_confidence", "quantization", "revision"):
+        if not model and getattr(config, name) != getattr(SpeculativeConfig, name):
+            log.warning("The speculative setting %s has no effect without a DFlash drafter.", name)
     if not depth:
         log.info("Speculation: off")
         return None, []
     copier = CopyDrafter()
     if not config.adaptive:
-        log.info("Speculation: %s, at a fixed depth of %d", "DFlash" if model else "copying", depth)
+        log.info(
+            "Speculation: %s, at a fixed depth of %d for up to %d requests at once, and less beyond",
+            "DFlash" if model else "copying",
+            depth,
+            MAX_DRAFT_ROWS // depth,
+        )
         return FixedDepth(model or copier, depth), [model or copier]
     sources = "DFlash and copying" if model else "copying"
     log.info("Speculation: %s, up to %d tokens, planned each round", sources, depth)

@@ -11,16 +11,13 @@ import torch
 
 from leadout.engine.interface import EngineInfo, EngineStats, Listener, Request, Update
 from leadout.engine.job import Job
+from leadout.engine.pacing import Pacer
 from leadout.engine.rounds import RoundRunner, Step
 from leadout.engine.scheduler import Scheduler
 from leadout.errors import LeadoutError, OverloadedError, RequestError
 from leadout.sampling.grammar import GrammarCompiler
 
 log = logging.getLogger(__name__)
-
-# While streams are running, a prefill chunk is cut to about this long.
-_STREAM_PAUSE_SECONDS = 0.15
-_SHORTEST_CHUNK = 32
 
 
 class RoundLoop:
@@ -44,13 +41,13 @@ class RoundLoop:
         self._vocab_size = vocab_size
         self._end_tokens = end_tokens
         self._grammars = GrammarCompiler(info.tokenizer, end_tokens)
-        self._prefill_rows = prefill_rows
-        self._rows_beside_streams = min(_SHORTEST_CHUNK, prefill_rows)
+        self._pacer = Pacer(prefill_rows)
         self._max_queued = max_queued
         # It guards the fields below, and is never held during a round.
         self._changed = threading.Condition()
         self._stats = stats
         self._arrivals: list[Job] = []
+        self._all_admitted = True
         self._has_cancelled = False
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="leadout-engine", daemon=True)
@@ -77,7 +74,9 @@ class RoundLoop:
         with self._changed:
             if self._closing:
                 raise OverloadedError("the engine has been shut down")
-            if self._stats.waiting >= self._max_queued:
+            # Those that have only just arrived do not count while there is room to run them.
+            room = self._scheduler.cache.slots - self._stats.running if self._all_admitted else 0
+            if self._stats.waiting - room >= self._max_queued:
                 raise OverloadedError(f"{self._max_queued} requests are waiting; try again later")
             self._arrivals.append(job)
             self._stats.waiting += 1
@@ -124,6 +123,7 @@ class RoundLoop:
         finally:
             with self._changed:
                 self._closing = True
+            del self._runner  # the weights and the cache
             for job in (*self._scheduler.running, *self._scheduler.waiting, *self._arrivals):
                 _deliver(job, OverloadedError("the engine was shut down before the reply ended"))
 
@@ -142,12 +142,14 @@ class RoundLoop:
                 self._count_jobs()
                 if scheduler.running or scheduler.waiting:
                     return True
+                self._all_admitted = True
                 self._changed.wait()
         return False
 
     def _round(self) -> None:
-        schedule = self._scheduler.schedule(self._prefill_rows, self._rows_beside_streams)
+        schedule = self._scheduler.schedule(self._pacer.rows_alone, self._pacer.rows_beside_streams)
         with self._changed:
+            self._all_admitted = not self._scheduler.waiting
             self._count_jobs()
         started = time.perf_counter()
         try:
@@ -158,9 +160,8 @@ class RoundLoop:
             steps = [
                 Step(job, 0, error=failure) for job, _ in schedule.decoding + schedule.prefilling
             ]
-        if (rows := sum(rows for _, rows in schedule.prefilling)) >= _SHORTEST_CHUNK:
-            affordable = int(rows * _STREAM_PAUSE_SECONDS / (time.perf_counter() - started))
-            self._rows_beside_streams = min(max(affordable, _SHORTEST_CHUNK), self._prefill_rows)
+        prefilled = sum(rows for _, rows in schedule.prefilling)
+        self._pacer.observe(prefilled, time.perf_counter() - started)
 
         with self._changed:
             for step in steps:

@@ -1,8 +1,8 @@
-"""Everything that is settled before a weight is read: files, formats, drafter and memory."""
+"""Everything that is settled before a weight is read: files, formats and drafter."""
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from leadout.checkpoints.config import Config
@@ -11,9 +11,7 @@ from leadout.checkpoints.source import Source, locate
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.options import EngineOptions
 from leadout.errors import CheckpointError, OptionError, RequestError
-from leadout.memory.cache_plan import CacheDemand, CachePlan, page_bytes
-from leadout.memory.machine import DeviceMemory, gibibytes
-from leadout.models.describe import describe_drafter, describe_model
+from leadout.models.describe import check_model, describe_drafter, describe_model
 from leadout.models.layout import DrafterLayout, ModelLayout
 from leadout.models.precision import Conversion, matrices
 from leadout.sampling.params import SamplingParams
@@ -22,12 +20,8 @@ from leadout.speculation.pairing import paired_drafter, warn_of_bad_pair
 
 log = logging.getLogger(__name__)
 
-# Drafted rows in one round, over all requests. Each needs a row of logits.
-MAX_DRAFT_ROWS = 128
 # A copy of this many and its anchor are two full tiles of the kernels.
 _COPY_DEPTH = 31
-# Workspaces, logits and the server itself.
-_RESERVE_BYTES = 2**29
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +36,11 @@ class Resolved:
     tokenizer: Tokenizer
     generation_config: Mapping[str, Any]
     end_tokens: frozenset[int]
+
+    @property
+    def draft_reach(self) -> int:
+        """How far past its last token a request may write. A drafter may need its whole block."""
+        return max(self.max_draft_tokens, self.drafter.block_size - 1 if self.drafter else 0)
 
     @property
     def stored_bytes(self) -> int:
@@ -62,8 +61,15 @@ class Resolved:
 def resolve(options: EngineOptions) -> Resolved:
     source = locate(options.model, options.revision)
     log.info("Model: %s", source)
-    layout = describe_model(source)
+    # What can be refused without the weights is refused before they are downloaded.
     config, generation_config = Config.load(source.folder), _generation_config(source)
+    check_model(config)
+    tokenizer = Tokenizer.load(source.folder)
+    if (options.max_model_len or 0) > (positions := config.count("max_position_embeddings")):
+        raise OptionError(
+            f"max_model_len is {options.max_model_len}, but this model has {positions} positions"
+        )
+    layout = describe_model(source)
     speculative = options.speculative
     drafter = _drafter(speculative, source, layout, generation_config)
     scaled = any(layer.attention.cache_scales for layer in layout.layers)
@@ -77,62 +83,11 @@ def resolve(options: EngineOptions) -> Resolved:
         ),
         max_draft_tokens=_max_draft_tokens(speculative, drafter),
         fp8_cache=scaled if options.kv_cache_dtype == "auto" else "fp8" in options.kv_cache_dtype,
-        tokenizer=Tokenizer.load(source.folder),
+        tokenizer=tokenizer,
         generation_config=generation_config.values,
-        end_tokens=_end_tokens(config, layout) | _end_tokens(generation_config, layout),
-    )
-
-
-def max_round_rows(options: EngineOptions) -> int:
-    return options.max_num_batched_tokens + options.max_num_seqs + MAX_DRAFT_ROWS
-
-
-def plan_cache(
-    options: EngineOptions, resolved: Resolved, memory: DeviceMemory
-) -> tuple[int, CachePlan]:
-    """The context length, and the cache for it."""
-    positions = resolved.layout.max_positions
-    if (options.max_model_len or 0) > positions:
-        raise OptionError(
-            f"max_model_len is {options.max_model_len}, but this model has {positions} positions"
-        )
-    weights = resolved.loaded_bytes
-    ceiling = min(int(options.gpu_memory_utilization * memory.total_bytes), memory.available_bytes)
-    budget = ceiling - weights - _RESERVE_BYTES
-    if budget < (options.kv_cache_memory_bytes or 1):
-        cache = options.kv_cache_memory_bytes
-        raise OptionError(
-            f"the weights need {gibibytes(weights)}, workspaces {gibibytes(_RESERVE_BYTES)} and "
-            f"the cache {gibibytes(cache) if cache else 'more'}, but only {gibibytes(ceiling)} may "
-            "be used; try --quantization nvfp4 or --dense-precision 8bit, free some memory, or "
-            "raise --gpu-memory-utilization"
-        )
-    budget = options.kv_cache_memory_bytes or budget
-    layers = [*resolved.layout.layers, *(resolved.drafter.layers if resolved.drafter else ())]
-    demand = CacheDemand(
-        page_bytes=page_bytes(layers, 1 if resolved.fp8_cache else 2),
-        max_model_len=options.max_model_len or positions,
-        max_num_seqs=options.max_num_seqs,
-        max_round_rows=max_round_rows(options),
-        max_draft_tokens=draft_reach(resolved),
-    )
-    if (longest := demand.longest_context(budget)) < demand.max_model_len:
-        shortfall = (
-            f"a context of {demand.max_model_len} tokens needs {gibibytes(demand.least_bytes)} "
-            f"of cache, and {gibibytes(budget)} is left for it, enough for {longest} tokens"
-        )
-        if options.max_model_len or longest < 2:
-            raise OptionError(f"{shortfall}; lower --max-model-len or use --kv-cache-dtype fp8")
-        log.warning("Using --max-model-len %d: %s.", longest, shortfall)
-        demand = replace(demand, max_model_len=longest)
-    take_all = options.kv_cache_memory_bytes is not None
-    return demand.max_model_len, demand.plan(budget, take_all=take_all)
-
-
-def draft_reach(resolved: Resolved) -> int:
-    """How far past its last token a request may write. A drafter may need its whole block."""
-    return max(
-        resolved.max_draft_tokens, resolved.drafter.block_size - 1 if resolved.drafter else 0
+        end_tokens=_end_tokens(config, layout)
+        | _end_tokens(generation_config, layout)
+        | _named_end_token(source, tokenizer),
     )
 
 
@@ -152,6 +107,14 @@ def _end_tokens(config: Config, layout: ModelLayout) -> frozenset[int]:
     if not all(type(token) is int and 0 <= token < layout.vocab_size for token in tokens):
         raise config.fault(f"eos_token_id must hold token ids, not {named!r}")
     return frozenset(tokens)
+
+
+def _named_end_token(source: Source, tokenizer: Tokenizer) -> frozenset[int]:
+    """Some fine-tunes name the end of their turn only in the tokenizer's config."""
+    named = read_json(source.folder / "tokenizer_config.json", optional=True).get("eos_token")
+    text = named.get("content") if isinstance(named, dict) else named
+    token = tokenizer.token_id(text) if isinstance(text, str) else None
+    return frozenset(() if token is None else (token,))
 
 
 def _drafter(

@@ -3,23 +3,27 @@
 Plain decoding is a round with an empty draft, and a prefill chunk is one with known tokens.
 """
 
+import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from leadout.backends.interface import NO_TOKEN, Backend
+from leadout.backends.interface import NO_TOKEN, Backend, Pick
 from leadout.engine.interface import Logprobs, Token
 from leadout.engine.job import Job
 from leadout.engine.scheduler import Schedule
-from leadout.errors import LeadoutError
+from leadout.errors import LeadoutError, RequestError
 from leadout.models.batch import BatchBuffer, Segment
 from leadout.models.decoder import Decoder
 from leadout.models.dflash import DFlash
 from leadout.speculation.cost import Load
 from leadout.speculation.draft import Draft
 from leadout.speculation.policy import Policy
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -40,6 +44,17 @@ class Step:
     @property
     def accepted(self) -> int:
         return sum(token.origin != "target" for token in self.tokens)
+
+    @contextmanager
+    def own_failure(self) -> Iterator[None]:
+        """An error in here ends this job and no other."""
+        try:
+            yield
+        except LeadoutError as error:
+            self.error = error
+        except Exception as error:
+            log.exception("A request failed.")
+            self.error = LeadoutError(f"the engine failed: {error!r}")
 
     def segment(self) -> Segment:
         job = self.job
@@ -97,25 +112,20 @@ class RoundRunner:
         while live:
             picks = []
             for step, row in live:
-                try:
+                with step.own_failure():
                     picks.append((step, step.job.sampler.pick(row)))
-                except LeadoutError as error:
-                    step.error = error
-            picked = self.backend.pick(logits, [pick for _, pick in picks])
-            live = [
-                (step, pick.row + 1)
-                for (step, pick), (token, _) in zip(picks, picked, strict=True)
-                if self._commit_token(step, token, logits, pick.row)
-            ]
+            picked, live = self.backend.pick(logits, [pick for _, pick in picks]), []
+            for (step, pick), (token, _) in zip(picks, picked, strict=True):
+                with step.own_failure():
+                    if self._commit_token(step, token, logits, pick.row):
+                        live.append((step, pick.row + 1))
 
     def _commit_token(self, step: Step, token: int, logits: Tensor, row: int) -> bool:
         """Whether the next row holds too: it does if it was computed from this very token."""
         if token == NO_TOKEN:
-            step.error = LeadoutError(
-                "no token can be chosen: the model's logits are not finite, "
-                "or the request's options rule out every token"
-            )
-            return False
+            if self.backend.pick(logits, [Pick(row)])[0][0] == NO_TOKEN:
+                raise LeadoutError("the model's logits are not finite; its weights may be damaged")
+            raise RequestError("the grammar, min_tokens and stop tokens together allow no token")
         place = len(step.tokens)
         hit = step.draft if place < len(step.drafted) and step.drafted[place] == token else None
         logprobs = None
@@ -123,11 +133,7 @@ class RoundRunner:
             total, top = self.backend.rank(logits, row, count)
             chosen, *values = (value - total for value in logits[row, [token, *top]].tolist())
             logprobs = Logprobs(chosen, list(zip(top, values, strict=True)))
-        try:
-            step.tokens.append(step.job.commit(token, hit.source if hit else "target", logprobs))
-        except LeadoutError as error:
-            step.error = error
-            return False
+        step.tokens.append(step.job.commit(token, hit.source if hit else "target", logprobs))
         return hit is not None and step.job.finish is None
 
 

@@ -2,10 +2,14 @@
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 
 from leadout.engine.cache import KvCache, Lease
 from leadout.engine.interface import EngineStats
 from leadout.engine.job import Job
+
+# How far down the queue a short prompt may be, to start before the long ones that are waiting.
+_LOOK_AHEAD = 32
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,9 @@ class Scheduler:
         self.waiting = deque[Job]()
         self.running: list[Job] = []
         self._leases: dict[Job, Lease] = {}
+        self._long_prompt: Job | None = None
+        # Looking up a long prompt is costly, so it is not repeated until a request leaves.
+        self._cache_is_full = False
         self._stats = stats
         self._max_draft_tokens = max_draft_tokens
 
@@ -34,6 +41,7 @@ class Scheduler:
 
     def remove(self, job: Job) -> None:
         lease = self._leases.pop(job)
+        self._cache_is_full = False
         if job in self.running:
             self.running.remove(job)
             self.cache.close(lease)
@@ -71,20 +79,31 @@ class Scheduler:
         self.running.remove(job)
         self.cache.close(self._leases[job])
         self.waiting.appendleft(job)
+        self._cache_is_full = False
         self._stats.preemptions += 1
 
     def _admit(self, prefill_rows: int) -> None:
-        while self.waiting and self.cache.has_slot:
-            job, lease = self.waiting[0], self._leases[self.waiting[0]]
-            reused = self.cache.reusable_tokens(lease)
-            # A long prompt gains nothing by starting beside another, and may share its prefix.
-            backlog = sum(other.uncomputed for other in self.running if other.uncomputed > 1)
-            if backlog and len(job.tokens) - reused > prefill_rows:
+        if not self.waiting or self._cache_is_full:
+            return
+        if (long := self._long_prompt) and (long not in self.running or long.uncomputed == 1):
+            self._long_prompt = None
+        for job in list(islice(self.waiting, _LOOK_AHEAD)):
+            if not self.cache.has_slot:
                 return
+            lease = self._leases[job]
+            reused = self.cache.reusable_tokens(lease)
+            is_long = len(job.tokens) - reused > prefill_rows
+            # A long prompt gains nothing by starting beside another, and may share its prefix.
+            if is_long and self._long_prompt:
+                continue
             if not self.cache.open(lease, reused):
+                self._cache_is_full = True
                 return
             job.slot, job.computed = lease.slot, reused
-            self.running.append(self.waiting.popleft())
+            self.waiting.remove(job)
+            self.running.append(job)
+            if is_long:
+                self._long_prompt = job
             if job.cached_tokens is None:
                 job.cached_tokens = reused
                 self._stats.prompt_tokens += job.prompt_length

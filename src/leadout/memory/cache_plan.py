@@ -10,6 +10,10 @@ from leadout.models.layout import LayerLayout
 # request of full length and a quarter more, or this many tokens for models of short context.
 _ROOMY_TOKENS = 81920
 _ROOMY_SNAPSHOTS = 64
+# This first share of the room goes to windows alone, about a dozen of them: with just one, requests
+# would queue and every snapshot would be evicted. A context is shortened to make this much room,
+# unless its length was asked for.
+MODEST_ROOM = 1 / 8
 
 
 def pages_for(tokens: int) -> int:
@@ -47,19 +51,26 @@ class CacheDemand:
         """What one request of full length needs."""
         return self._plan(0).nbytes
 
-    def longest_context(self, budget_bytes: int) -> int:
+    def longest_context(self, budget_bytes: int, room: float = 0) -> int:
         """The largest `max_model_len`, up to the present one, that fits; 0 if none does."""
         low, high = 0, self.max_model_len
         while low < high:
             middle = (low + high + 1) // 2
-            fits = replace(self, max_model_len=middle).least_bytes <= budget_bytes
+            fits = replace(self, max_model_len=middle)._plan(room).nbytes <= budget_bytes
             low, high = (middle, high) if fits else (low, middle - 1)
         return low
 
     def plan(self, budget_bytes: int, *, take_all: bool) -> CachePlan:
         assert budget_bytes >= self.least_bytes
-        room = (budget_bytes - self.least_bytes) / max(self._plan(1).nbytes - self.least_bytes, 1)
-        return self._plan(room if take_all else min(room, 1))
+        low, high = 0.0, float(budget_bytes) if take_all else 1.0
+        if self._plan(high).nbytes <= budget_bytes:
+            return self._plan(high)
+        for _ in range(64):
+            middle = (low + high) / 2
+            low, high = (
+                (middle, high) if self._plan(middle).nbytes <= budget_bytes else (low, middle)
+            )
+        return self._plan(low)
 
     def _plan(self, room: float) -> CachePlan:
         """`room` is 0 for the least that works and 1 for a roomy cache."""
@@ -69,7 +80,9 @@ class CacheDemand:
         for window in self.page_bytes:
             if window is None:
                 extra = max(pages_per_slot // 4, pages_for(_ROOMY_TOKENS) - pages_per_slot)
-                pages[window] = pages_per_slot + int(room * extra)
+                pages[window] = pages_per_slot + int(
+                    max(room - MODEST_ROOM, 0) / (1 - MODEST_ROOM) * extra
+                )
                 continue
             # The window, the page being filled, and a draft. Prefill chunks come on top, once.
             each = pages_for(window) + 1 + pages_for(self.max_draft_tokens + 1)

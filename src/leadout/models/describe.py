@@ -22,8 +22,8 @@ FAMILIES: Mapping[str, Callable[[Parts], ModelLayout]] = {
 }
 
 
-def describe_model(source: Source) -> ModelLayout:
-    config = Config.load(source.folder)
+def check_model(config: Config) -> None:
+    """The faults that show without the weights."""
     if dflash.is_drafter(config):
         raise config.fault("this is a drafter; give it as the model of --speculative-config")
     if (model_type := config.text("model_type")) not in FAMILIES:
@@ -31,9 +31,14 @@ def describe_model(source: Source) -> ModelLayout:
             f"the architecture {model_type!r} is not supported; "
             f"the supported ones are {', '.join(FAMILIES)}"
         )
+
+
+def describe_model(source: Source) -> ModelLayout:
+    config = Config.load(source.folder)
+    check_model(config)
     _check_quantization(config.section("quantization_config"))
     catalog = _catalog(source)
-    layout = FAMILIES[model_type](Parts(config, catalog))
+    layout = FAMILIES[config.text("model_type")](Parts(config, catalog))
     catalog.finish()
     return layout
 

@@ -27,14 +27,14 @@ _RANGES: Mapping[str, tuple[float, float]] = {
     "top_k": (-1, math.inf),
     "top_p": (0, 1),
     "min_p": (0, 1),
-    "repetition_penalty": (0, 1e6),
+    "repetition_penalty": (1e-6, 1e6),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "logprobs": (0, MAX_LOGPROBS),
     "seed": (-(2**63), 2**64 - 1),
 }
 _INTEGERS = frozenset({"max_tokens", "min_tokens", "top_k", "logprobs", "seed"})
-_NOT_ZERO = frozenset({"top_p", "repetition_penalty"})
+_NEVER_NONE = frozenset({"min_tokens", "presence_penalty", "frequency_penalty"})
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Grammar:
 class SamplingParams:
     """Sampling and stopping options, with vLLM's names and meanings.
 
-    `None` in `temperature`, `top_k`, `top_p`, `min_p` or `repetition_penalty` stands for the
-    checkpoint's default. Invalid values raise `RequestError`.
+    `None` in `max_tokens`, `temperature`, `top_k`, `top_p`, `min_p` or `repetition_penalty` stands
+    for the checkpoint's default. Invalid values raise `RequestError`.
     """
 
     max_tokens: int | None = None
@@ -74,7 +74,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name in _RANGES:
-            if (value := getattr(self, name)) is not None:
+            if (value := getattr(self, name)) is not None or name in _NEVER_NONE:
                 _check_number(name, value)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(
@@ -84,9 +84,13 @@ class SamplingParams:
             raise RequestError("stop must be a sequence of strings, not one string")
         if len(self.stop) > MAX_STOP_STRINGS:
             raise RequestError(f"stop holds more than {MAX_STOP_STRINGS} strings")
-        if not all(0 < len(text) <= MAX_STOP_LENGTH for text in self.stop):
+        if not all(
+            isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop
+        ):
             raise RequestError(f"each stop string needs 1 to {MAX_STOP_LENGTH} characters")
-        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+        if not all(
+            isinstance(bias, int | float) and abs(bias) <= 100 for bias in self.logit_bias.values()
+        ):
             raise RequestError("logit_bias values must be from -100 to 100")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
@@ -96,6 +100,9 @@ class SamplingParams:
             for name in NEUTRAL
             if getattr(self, name) is None and defaults.get(name) is not None
         }
+        if self.max_tokens is None and (limit := defaults.get("max_new_tokens")) is not None:
+            _check_number("max_tokens", limit)
+            unset["max_tokens"] = max(limit, self.min_tokens)
         return replace(self, **unset)
 
 
@@ -105,7 +112,7 @@ def _check_number(name: str, value: object) -> None:
     if name in _INTEGERS and not isinstance(value, int):
         raise RequestError(f"{name} must be a whole number, not {value!r}")
     low, high = _RANGES[name]
-    if name in _NOT_ZERO and value == 0:
+    if name == "top_p" and value == 0:
         raise RequestError(f"{name} must be above 0")
     if not low <= value <= high:
         allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"

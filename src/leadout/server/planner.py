@@ -35,10 +35,8 @@ class Planner:
             reasoning_parser=settings.reasoning_parser,
             template_kwargs=settings.default_chat_template_kwargs,
         )
-        # The engine applies the rest of the checkpoint's defaults, to options left unset.
-        limit = info.generation_config.get("max_new_tokens")
-        self._defaults = {"max_tokens": limit} if type(limit) is int and limit > 0 else {}
-        self._defaults |= settings.sampling_defaults
+        # The engine applies the checkpoint's own defaults, to options that are still unset.
+        self._defaults = settings.sampling_defaults
 
         log.info(
             "Tool-call parser: %s; reasoning parser: %s",
@@ -75,6 +73,8 @@ class Planner:
             request = replace(prompt.request, reuse_cached_prefix=job.reuse_cached_prefix)
             prompts[index] = replace(prompt, request=request)
             without_effect += prompt.without_effect
+            if request.params.grammar and request.params.ignore_eos:
+                without_effect.append("ignore_eos")  # a finished grammar allows nothing else
         return Plan(
             model=self._names[0],
             tokenizer=self._info.tokenizer,

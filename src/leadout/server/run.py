@@ -11,6 +11,7 @@ from types import FrameType
 
 import uvicorn
 
+from leadout.chat.template import ChatTemplate
 from leadout.engine.interface import Engine
 from leadout.errors import LeadoutError, OptionError
 from leadout.server.app import create_app
@@ -28,6 +29,8 @@ _IDLE_CONNECTION_SECONDS = 120
 
 def serve(settings: ServerSettings, load: Callable[[], Engine]) -> None:
     """Serve until SIGINT or SIGTERM. The port is taken first, as `load` may need minutes."""
+    if settings.chat_template:
+        ChatTemplate(settings.chat_template)  # a syntax error should not wait for the weights
     with bind(settings.host, settings.port) as listener:
         address = ipaddress.ip_address(listener.getsockname()[0])
         if not address.is_loopback and not settings.api_keys:

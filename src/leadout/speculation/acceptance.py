@@ -7,7 +7,7 @@ or not it was verified. The estimates thus stay true for drafts that the planner
 from collections.abc import Sequence
 
 # How many outcomes the wider estimate counts for, against a class's own.
-_PRIOR_WEIGHT = 4.0
+_PRIOR_WEIGHT = 20.0
 # About how many outcomes of a class are remembered by the engine, and by one request.
 _ENGINE_MEMORY = 400
 _REQUEST_MEMORY = 48

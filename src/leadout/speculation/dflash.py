@@ -1,7 +1,7 @@
 """Drafting a block of tokens in one pass of a DFlash model."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from leadout.backends.interface import NO_TOKEN, Backend
 from leadout.models.batch import BatchBuffer, Segment
@@ -15,7 +15,7 @@ _EDGES = (0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
 PRIORS = 2 * (0.1, 0.2, 0.3, 0.42, 0.57, 0.72, 0.85, 0.93, 0.97)
 
 
-def draft_from(picked: Iterable[tuple[int, float]], min_confidence: float = 0.0) -> Draft:
+def draft_from(picked: Sequence[tuple[int, float]], min_confidence: float = 0.0) -> Draft:
     """`picked` holds each token with the drafter's probability of it."""
     tokens: list[int] = []
     evidence = []
@@ -24,7 +24,7 @@ def draft_from(picked: Iterable[tuple[int, float]], min_confidence: float = 0.0)
             break
         evidence.append(bisect.bisect(_EDGES, confidence) + (len(_EDGES) + 1) * bool(tokens))
         tokens.append(token)
-    return Draft("dflash", tokens, evidence)
+    return Draft("dflash", tokens, evidence, picked[0][0] if picked else None)
 
 
 class DFlashDrafter:

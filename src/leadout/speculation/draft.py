@@ -15,6 +15,8 @@ class Draft:
     # For each token, a class of its drafter's choosing that says how likely it is to be right if
     # those before it are. The planner learns what each class is worth.
     evidence: Sequence[int]
+    # A model's first token even if it was too unsure to be drafted, to judge its health by.
+    first_guess: int | None = None
 
     def first(self, count: int) -> "Draft":
         return Draft(self.source, self.tokens[:count], self.evidence[:count])

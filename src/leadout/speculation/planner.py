@@ -102,8 +102,8 @@ class Planner:
     def settle(self, stream: Stream, committed: Sequence[int]) -> None:
         request = self._requests[stream]
         for draft in request.proposed:
-            if draft.source == "dflash":
-                self._health.record(len(stream.tokens), draft.tokens[0] == committed[0])
+            if draft.first_guess is not None:
+                self._health.record(len(stream.tokens), draft.first_guess == committed[0])
             for token, evidence, actual in zip(
                 draft.tokens, draft.evidence, committed, strict=False
             ):
@@ -125,8 +125,7 @@ class Planner:
 
     def _register(self, offer: _Offer, draft: Draft) -> list[float]:
         """Keep a draft for scoring, and return the survival of as much as may be verified."""
-        if draft.tokens:
-            offer.request.proposed.append(draft)
+        offer.request.proposed.append(draft)
         return offer.request.acceptance[draft.source].survival(draft.evidence[: offer.limit])
 
     def _allot(

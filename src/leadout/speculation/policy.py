@@ -26,7 +26,7 @@ class FixedDepth:
         self._drafter = drafter
         self._depth = depth
         self._health = Health()
-        self._first_tokens: dict[Stream, int] = {}
+        self._first_guesses: dict[Stream, int | None] = {}
 
     def plan(
         self, streams: Sequence[Stream], limits: Sequence[int], spare_rows: int
@@ -34,19 +34,15 @@ class FixedDepth:
         depth = min(self._depth, spare_rows // len(streams))
         able = [stream for stream, limit in zip(streams, limits, strict=True) if limit and depth]
         drafts = dict(zip(able, self._drafter.propose(able, depth), strict=True)) if able else {}
-        self._first_tokens = {
-            stream: draft.tokens[0]
-            for stream, draft in drafts.items()
-            if draft.tokens and draft.source == "dflash"
-        }
+        self._first_guesses = {stream: draft.first_guess for stream, draft in drafts.items()}
         return [
             drafts[stream].first(limit) if stream in drafts and drafts[stream].tokens else None
             for stream, limit in zip(streams, limits, strict=True)
         ]
 
     def settle(self, stream: Stream, committed: Sequence[int]) -> None:
-        if stream in self._first_tokens:
-            self._health.record(len(stream.tokens), self._first_tokens.pop(stream) == committed[0])
+        if (guess := self._first_guesses.get(stream)) is not None:
+            self._health.record(len(stream.tokens), guess == committed[0])
 
     def observe(self, load: Load, seconds: float, experts: int) -> None:
         """Costs do not change a fixed depth."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from leadout.checkpoints.config import MAX_COUNT
 from leadout.cli.launch.parser import Arguments
 from leadout.engine.options import EngineOptions
 from leadout.errors import OptionError
@@ -89,7 +90,8 @@ def _server(given: Mapping[str, Any], fallback_api_key: str | None) -> ServerSet
     keys = (*given.get("api_key", ()), *given.get("api_key_file", ()))
     if not keys and fallback_api_key:
         keys = (fallback_api_key,)
-    generation = dict(NEUTRAL) if given.get("generation_config") == "vllm" else {}
+    neutral = {**NEUTRAL, "max_new_tokens": MAX_COUNT}
+    generation = neutral if given.get("generation_config") == "vllm" else {}
     overrides = _stated(given.get("override_generation_config", {}))
     generation |= {key: value for key, value in overrides.items() if key in GENERATION_KEYS}
     derived: dict[str, Any] = {

@@ -6,7 +6,7 @@ import torch
 
 from leadout.checkpoints.catalog import StoredMatrix
 from leadout.checkpoints.config import Config
-from leadout.models.families.laguna import is_gated
+from leadout.models.families.laguna import is_gated, layer_rotary
 from leadout.models.layout import DrafterLayout, ModelLayout
 from leadout.models.parts import Parts
 
@@ -43,12 +43,14 @@ def check_config(config: Config, target: ModelLayout) -> None:
 def describe(parts: Parts, target: ModelLayout) -> DrafterLayout:
     config, catalog, hidden = parts.config, parts.catalog, parts.hidden_size
     settings, laguna = _settings(config), config.text("model_type", "qwen3") == "laguna"
+    windows = parts.windows([config.flag("use_sliding_window", laguna)] * len(parts.layer_names))
     layers = []
-    for name, window in zip(parts.layer_names, parts.windows(), strict=True):
+    for name, window in zip(parts.layer_names, windows, strict=True):
+        rotary = layer_rotary(parts, window) if laguna else None
         causal = settings.flag("is_causal", settings.flag("causal", laguna or window is not None))
         attention = parts.attention(
             name,
-            replace(parts.settings(window), causal=causal),
+            replace(parts.settings(window, rotary), causal=causal),
             head_norms=True,
             gated=laguna and is_gated(parts, name),
         )

@@ -20,7 +20,7 @@ def describe(parts: Parts) -> ModelLayout:
         name = parts.layer_names[index]
         attention = parts.attention(
             name,
-            parts.settings(window, _rotary(parts, sliding=window is not None)),
+            parts.settings(window, layer_rotary(parts, window)),
             heads=heads[index],
             head_norms=True,
             gated=is_gated(parts, name),
@@ -40,7 +40,8 @@ def is_gated(parts: Parts, layer: str) -> bool:
     return wanted or parts.catalog.has_matrix(f"{layer}.self_attn.g_proj")
 
 
-def _rotary(parts: Parts, *, sliding: bool) -> Rotary:
+def layer_rotary(parts: Parts, window: int | None) -> Rotary:
+    sliding = window is not None
     config, kind = parts.config, "sliding_attention" if sliding else "full_attention"
     tables = config.section("rope_parameters")
     if kind in tables:
