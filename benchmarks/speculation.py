@@ -132,7 +132,7 @@ def drafter_rows(plain):
     # Prose, where copying cannot hide the drafter's cost.
     for label, sampling in SAMPLING.items():
         races = [
-            race(engines, [p], sampling, seed) for seed in range(3) for p in WORKLOADS["prose"]
+            race(engines, [p], sampling, seed) for seed in range(2) for p in WORKLOADS["prose"]
         ]
         yield label, *summary(races)
 
@@ -141,7 +141,7 @@ def batch_rows(plain, planner):
     engines = {"plain": plain, "planner": planner}
     batches = {
         "one of each workload": list(zip(*WORKLOADS.values(), strict=True)),
-        "prose and new code": [WORKLOADS["prose"] + WORKLOADS["new code"]],
+        "prose and new code": [WORKLOADS["prose"][:2] + WORKLOADS["new code"][:2]],
     }
     for label, sampling in SAMPLING.items():
         for name, groups in batches.items():

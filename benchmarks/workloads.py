@@ -1,41 +1,55 @@
 """Prompts for the speculation benchmark. None of them was used to tune the planner."""
 
-_INVENTORY = """class Inventory:
-    def __init__(self):
-        self.items = {}
+_ACCOUNT = """class Account:
+    def __init__(self, owner, opening):
+        self.owner = owner
+        self.balance = opening
+        self.history = []
 
-    def add(self, name, count):
-        if count <= 0:
-            raise ValueError("count must be positive")
-        self.items[name] = self.items.get(name, 0) + count
+    def deposit(self, amount):
+        if amount <= 0:
+            raise ValueError("a deposit must be positive")
+        self.balance += amount
+        self.history.append(("deposit", amount))
 
-    def remove(self, name, count):
-        if self.items.get(name, 0) < count:
-            raise ValueError("not enough in stock")
-        self.items[name] -= count
-        if self.items[name] == 0:
-            del self.items[name]
-
-    def total(self):
-        return sum(self.items.values())
+    def withdraw(self, amount):
+        if amount > self.balance:
+            raise ValueError("insufficient funds")
+        self.balance -= amount
+        self.history.append(("withdrawal", amount))
 """
 
-_RETRY = """async function fetchWithRetry(url, options, attempts) {
-  let delay = 250;
-  for (let attempt = 1; attempt <= attempts; attempt++) {
-    try {
-      const response = await fetch(url, options);
-      if (response.ok) {
-        return await response.json();
-      }
-      console.log("request failed with status", response.status);
-    } catch (error) {
-      console.log("request failed", error.message);
+_DEBOUNCE = """function debounce(callback, wait) {
+  let timer = null;
+  function debounced(...args) {
+    if (timer !== null) {
+      clearTimeout(timer);
     }
-    await new Promise((resolve) => setTimeout(resolve, delay));
-    delay = Math.min(delay * 2, 8000);
+    timer = setTimeout(() => {
+      timer = null;
+      callback.apply(this, args);
+    }, 300);
   }
-  throw new Error("giving up on " + url);
+  debounced.cancel = () => {
+    clearTimeout(timer);
+    timer = null;
+  };
+  return debounced;
+}
+"""
+
+_WORDS = """fn count_words(text: &str) -> HashMap<String, usize> {
+    let mut counts = HashMap::new();
+    for line in text.lines() {
+        for word in line.split_whitespace() {
+            let cleaned = word.trim_matches(|c: char| !c.is_alphanumeric());
+            if cleaned.is_empty() {
+                continue;
+            }
+            *counts.entry(cleaned.to_lowercase()).or_insert(0) += 1;
+        }
+    }
+    counts
 }
 """
 
@@ -43,21 +57,24 @@ _EDIT = "{}\n\n```\n{}```\n\nReply with the whole updated code and nothing else.
 
 WORKLOADS = {
     "edits": [
-        _EDIT.format("Rename the attribute `items` to `stock`.", _INVENTORY),
-        _EDIT.format("Use `console.warn` in place of `console.log`.", _RETRY),
+        _EDIT.format("Rename the attribute `balance` to `funds`.", _ACCOUNT),
+        _EDIT.format("Fix the bug: the delay should be `wait`, not a constant.", _DEBOUNCE),
+        _EDIT.format("Also skip words that are shorter than three letters.", _WORDS),
     ],
     "new code": [
-        "Write a Python function that merges overlapping intervals, with a docstring and tests.",
-        "Write a C function that reverses a singly linked list, and a main that shows it working.",
+        "Write a Python function that finds the shortest path in a grid with walls, with tests.",
+        "Write a C++ class for a fixed-size ring buffer.",
+        "Write a Bash script that keeps only the five newest backups in a folder.",
     ],
     "structured": [
-        "Give a JSON array of six European capitals, each with the keys city, country, river and "
-        "population.",
-        "Write a docker-compose file with four services: web, worker, database and cache. Give "
-        "each an image, a restart policy and two environment variables.",
+        "Give a JSON array of six chemical elements, each with the keys name, symbol, number and "
+        "group.",
+        "Write a Kubernetes manifest with a Deployment and a Service for an nginx server.",
+        "Give a CSV table of ten employees with id, name, department, city and start date.",
     ],
     "prose": [
-        "Write a short story about a lighthouse keeper who receives an unexpected letter.",
-        "Explain to a newcomer how inflation affects savers and borrowers.",
+        "Write a short story about a baker who opens her shop during a snowstorm.",
+        "Explain to a newcomer how vaccines train the immune system.",
+        "Argue for and against a four-day working week.",
     ],
 }

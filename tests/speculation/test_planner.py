@@ -13,6 +13,7 @@ from leadout.speculation.config import SpeculativeConfig
 from leadout.speculation.copying import CopyDrafter
 from leadout.speculation.cost import CostModel, Load, Mixture
 from leadout.speculation.dflash import draft_from
+from leadout.speculation.grams import GRAM_SIZES, GramIndex
 from leadout.speculation.health import Health
 from leadout.speculation.planner import Planner
 
@@ -101,14 +102,27 @@ def test_the_cost_model_learns_through_drift_and_disturbances():
         assert found == pytest.approx(truth(rows, context)[0] / truth(1, context)[0], rel=0.07)
 
 
-@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=20), max_size=12))
-def test_a_copy_continues_an_earlier_occurrence_whenever_there_is_one(rounds):
-    drafter, text = CopyDrafter(), Text([])
+@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=20), min_size=1, max_size=12))
+def test_the_index_finds_the_latest_twin_of_each_ending(rounds):
+    tokens, index = [], GramIndex(rounds[0])
     for committed in rounds:
-        text.tokens += committed
-        [draft], tokens = drafter.propose([text], 4), text.tokens
-        followers = {tokens[i] for i in range(2, len(tokens)) if tokens[i - 2 : i] == tokens[-2:]}
-        assert draft.tokens[0] in followers if followers else not draft.tokens
+        tokens += committed
+        index.extend(tokens)
+        twins = (
+            [end for end in range(size, len(tokens)) if tokens[end - size : end] == tokens[-size:]]
+            for size in reversed(GRAM_SIZES)
+        )
+        assert list(index.followers(tokens)) == [ends[-1] for ends in twins if ends]
+
+
+def test_a_copy_repeats_a_renaming_until_the_old_name_is_kept():
+    original = [*range(10, 22), 1, *range(22, 26), 1, *range(26, 30), 1, 30, 1]
+    drafter, text = CopyDrafter(), Text([*original, 99, *original[:12]])
+    assert drafter.propose([text], 2)[0].tokens == [1, 22]
+    text.tokens += [2, 22]
+    assert drafter.propose([text], 5)[0].tokens == [23, 24, 25, 2, 26]
+    text.tokens += [23, 24, 25, 2, *range(26, 30), 1]
+    assert drafter.propose([text], 2)[0].tokens == [30, 1]
 
 
 def test_a_copy_prefers_the_longer_match_and_wraps_around():

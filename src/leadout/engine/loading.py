@@ -143,7 +143,7 @@ def _policy(
     copier = CopyDrafter()
     if not config.adaptive:
         log.info(
-            "Speculation: %s, at a fixed depth of %d for up to %d requests at once, and less beyond",
+            "Speculation: %s, at a fixed depth of %d (less beyond %d requests at once)",
             "DFlash" if model else "copying",
             depth,
             MAX_DRAFT_ROWS // depth,

@@ -10,35 +10,76 @@ from leadout.speculation.stats import Source
 
 # A token's evidence is the length of the match that it would extend, in classes from these on.
 _MATCH_LENGTHS = (2, 3, 4, 6, 8, 12, 20, 32, 64)
-# As measured on Granite's replies to a mix of editing, coding, data and prose prompts.
-_PRIORS = (0.45, 0.55, 0.7, 0.78, 0.83, 0.93, 0.96, 0.98, 0.99)
 _LONGEST = _MATCH_LENGTHS[-1]
 _CLASSES = tuple(bisect.bisect_right(_MATCH_LENGTHS, n) - 1 for n in range(_LONGEST + 1))
+# Two more classes: the token after a change to a long copy, and a change that is made again.
+_AFTER_CHANGE, _REPLACED = len(_MATCH_LENGTHS), len(_MATCH_LENGTHS) + 1
+# As measured on Granite's replies to a mix of editing, coding, data and prose prompts.
+_PRIORS = (0.42, 0.51, 0.7, 0.74, 0.84, 0.91, 0.97, 0.99, 0.995, 0.25, 0.75)
+_LONG = GRAM_SIZES[-1]
 
 
-class CopyIndex:
-    """Finds an earlier occurrence of a growing text's end, at a cost that does not grow with it."""
+class Copier:
+    """Follows one text's copy of its own past, at a cost that does not grow with the text.
+
+    It stays with a match for as long as that holds, which keeps its place in a file whose lines
+    repeat. Where a long copy differs in one token and then goes on, as in a renaming, it expects
+    the same replacement again.
+    """
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self._grams = GramIndex(tokens)
         self._seen = len(tokens)
+        # The position that would be copied next, and how many tokens before it have matched.
         self._source = 0
         self._length = 0
+        # The token that has just broken a long match, after the one that it stands in place of.
+        self._change: tuple[int, int] | None = None
+        self._replacements: dict[int, int] = {}
 
-    def match(self, tokens: Sequence[int]) -> tuple[int, int]:
-        """The position after the occurrence and the length of the match, which is 0 for none."""
-        fresh, self._seen = tokens[self._seen :], len(tokens)
+    def draft(self, tokens: Sequence[int], depth: int) -> Draft:
+        for token in tokens[self._seen :]:
+            self._follow(tokens[self._source], token)
+        self._seen = len(tokens)
         self._grams.extend(tokens)
-        # Staying with a match that still holds keeps the place in a file whose lines repeat.
-        if self._length and tokens[self._source : self._source + len(fresh)] == fresh:
-            self._source, self._length = self._source + len(fresh), self._length + len(fresh)
-        else:
+        if self._length < _LONG:
+            self._search(tokens)
+        if not (self._length or self._change):
+            return Draft("ngram", (), ())
+
+        # A copy that catches up with the text's end goes on copying itself.
+        period = tokens[self._source : self._source + depth]
+        copied = [period[i % len(period)] for i in range(depth)]
+        length = _LONG if self._change else self._length
+        evidence = [
+            _REPLACED if token in self._replacements else _CLASSES[min(length + i, _LONGEST)]
+            for i, token in enumerate(copied)
+        ]
+        if self._change:
+            evidence[0] = _AFTER_CHANGE
+        return Draft("ngram", [self._replacements.get(token, token) for token in copied], evidence)
+
+    def _follow(self, original: int, token: int) -> None:
+        change, self._change = self._change, None
+        if not (self._length or change):
+            return
+        self._source += 1
+        if token == original:
+            self._replacements.pop(original, None)
+        elif token != self._replacements.get(original):
+            self._change = (original, token) if self._length >= _LONG else None
             self._length = 0
-        if self._length < GRAM_SIZES[-1]:
-            for source in self._grams.followers(tokens):
-                if (length := _shared_ending(tokens, source)) > max(self._length, 1):
-                    self._source, self._length = source, length
-        return self._source, self._length
+            return
+        if change:
+            self._replacements[change[0]] = change[1]
+        self._length = _LONG if change else self._length + 1
+
+    def _search(self, tokens: Sequence[int]) -> None:
+        for source in self._grams.followers(tokens):
+            length = _shared_ending(tokens, source)
+            # Going on after a change is likelier than a short match elsewhere.
+            if length > (_LONG // 2 if self._change else max(self._length, 1)):
+                self._source, self._length, self._change = source, length, None
 
 
 def _shared_ending(tokens: Sequence[int], source: int) -> int:
@@ -53,20 +94,10 @@ class CopyDrafter:
     priors = _PRIORS
 
     def __init__(self) -> None:
-        self._indexes = weakref.WeakKeyDictionary[Stream, CopyIndex]()
+        self._copiers = weakref.WeakKeyDictionary[Stream, Copier]()
 
     def propose(self, streams: Sequence[Stream], depth: int) -> list[Draft]:
-        return [self._propose(stream, depth) for stream in streams]
-
-    def _propose(self, stream: Stream, depth: int) -> Draft:
-        if stream not in self._indexes:
-            self._indexes[stream] = CopyIndex(stream.tokens)
-        source, length = self._indexes[stream].match(stream.tokens)
-        if not length:
-            return Draft(self.source, (), ())
-        # A copy that catches up with the text's end goes on copying itself.
-        period = stream.tokens[source : source + depth]
-        tokens = [period[i % len(period)] for i in range(depth)]
-        return Draft(
-            self.source, tokens, [_CLASSES[min(length + i, _LONGEST)] for i in range(depth)]
-        )
+        for stream in streams:
+            if stream not in self._copiers:
+                self._copiers[stream] = Copier(stream.tokens)
+        return [self._copiers[stream].draft(stream.tokens, depth) for stream in streams]

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from leadout.speculation.acceptance import Acceptance
+from leadout.speculation.acceptance import Acceptance, Calibration
 from leadout.speculation.cost import CostModel, Load
 from leadout.speculation.draft import Draft, Drafter, Stream
 from leadout.speculation.health import Health
@@ -19,8 +19,11 @@ from leadout.speculation.stats import Source
 
 # After this many speculative rounds in a row, one is plain, to keep its cost known.
 _PLAIN_EVERY = 128
+# Drafts must promise this much more than plain decoding. The best of many uncertain estimates
+# tends to be too high, and near break-even there is nothing to win.
+_MARGIN = 1.07
 # The share of the time that goes to probing a paused drafter.
-_PROBE_SHARE = 0.01
+_PROBE_SHARE = 0.005
 _RECENT_DRAFTS = 8
 _RECENCY = 0.8
 # The model drafter looks this much further than its recent drafts were worth verifying.
@@ -63,8 +66,8 @@ class Planner:
         self._draft_cost = CostModel()
         self._health = Health()
         # Sampling lowers every chance, so greedy requests are calibrated apart.
-        self._acceptance = {
-            greedy: {each.source: Acceptance(each.priors) for each in (copier, model) if each}
+        self._calibrations = {
+            greedy: {each.source: Calibration(each.priors) for each in (copier, model) if each}
             for greedy in (False, True)
         }
         self._requests = weakref.WeakKeyDictionary[Stream, _Request]()
@@ -117,8 +120,8 @@ class Planner:
 
     def _request(self, stream: Stream) -> _Request:
         if (request := self._requests.get(stream)) is None:
-            wider = self._acceptance[stream.sampler.greedy]
-            own = {source: Acceptance(acceptance) for source, acceptance in wider.items()}
+            shared = self._calibrations[stream.sampler.greedy]
+            own = {source: Acceptance(calibration) for source, calibration in shared.items()}
             request = self._requests[stream] = _Request(own, self._recent.copy())
         request.proposed.clear()
         return request
@@ -138,9 +141,10 @@ class Planner:
         )[:spare_rows]
         load, tokens = plain, float(plain.sequences)
         best_rate, best_count = tokens / (self._cost.seconds(load) + overhead), 0
+        least = best_rate * _MARGIN
         for count, (chance, index) in enumerate(rows, 1):
             load, tokens = load.deeper(1, len(offers[index].stream.tokens)), tokens + chance
-            if (rate := tokens / (self._cost.seconds(load) + overhead)) > best_rate:
+            if (rate := tokens / (self._cost.seconds(load) + overhead)) > max(best_rate, least):
                 best_rate, best_count = rate, count
         depths = [0] * len(offers)
         for _, index in rows[:best_count]:
