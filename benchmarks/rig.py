@@ -15,7 +15,7 @@ from leadout.models.batch import BatchBuffer, Segment
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder
 from leadout.models.describe import describe_drafter, describe_model
-from leadout.models.dflash import DFlash, bind_taps
+from leadout.models.dflash import DFlash, Features
 from leadout.models.precision import Conversion
 
 KERNELS = supported_kernels()
@@ -64,16 +64,19 @@ class Rig:
             conversion=conversion or Conversion(),
         )
         self.backend = binder.backend
-        self.decoder = Decoder(self.layout, binder, bind_taps(draft, binder) if draft else ())
+        features = draft and Features(draft, binder, slots * length)
+        self.decoder = Decoder(self.layout, binder, features.taps if draft else ())
         binder = replace(binder, conversion=drafter_conversion or Conversion())
-        self.drafter = draft and DFlash(draft, binder, self.decoder, self.layout.vocab_size)
+        self.drafter = draft and DFlash(
+            draft, binder, self.decoder, features, self.layout.vocab_size
+        )
         self.buffer = BatchBuffer(slots * length, binder.backend.device)
 
     def round(self, *segments):
         batch = self.buffer.fill(segments)
-        logits, features = self.decoder(batch)
+        logits = self.decoder(batch)
         if self.drafter:
-            self.drafter.write_context(features, batch.spans)
+            self.drafter.write_context(batch.spans)
         return None if logits is None else logits.clone()
 
     def logits(self, tokens, chunk=None, *, slot=0, start=0):

@@ -7,6 +7,7 @@ import torch
 
 from harness import median_ratio, print_table, timed
 from laguna_files import write_random_drafter
+from leadout.backends.interface import Norm
 from leadout.checkpoints.formats import FloatMatrix
 from leadout.models.batch import Segment
 from leadout.models.precision import Conversion
@@ -32,7 +33,7 @@ class KernelPeak:
     def rates(self):
         """For NVFP4 and for 8-bit weights."""
         return [
-            128 * 2048 * 1024 / median(timed(linear, [self._rows]) for _ in range(9))
+            128 * 2048 * 1024 / median(timed(linear, self._rows) for _ in range(9))
             for linear in self._linears
         ]
 
@@ -86,7 +87,7 @@ def draft_rows(bench):
     for depth in (3, 7, 15):
         block = rig.buffer.fill([Segment(0, 600, [12] * (depth + 1), depth)])
         hidden = torch.randn(depth, 3072)
-        seconds = [timed(rig.drafter, block) + timed(rest_of_head, [hidden]) for _ in range(15)]
+        seconds = [timed(rig.drafter, block) + timed(rest_of_head, hidden) for _ in range(15)]
         yield depth, f"{median(seconds) * 1e3:.1f}"
 
 
@@ -94,17 +95,19 @@ def attention_rows(bench):
     """One layer of the slice, projections included, for one row."""
     weights, backend = bench.weights("slice"), make_backend(KERNELS[0], bench.threads)
     layers, depths = weights.layout.layers[:2], (1024, 8192, 65536)
-    hidden = torch.randn(512, 3072)
+    hidden = torch.randn(1, 3072)
     for name, dtype in [("BF16", torch.bfloat16), ("FP8", torch.float8_e4m3fn)]:
         binder = make_binder(backend, layers, dtype, depths[-1] + 1, conversion=weights.conversion)
         for kind, layer in zip(("Full", "Window"), layers, strict=True):
             block = binder.attention(layer.attention, 1.0)
+            fuse, norm = random_matrix(3072, 32), Norm(torch.ones(3072), 1e-6)
+            fill = backend.context_writer(fuse, norm, [block], through_input_norms=True)
             for start in range(0, depths[-1], 512):
-                block.write_context(hidden, _span(512, start), normalize=True)
+                fill(torch.randn(512, 32), _span(512, start))
             samples = []
             for _ in range(9):
                 bench.probe.bytes_per_second()  # empties the caches, as the other layers would
-                samples.append([timed(block, hidden[:1].clone(), _span(1, d)) for d in depths])
+                samples.append([timed(block, hidden.clone(), _span(1, d)) for d in depths])
             yield kind, name, *(f"{median(each) * 1e3:.1f}" for each in zip(*samples, strict=True))
 
 

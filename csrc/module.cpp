@@ -10,7 +10,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "attention.h"
+#include "context.h"
 #include "convert.h"
 #include "feed_forward.h"
 #include "sampler.h"
@@ -48,10 +48,10 @@ FloatRows float_rows(Format format, const ByteRows& values) {
   return {format, values.data(), int(values.shape(0)), width_of(format, values)};
 }
 
-Round round_of(const Rows& hidden, const Spans& spans, const Block& block) {
+Round round_of(const Rows& hidden, const Spans& spans, int width) {
   const Round round{reinterpret_cast<const Span*>(spans.data()), int(spans.shape(0)),
                     int(hidden.shape(0))};
-  require(round.rows > 0 && int(hidden.shape(1)) == block.width(), "the rows do not fit the block");
+  require(round.rows > 0 && int(hidden.shape(1)) == width, "the rows do not fit the block");
   return round;
 }
 
@@ -154,17 +154,31 @@ void bind_blocks(nb::module_& module) {
                                   int(table.shape(0)), int(table.shape(1))});
           },
           "runtime"_a, "weights"_a, "settings"_a, "rotary"_a, "page_table"_a.noconvert(), "pages"_a,
-          "fp8"_a, "key_scale"_a, "value_scale"_a, nb::keep_alive<1, 6>())
+          "fp8"_a, "key_scale"_a, "value_scale"_a, nb::keep_alive<1, 6>());
+  nb::class_<Tap, Block>(module, "Tap")
       .def(
-          "write_context",
-          [](Attention& self, const Rows& context, const Spans& spans, bool normalize) {
-            self.write_context(context.data(), round_of(context, spans, self), normalize);
+          "__init__",
+          [](Tap* self, std::shared_ptr<Runtime> runtime, Norm norm,
+             const nb::ndarray<float, nb::ndim<2>, nb::device::cpu>& out) {
+            require(out.stride(1) == 1 && out.stride(0) > 0, "a tap's rows must be contiguous");
+            new (self)
+                Tap(runtime, norm, out.data(), int(out.shape(0)), int(out.shape(1)), out.stride(0));
+          },
+          "runtime"_a, "norm"_a, "out"_a.noconvert(), nb::keep_alive<1, 4>());
+  nb::class_<ContextWriter>(module, "ContextWriter")
+      .def(nb::init<std::shared_ptr<Runtime>, Matrix, Norm, std::vector<std::shared_ptr<Attention>>,
+                    bool>())
+      .def(
+          "run",
+          [](ContextWriter& self, const Rows& features, const Spans& spans) {
+            self.run(features.data(), round_of(features, spans, self.width()));
           },
           Unlocked());
   module.def(
       "run_blocks",
       [](const std::vector<Block*>& blocks, const Rows& hidden, const Spans& spans) {
-        for (Block* block : blocks) block->run(hidden.data(), round_of(hidden, spans, *block));
+        for (Block* block : blocks)
+          block->run(hidden.data(), round_of(hidden, spans, block->width()));
       },
       "blocks"_a, "hidden"_a.noconvert(), "spans"_a, Unlocked());
 }

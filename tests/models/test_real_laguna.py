@@ -38,7 +38,7 @@ def test_a_real_expert(sample, backend):
     matrix = BlockMatrix(
         "nvfp4", codes, sample("g1_scale", torch.float8_e4m3fn, 1024, 192), 1 / 11520
     )
-    found = make_backend(backend).linear(matrix)([sample("g2b_x", torch.bfloat16, 6, 3072).float()])
+    found = make_backend(backend).linear(matrix)(sample("g2b_x", torch.bfloat16, 6, 3072).float())
     # The kernels round activations to 8 bits.
     tolerance = 1e-5 if backend == "reference" else 0.006
     assert relative_error(found, sample("g2b_out", torch.float32, 6, 1024)) < tolerance

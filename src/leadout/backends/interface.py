@@ -131,9 +131,9 @@ class Block(Protocol):
         """The next residual stream. `spans` is int32 [sequences, 4], as `Span`."""
 
 
-class AttentionBlock(Block, Protocol):
-    def write_context(self, context: Tensor, spans: Tensor, *, normalize: bool) -> None:
-        """Cache keys and values made from `context`, through the input norm or not."""
+class ContextWriter(Protocol):
+    def __call__(self, features: Tensor, spans: Tensor) -> None:
+        """The spans say how many of the rows of `features` are in use."""
 
 
 class RowNorm(Protocol):
@@ -142,8 +142,7 @@ class RowNorm(Protocol):
 
 
 class Linear(Protocol):
-    def __call__(self, inputs: Sequence[Tensor], scale: float = 1.0) -> Tensor:
-        """The product with the inputs joined side by side, times `scale`."""
+    def __call__(self, rows: Tensor, scale: float = 1.0) -> Tensor: ...
 
 
 class Embedding(Protocol):
@@ -182,7 +181,7 @@ class Backend(Protocol):
         settings: AttentionSettings,
         cache: PagedCache,
         output_scale: float,
-    ) -> AttentionBlock: ...
+    ) -> Block: ...
 
     def feed_forward(
         self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
@@ -191,6 +190,14 @@ class Backend(Protocol):
 
         The block takes any rows, and does not look at the spans.
         """
+
+    def tap(self, norm: Norm | None, out: Tensor) -> Block:
+        """A block that changes nothing, and copies its rows through the norm to the top of `out`."""
+
+    def context_writer(
+        self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
+    ) -> ContextWriter:
+        """Caches, in each attention block of `layers`, keys and values of norm(fuse(features))."""
 
     def chain(self, blocks: Sequence[Block]) -> Block:
         """This back end's blocks, one after the other, as a single call."""

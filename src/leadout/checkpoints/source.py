@@ -53,8 +53,9 @@ def locate(model: str, revision: str | None = None) -> Source:
 
 
 def fetch_weights(source: Source) -> None:
-    if source.commit is not None:
-        _download(source.name, source.commit, shard_names(source.folder))
+    missing = [name for name in shard_names(source.folder) if not (source.folder / name).exists()]
+    if missing and source.commit is not None:
+        _download(source.name, source.commit, missing)
 
 
 def _download(repository: str, revision: str | None, files: list[str]) -> Path:

@@ -23,7 +23,7 @@ from leadout.memory.machine import device_memory, gibibytes
 from leadout.models.batch import BatchBuffer, Segment
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder
-from leadout.models.dflash import DFlash, bind_taps
+from leadout.models.dflash import DFlash, Features
 from leadout.models.layout import ModelLayout
 from leadout.models.precision import matrices
 from leadout.speculation.config import SpeculativeConfig
@@ -112,11 +112,12 @@ def _bind(
     options: EngineOptions, resolved: Resolved, binder: Binder
 ) -> tuple[RoundRunner, list[Drafter]]:
     backend, layout, speculative = binder.backend, resolved.drafter, options.speculative
-    decoder = Decoder(resolved.layout, binder, bind_taps(layout, binder) if layout else ())
+    features = Features(layout, binder, max_round_rows(options)) if layout else None
+    decoder = Decoder(resolved.layout, binder, features.taps if features else ())
     model = drafter = None
-    if layout:
+    if layout and features:
         drafter_binder = replace(binder, conversion=resolved.drafter_conversion)
-        model = DFlash(layout, drafter_binder, decoder, resolved.layout.vocab_size)
+        model = DFlash(layout, drafter_binder, decoder, features, resolved.layout.vocab_size)
         drafter = DFlashDrafter(model, backend, MAX_DRAFT_ROWS, speculative.min_confidence)
     policy, drafters = _policy(speculative, resolved, drafter)
     runner = RoundRunner(

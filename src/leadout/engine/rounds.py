@@ -97,9 +97,9 @@ class RoundRunner:
 
     def forward(self, segments: Sequence[Segment]) -> Tensor | None:
         batch = self.buffer.fill(segments)
-        logits, features = self.decoder(batch)
+        logits = self.decoder(batch)
         if self.drafter:
-            self.drafter.write_context(features, batch.spans)
+            self.drafter.write_context(batch.spans)
         return logits
 
     def _commit(self, steps: Sequence[Step], segments: Sequence[Segment], logits: Tensor) -> None:

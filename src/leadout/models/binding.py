@@ -1,17 +1,17 @@
 """Reading weights module by module, converting them, and handing them to a back end."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from leadout.backends.interface import (
-    AttentionBlock,
     AttentionWeights,
     Backend,
     Block,
+    ContextWriter,
     Embedding,
     Experts,
     Linear,
@@ -25,7 +25,7 @@ from leadout.checkpoints.formats import FloatMatrix, Matrix
 from leadout.checkpoints.quantize import nvfp4_global_scale
 from leadout.errors import CheckpointError
 from leadout.models.cache_scales import bounding_scales
-from leadout.models.layout import AttentionLayout, LayerLayout, MlpLayout, NormLayout
+from leadout.models.layout import AttentionLayout, DrafterLayout, LayerLayout, MlpLayout, NormLayout
 from leadout.models.precision import Conversion, Role
 from leadout.models.shard import Shard
 
@@ -52,9 +52,20 @@ class Binder:
     def linear(self, stored: StoredMatrix) -> Linear:
         return self.backend.linear(self._read("dense", stored)[0])
 
+    def tap(self, layout: NormLayout | None, out: Tensor) -> Block:
+        return self.backend.tap(_norm(layout) if layout else None, out)
+
+    def context_writer(self, layout: DrafterLayout, attentions: Sequence[Block]) -> ContextWriter:
+        return self.backend.context_writer(
+            self._read("dense", layout.fuse)[0],
+            _norm(layout.context_norm),
+            attentions,
+            through_input_norms=layout.normalizes_context,
+        )
+
     def attention(
         self, layout: AttentionLayout, output_scale: float, context_gain: Tensor | None = None
-    ) -> AttentionBlock:
+    ) -> Block:
         query, key, value = self._read("dense", layout.query, layout.key, layout.value)
         weights = AttentionWeights(
             input_norm=_norm(layout.input_norm),

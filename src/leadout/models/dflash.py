@@ -1,7 +1,5 @@
 """A DFlash drafter's two passes: caching the target's features, and drafting a block."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -14,17 +12,27 @@ from leadout.models.decoder import Decoder, Tap
 from leadout.models.layout import DrafterLayout
 
 
-def bind_taps(layout: DrafterLayout, binder: Binder) -> list[Tap]:
-    """What the target must hand over for this drafter."""
-    pairs = zip(layout.taps, layout.tap_norms, strict=True)
-    return [Tap(layer, binder.norm(norm)) for layer, norm in pairs]
+class Features:
+    """What the target's taps copied in its last pass, side by side."""
+
+    def __init__(self, layout: DrafterLayout, binder: Binder, max_rows: int) -> None:
+        self.rows = torch.empty(max_rows, layout.fuse.shape[1], device=binder.backend.device)
+        parts = zip(
+            layout.taps, layout.tap_norms, self.rows.chunk(len(layout.taps), 1), strict=True
+        )
+        self.taps = [Tap(layer, binder.tap(norm, columns)) for layer, norm, columns in parts]
 
 
 class DFlash:
     """Its layers use the target's page tables, so its context lives and dies with the target's."""
 
     def __init__(
-        self, layout: DrafterLayout, binder: Binder, target: Decoder, vocab_size: int
+        self,
+        layout: DrafterLayout,
+        binder: Binder,
+        target: Decoder,
+        features: Features,
+        vocab_size: int,
     ) -> None:
         self.block_size = layout.block_size
         self.mask_token = layout.mask_token
@@ -35,23 +43,20 @@ class DFlash:
         self._layout = layout
         self._embed = binder.embedding(layout.embedding) if layout.embedding else target.embed
         self._head = binder.linear(layout.head) if layout.head else target.head
-        self._fuse = binder.linear(layout.fuse)
-        self._context_norm = binder.norm(layout.context_norm)
+        self._features = features
         self._final_norm = binder.norm(layout.final_norm)
 
         gain = None if layout.normalizes_context else read_vector(layout.context_norm.weight)
-        self._attentions = []
         blocks: list[Block] = []
         for layer in layout.layers:
-            self._attentions.append(binder.attention(layer.attention, 1.0, gain))
-            blocks += [self._attentions[-1], binder.feed_forward(layer, "dense", 1.0)]
+            blocks.append(binder.attention(layer.attention, 1.0, gain))
+            blocks.append(binder.feed_forward(layer, "dense", 1.0))
         self._layers = binder.backend.chain(blocks)
+        self._write_context = binder.context_writer(layout, attentions=blocks[::2])
 
-    def write_context(self, features: Sequence[Tensor], spans: Tensor) -> None:
-        """Rows that the target goes on to reject are overwritten before anything reads them."""
-        context = self._context_norm(self._fuse(features))
-        for attention in self._attentions:
-            attention.write_context(context, spans, normalize=self._layout.normalizes_context)
+    def write_context(self, spans: Tensor) -> None:
+        """Cache the target's last pass. Rows that it rejects are overwritten before any is read."""
+        self._write_context(self._features.rows, spans)
 
     def __call__(self, batch: Batch) -> Tensor:
         """Each segment is an anchor and masks; a mask's row predicts the token in its own place.
@@ -59,7 +64,7 @@ class DFlash:
         The block's keys and values go where the context of those positions will later go.
         """
         hidden = self._layers(self._embed(batch.tokens, self._layout.embedding_scale), batch.spans)
-        return self._head([self._final_norm(hidden, batch.output_rows)], self._layout.logit_scale)
+        return self._head(self._final_norm(hidden, batch.output_rows), self._layout.logit_scale)
 
 
 def _reduced_tokens(layout: DrafterLayout, vocab_size: int, device: torch.device) -> Tensor | None:

@@ -7,10 +7,9 @@ from leadout.speculation.stats import CONTEXT_BANDS, context_band
 
 log = logging.getLogger(__name__)
 
-# A sound drafter has the first token right about half the time even on filler. At a rate of a
-# third, the chance of so few hits in this many drafts is about 1 in 25,000.
-_DRAFTS = 32
-_COLLAPSED = 0.05
+# A sound drafter has the first token right about half the time even on filler, so its chance of
+# missing this many in a row is one in a million. At a rate of a third it is one in 3,000.
+_DRAFTS = 20
 _SOUND = 0.25
 
 
@@ -36,12 +35,11 @@ class Health:
         if rate >= _SOUND:
             self._was_sound[band] = rate
         # A drafter that has worked at this length has only met text that it cannot predict.
-        elif rate <= _COLLAPSED and not any(edge >= band for edge in self._was_sound):
+        elif rate == 0 and not any(edge >= band for edge in self._was_sound):
             self._warned = True
             log.warning(
-                "The drafter's acceptance has collapsed: %d of its last %d drafts began with the "
+                "The drafter's acceptance has collapsed: none of its last %d drafts began with the "
                 "right token, at a context of %d tokens. %s The output is not affected.",
-                sum(hits),
                 _DRAFTS,
                 context_length,
                 self._cause(band),

@@ -97,7 +97,22 @@ class Attention(Block):
         key_scale: float,
         value_scale: float,
     ) -> None: ...
-    def write_context(self, context: _Floats, spans: _Ints, normalize: bool, /) -> None: ...
+
+class Tap(Block):
+    # It keeps `out` and writes it in every round.
+    def __init__(self, runtime: Runtime, norm: Norm, out: _Floats) -> None: ...
+
+class ContextWriter:
+    def __init__(
+        self,
+        runtime: Runtime,
+        fuse: Matrix,
+        norm: Norm,
+        layers: Sequence[Block],
+        normalize: bool,
+        /,
+    ) -> None: ...
+    def run(self, features: _Floats, spans: _Ints, /) -> None: ...
 
 def supported_kernels() -> list[str]: ...
 def pack(

@@ -12,10 +12,10 @@ from leadout.backends.cpu import _native, ops
 from leadout.backends.cpu.cores import default_threads
 from leadout.backends.interface import (
     PAGE_TOKENS,
-    AttentionBlock,
     AttentionSettings,
     AttentionWeights,
     Block,
+    ContextWriter,
     Embedding,
     Experts,
     Linear,
@@ -86,7 +86,7 @@ class CpuBackend:
         return ops.RowNorm(self._runtime, _norm(norm))
 
     def linear(self, matrix: Matrix) -> Linear:
-        return ops.Linear(self._runtime, self._pack(matrix), matrix.shape)
+        return ops.Linear(self._runtime, self._pack(matrix), matrix.shape[0])
 
     def attention(
         self,
@@ -94,7 +94,7 @@ class CpuBackend:
         settings: AttentionSettings,
         cache: PagedCache,
         output_scale: float,
-    ) -> AttentionBlock:
+    ) -> Block:
         _check_width(settings.head_dim)
         assert cache.dtype in (torch.bfloat16, torch.float8_e4m3fn)
         packed = _native.AttentionWeights(
@@ -124,7 +124,7 @@ class CpuBackend:
             key_scale=cache.key_scale,
             value_scale=cache.value_scale,
         )
-        return ops.Attention(attention)
+        return ops.Blocks([attention])
 
     def feed_forward(
         self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
@@ -139,12 +139,19 @@ class CpuBackend:
         )
         return ops.Blocks([block])
 
+    def tap(self, norm: Norm | None, out: Tensor) -> Block:
+        return ops.Blocks([_native.Tap(self._runtime, _norm(norm), out.numpy())])
+
+    def context_writer(
+        self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
+    ) -> ContextWriter:
+        writer = _native.ContextWriter(
+            self._runtime, self._pack(fuse), _norm(norm), _natives(layers), through_input_norms
+        )
+        return ops.ContextWriter(writer)
+
     def chain(self, blocks: Sequence[Block]) -> Block:
-        natives = []
-        for block in blocks:
-            assert isinstance(block, ops.Blocks)
-            natives += block.blocks
-        return ops.Blocks(natives)
+        return ops.Blocks(_natives(blocks))
 
     def pick(
         self,
@@ -194,6 +201,14 @@ class CpuBackend:
             softcap=routing.softcap,
             scale=routing.scale,
         )
+
+
+def _natives(blocks: Sequence[Block]) -> list[_native.Block]:
+    natives = []
+    for block in blocks:
+        assert isinstance(block, ops.Blocks)
+        natives += block.blocks
+    return natives
 
 
 def _check_width(width: int) -> None:

@@ -61,22 +61,15 @@ class RowNorm:
 
 
 class Linear:
-    def __init__(
-        self, runtime: _native.Runtime, matrix: _native.Matrix, shape: tuple[int, int]
-    ) -> None:
+    def __init__(self, runtime: _native.Runtime, matrix: _native.Matrix, outputs: int) -> None:
         self._runtime = runtime
         self._matrix = matrix
-        self._outputs, self._inputs = shape
-        self._joined = Buffer()
+        self._outputs = outputs
         self._out = Buffer()
 
-    def __call__(self, inputs: Sequence[Tensor], scale: float = 1.0) -> Tensor:
-        rows = inputs[0].numpy()
-        if len(inputs) > 1:
-            rows = self._joined.take(len(rows), self._inputs)
-            np.concatenate([part.numpy() for part in inputs], axis=1, out=rows)
-        out = self._out.take(len(rows), self._matrix.padded_outputs)
-        _native.multiply(self._runtime, self._matrix, rows, scale, out)
+    def __call__(self, rows: Tensor, scale: float = 1.0) -> Tensor:
+        out = self._out.take(rows.shape[0], self._matrix.padded_outputs)
+        _native.multiply(self._runtime, self._matrix, rows.numpy(), scale, out)
         return torch.from_numpy(out[:, : self._outputs])
 
 
@@ -89,10 +82,10 @@ class Blocks:
         return hidden
 
 
-class Attention(Blocks):
-    def __init__(self, attention: _native.Attention) -> None:
-        super().__init__([attention])
-        self._attention = attention
+class ContextWriter:
+    def __init__(self, writer: _native.ContextWriter) -> None:
+        self._writer = writer
 
-    def write_context(self, context: Tensor, spans: Tensor, *, normalize: bool) -> None:
-        self._attention.write_context(context.numpy(), spans.numpy(), normalize)
+    def __call__(self, features: Tensor, spans: Tensor) -> None:
+        table = spans.numpy()
+        self._writer.run(features.numpy()[: table[-1, 0] + table[-1, 1]], table)

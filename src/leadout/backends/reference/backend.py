@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from leadout.backends.interface import (
-    AttentionBlock,
     AttentionSettings,
     AttentionWeights,
     Block,
+    ContextWriter,
     Embedding,
     Experts,
     Linear,
@@ -59,7 +59,7 @@ class ReferenceBackend:
 
     def linear(self, matrix: Matrix) -> Linear:
         own = matrix.copy_to(self.device)
-        return lambda inputs, scale=1.0: ops.project(torch.hstack(tuple(inputs)), own) * scale
+        return lambda rows, scale=1.0: ops.project(rows, own) * scale
 
     def attention(
         self,
@@ -67,7 +67,7 @@ class ReferenceBackend:
         settings: AttentionSettings,
         cache: PagedCache,
         output_scale: float,
-    ) -> AttentionBlock:
+    ) -> Block:
         return Attention(self._own(weights), settings, cache, output_scale)
 
     def feed_forward(
@@ -77,6 +77,28 @@ class ReferenceBackend:
             experts = replace(self._own(experts), mlps=[self._own(mlp) for mlp in experts.mlps])
         shared = self._own(shared) if shared else None
         return FeedForward(self._own(norm), experts, shared, output_scale, self._count_experts)
+
+    def tap(self, norm: Norm | None, out: Tensor) -> Block:
+        normalize = self.norm(norm)
+
+        def copy(hidden: Tensor, spans: Tensor) -> Tensor:
+            out[: len(hidden)] = normalize(hidden)
+            return hidden
+
+        return copy
+
+    def context_writer(
+        self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
+    ) -> ContextWriter:
+        project, normalize = self.linear(fuse), self.norm(norm)
+
+        def write(features: Tensor, spans: Tensor) -> None:
+            context = normalize(project(features[: int(spans[:, 1].sum())]))
+            for layer in layers:
+                assert isinstance(layer, Attention)
+                layer.write_context(context, spans, normalize=through_input_norms)
+
+        return write
 
     def chain(self, blocks: Sequence[Block]) -> Block:
         def run(hidden: Tensor, spans: Tensor) -> Tensor:
