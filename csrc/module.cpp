@@ -173,6 +173,12 @@ void bind_blocks(nb::module_& module) {
           [](ContextWriter& self, const Rows& features, const Spans& spans) {
             self.run(features.data(), round_of(features, spans, self.width()));
           },
+          Unlocked())
+      .def(
+          "flush",
+          [](ContextWriter& self, const Spans& spans) {
+            self.flush({reinterpret_cast<const Span*>(spans.data()), spans.shape(0)});
+          },
           Unlocked());
   module.def(
       "run_blocks",

@@ -1,5 +1,6 @@
 """Draft logits against independent references. A wrong drafter would pass every output test."""
 
+import random
 import shutil
 
 import pytest
@@ -73,6 +74,24 @@ def test_rejected_rows_and_earlier_blocks_leave_no_trace(tiny_model, drafter):
         rig.draft(TOKENS[start], start, DEPTH)
         rig.round(Segment(0, start, [*TOKENS[start : start + 3], 5, 6, 7, 8, 9], 8))
     assert torch.equal(rig.draft(TOKENS[70], 70, DEPTH), expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_context_that_waited_while_paused_or_was_left_by_another_request(tiny_model, drafter, seed):
+    rng, rig = random.Random(seed), Rig(tiny_model(), KERNELS[0], drafter=drafter.folder)
+    cold = Rig(tiny_model(), KERNELS[0], drafter=drafter.folder)
+    rig.logits(tiny.random_tokens(rng.randrange(1, 60), seed + 1), chunk=3)
+    length = 0
+    while length < 130:
+        kept, rejected = rng.randint(1, 5), [9] * rng.choice([0, 0, 3, 20])
+        rig.round(
+            Segment(1, length, [8] * kept, 0),
+            Segment(0, length, TOKENS[length:][:kept] + rejected, 1),
+        )
+        length += kept
+        if rng.random() < 0.15:
+            assert torch.equal(rig.draft(TOKENS[length], length, DEPTH), drafted(cold, length))
+    assert torch.equal(rig.draft(TOKENS[length], length, DEPTH), drafted(cold, length))
 
 
 def test_a_short_causal_block_is_the_start_of_a_long_one(tiny_model, tiny_drafters):

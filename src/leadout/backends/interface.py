@@ -133,7 +133,10 @@ class Block(Protocol):
 
 class ContextWriter(Protocol):
     def __call__(self, features: Tensor, spans: Tensor) -> None:
-        """The spans say how many of the rows of `features` are in use."""
+        """The spans say which rows of `features` count. A row may wait for its page to fill."""
+
+    def flush(self, spans: Tensor) -> None:
+        """Write the rows that wait before these spans, which are about to be attended from."""
 
 
 class RowNorm(Protocol):
@@ -192,7 +195,7 @@ class Backend(Protocol):
         """
 
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
-        """A block that changes nothing, and copies its rows through the norm to the top of `out`."""
+        """A block that only copies its rows, through the norm, to the top of `out`."""
 
     def context_writer(
         self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool

@@ -11,8 +11,8 @@ def workspace_bytes(
     layout: ModelLayout, drafter: DrafterLayout | None, rows: int, logit_rows: int
 ) -> int:
     hidden = layout.hidden_size
-    # The residual stream and its norms. A tap is copied, and then encoded.
-    streams = 4 + (2 * len(drafter.taps) if drafter else 0)
+    # The residual stream and its norms. A tap is copied, staged and encoded.
+    streams = 4 + (3 * len(drafter.taps) if drafter else 0)
     row = streams * hidden + max(_layer_values(layer, hidden) for layer in layout.layers)
     return _PROCESS_BYTES + _FLOAT_BYTES * (rows * row + logit_rows * layout.vocab_size)
 

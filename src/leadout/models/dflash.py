@@ -52,17 +52,18 @@ class DFlash:
             blocks.append(binder.attention(layer.attention, 1.0, gain))
             blocks.append(binder.feed_forward(layer, "dense", 1.0))
         self._layers = binder.backend.chain(blocks)
-        self._write_context = binder.context_writer(layout, attentions=blocks[::2])
+        self._context = binder.context_writer(layout, attentions=blocks[::2])
 
     def write_context(self, spans: Tensor) -> None:
         """Cache the target's last pass. Rows that it rejects are overwritten before any is read."""
-        self._write_context(self._features.rows, spans)
+        self._context(self._features.rows, spans)
 
     def __call__(self, batch: Batch) -> Tensor:
         """Each segment is an anchor and masks; a mask's row predicts the token in its own place.
 
         The block's keys and values go where the context of those positions will later go.
         """
+        self._context.flush(batch.spans)
         hidden = self._layers(self._embed(batch.tokens, self._layout.embedding_scale), batch.spans)
         return self._head(self._final_norm(hidden, batch.output_rows), self._layout.logit_scale)
 

@@ -89,3 +89,6 @@ class ContextWriter:
     def __call__(self, features: Tensor, spans: Tensor) -> None:
         table = spans.numpy()
         self._writer.run(features.numpy()[: table[-1, 0] + table[-1, 1]], table)
+
+    def flush(self, spans: Tensor) -> None:
+        self._writer.flush(spans.numpy())

@@ -22,7 +22,7 @@ from leadout.backends.interface import (
     RowNorm,
 )
 from leadout.backends.reference import ops
-from leadout.backends.reference.blocks import Attention, FeedForward
+from leadout.backends.reference.blocks import Attention, EagerContext, FeedForward
 from leadout.backends.reference.sampling import pick_token
 from leadout.checkpoints import quantize
 from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
@@ -90,15 +90,10 @@ class ReferenceBackend:
     def context_writer(
         self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
     ) -> ContextWriter:
-        project, normalize = self.linear(fuse), self.norm(norm)
-
-        def write(features: Tensor, spans: Tensor) -> None:
-            context = normalize(project(features[: int(spans[:, 1].sum())]))
-            for layer in layers:
-                assert isinstance(layer, Attention)
-                layer.write_context(context, spans, normalize=through_input_norms)
-
-        return write
+        attentions = [layer for layer in layers if isinstance(layer, Attention)]
+        return EagerContext(
+            fuse.copy_to(self.device), self._own(norm), attentions, through_input_norms
+        )
 
     def chain(self, blocks: Sequence[Block]) -> Block:
         def run(hidden: Tensor, spans: Tensor) -> Tensor:

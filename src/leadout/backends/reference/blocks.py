@@ -1,6 +1,7 @@
-"""The two halves of a layer."""
+"""The two halves of a layer, and a drafter's context."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from leadout.backends.interface import (
     Span,
 )
 from leadout.backends.reference import ops
+from leadout.checkpoints.formats import Matrix
 
 
 class Attention:
@@ -88,6 +90,24 @@ class Attention:
             self._storage[self._tokens(span, positions)] = stored
             # The rounded values, with the gradient of the exact ones.
             yield span, positions, stored.float() * self._scales + (exact - exact.detach())
+
+
+@dataclass(frozen=True)
+class EagerContext:
+    fuse: Matrix
+    norm: Norm
+    layers: Sequence[Attention]
+    through_input_norms: bool
+
+    def __call__(self, features: Tensor, spans: Tensor) -> None:
+        fused = ops.project(features[: int(spans[:, 1].sum())], self.fuse)
+        for layer in self.layers:
+            layer.write_context(
+                ops.normalize(fused, self.norm), spans, normalize=self.through_input_norms
+            )
+
+    def flush(self, spans: Tensor) -> None:
+        """Nothing ever waits."""
 
 
 class FeedForward:
