@@ -23,6 +23,7 @@ DECODE_TOKENS = 32
 DECODE_PROMPT = 16
 DEPTH = 8192
 DEEP_PREFILL = 128
+# With a Q8_0 cache, llama-cpp-python 0.3.38 aborts while it builds Granite's graph.
 PEER_SETTINGS = {"flash attention, F16": (True, "f16"), "no flash attention, F16": (False, "f16")}
 
 
@@ -85,8 +86,7 @@ def long_tables(bench):
     gguf = prepare(bench.folder("granite"), bench.work_folder / "peer", "nvfp4", "q8_0")
     text, context = bench.tokens("granite", DEPTH + 5 * DEEP_PREFILL), DEPTH + 512
     past, params = text[:DEPTH], SamplingParams(max_tokens=17, temperature=0, ignore_eos=True)
-    settings = {**PEER_SETTINGS, "flash attention, Q8_0": (True, "q8_0")}
-    peers = {name: Peer(gguf, bench.threads, context, *each) for name, each in settings.items()}
+    peers = {name: Peer(gguf, bench.threads, context, *each) for name, each in PEER_SETTINGS.items()}
     engines = {
         f"Leadout, {name}": bench.engine("granite", kv_cache_dtype=dtype, max_model_len=context)
         for name, dtype in [("BF16", "bfloat16"), ("FP8", "fp8")]

@@ -9,7 +9,10 @@ log = logging.getLogger(__name__)
 
 # A sound drafter has the first token right about half the time even on filler, so its chance of
 # missing this many in a row is one in a million. At a rate of a third it is one in 3,000.
-_DRAFTS = 20
+_FEWEST_DRAFTS = 20
+# Each lucky hit puts the verdict off by this many drafts.
+_DRAFTS_A_HIT = 11
+_MOST_DRAFTS = 64
 _SOUND = 0.25
 
 
@@ -17,30 +20,34 @@ class Health:
     """Watches how often a draft's first token is right, by context length, and warns once."""
 
     def __init__(self) -> None:
-        self._hits = {band: deque[bool](maxlen=_DRAFTS) for band in CONTEXT_BANDS}
+        self._hits = {band: deque[bool](maxlen=_MOST_DRAFTS) for band in CONTEXT_BANDS}
         self._was_sound: dict[int, float] = {}
         self._warned = False
 
     def needs_drafts(self, context_length: int) -> bool:
         """Whether there are still too few drafts at this length to judge by."""
-        return not self._warned and len(self._hits[context_band(context_length)]) < _DRAFTS
+        band = context_band(context_length)
+        judged = self._warned or band in self._was_sound
+        return not judged and len(self._hits[band]) < _MOST_DRAFTS
 
     def record(self, context_length: int, hit: bool) -> None:
         band = context_band(context_length)
         hits = self._hits[band]
         hits.append(hit)
-        if len(hits) < _DRAFTS or self._warned:
+        if len(hits) < _FEWEST_DRAFTS or self._warned:
             return
-        rate = sum(hits) / _DRAFTS
+        rate = sum(hits) / len(hits)
+        collapsed = len(hits) >= _FEWEST_DRAFTS + _DRAFTS_A_HIT * sum(hits)
         if rate >= _SOUND:
             self._was_sound[band] = rate
         # A drafter that has worked at this length has only met text that it cannot predict.
-        elif rate == 0 and not any(edge >= band for edge in self._was_sound):
+        elif collapsed and not any(edge >= band for edge in self._was_sound):
             self._warned = True
             log.warning(
-                "The drafter's acceptance has collapsed: none of its last %d drafts began with the "
+                "The drafter's acceptance has collapsed: %d of its last %d drafts began with the "
                 "right token, at a context of %d tokens. %s The output is not affected.",
-                _DRAFTS,
+                sum(hits),
+                len(hits),
                 context_length,
                 self._cause(band),
             )
