@@ -86,7 +86,9 @@ def long_tables(bench):
     gguf = prepare(bench.folder("granite"), bench.work_folder / "peer", "nvfp4", "q8_0")
     text, context = bench.tokens("granite", DEPTH + 5 * DEEP_PREFILL), DEPTH + 512
     past, params = text[:DEPTH], SamplingParams(max_tokens=17, temperature=0, ignore_eos=True)
-    peers = {name: Peer(gguf, bench.threads, context, *each) for name, each in PEER_SETTINGS.items()}
+    peers = {
+        name: Peer(gguf, bench.threads, context, *each) for name, each in PEER_SETTINGS.items()
+    }
     engines = {
         f"Leadout, {name}": bench.engine("granite", kv_cache_dtype=dtype, max_model_len=context)
         for name, dtype in [("BF16", "bfloat16"), ("FP8", "fp8")]

@@ -135,9 +135,9 @@ def test_dotted_keys_change_one_entry_wherever_they_stand(dry_run):
 
 
 def test_what_has_no_effect_is_listed_once(dry_run):
-    words = "m --enforce-eager --enforce_eager -q modelopt --override-generation-config.do_sample 1"
+    words = "m --swa-full --swa_full -q modelopt --override-generation-config.do_sample 1"
     assert dry_run(*words.split())["no_effect"] == [
-        "--enforce-eager",
+        "--swa-full",
         "--quantization modelopt",
         "--override-generation-config.do_sample",
     ]
@@ -160,7 +160,7 @@ def test_what_has_no_effect_is_listed_once(dry_run):
         ("m --gpu-memory-utilization nan", "must be a number"),
         ("m --gpu-memory-utilization 85", "at most 1"),
         ("m --max-num-seqs 0", "at least 1"),
-        ("m -tp 2", "--tensor-parallel-size 2 is not supported"),
+        ("m -pp 2", "--pipeline-parallel-size 2 is not supported"),
         ("m -pp 2", "--pipeline-parallel-size 2 is not supported"),
         ("m -q awq", "'awq'"),
         ("m -sc {method:ngram}", "-sc is not valid JSON"),

@@ -104,7 +104,7 @@ def test_serve_and_chat_give_the_same_answer_from_a_checkpoint(tiny_model, capsy
     command = [sys.executable, "-m", "leadout", "serve", *shared, "--port", "0", "--alias", "tiny"]
     environment = os.environ | {"VLLM_API_KEY": "key"}
     with subprocess.Popen(
-        [*command, "--enforce-eager"], env=environment, stderr=subprocess.PIPE, text=True
+        [*command, "--jinja"], env=environment, stderr=subprocess.PIPE, text=True
     ) as server:
         try:
             log = ""
@@ -121,6 +121,6 @@ def test_serve_and_chat_give_the_same_answer_from_a_checkpoint(tiny_model, capsy
             server.send_signal(signal.SIGTERM)
             server.communicate()
     assert (refused.status_code, server.returncode) == (401, 0)
-    assert log.count("--enforce-eager") == 1
+    assert log.count("--jinja") == 1
     assert reply["choices"][0]["message"]["content"] == expected["content"]
     assert reply["usage"]["completion_tokens"] == expected["completion_tokens"]

@@ -63,7 +63,7 @@ def test_overrides_apply_with_or_without_a_placeholder(dry_run, refusal):
     speculative = launch["engine"]["speculative"]
     assert (launch["server"]["port"], launch["engine"]["gpu_memory_utilization"]) == (9, 0.5)
     assert (speculative["model"], speculative["num_speculative_tokens"]) == ("org/drafter", 3)
-    assert "--tensor-parallel-size 2" in refusal(*recipe, "--port", 9, "--tp", 2)
+    assert dry_run(*recipe, "--port", 9, "--tp", 2)["engine"]["tensor_parallel_size"] == 2
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

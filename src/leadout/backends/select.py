@@ -11,7 +11,14 @@ from leadout.errors import OptionError
 log = logging.getLogger(__name__)
 
 
-def create_backend(name: str, threads: int | None = None) -> Backend:
+def create_backend(
+    name: str,
+    threads: int | None = None,
+    *,
+    w4a4: bool = False,
+    enforce_eager: bool = False,
+    gpu: int = 0,
+) -> Backend:
     if name == "reference":
         if threads:
             log.warning("The thread count has no effect on the reference back end.")

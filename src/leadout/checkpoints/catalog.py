@@ -25,6 +25,8 @@ class StoredMatrix:
     global_scale: StoredTensor | None = None
     # compressed-tensors stores the reciprocal of what ModelOpt does.
     global_scale_divides: bool = False
+    # For W4A4. It follows the same convention as the global scale.
+    input_scale: StoredTensor | None = None
 
     @property
     def is_nvfp4(self) -> bool:
@@ -53,6 +55,13 @@ class StoredMatrix:
         return BlockMatrix(
             "nvfp4", values, block_scales, 1 / scale if self.global_scale_divides else scale
         )
+
+    def read_input_scale(self) -> float | None:
+        """As `BlockMatrix.input_scale`."""
+        if self.input_scale is None:
+            return None
+        scale = read_scale(self.input_scale)
+        return scale if self.global_scale_divides else 1 / scale
 
 
 def read_scale(stored: StoredTensor) -> float:
@@ -134,8 +143,6 @@ class Catalog:
             codes, global_scale, divides = "weight", "weight_scale_2", False
         else:
             return StoredMatrix(self.tensor(f"{module}.weight", *shape))
-        # Activations are not quantised to 4 bits, so their scales have no use.
-        self.discard(f"{module}.input_global_scale", f"{module}.input_scale")
         *rows, inputs = shape
         return StoredMatrix(
             self.tensor(f"{module}.{codes}", *rows, inputs // 2, dtypes=(torch.uint8,)),
@@ -147,6 +154,7 @@ class Catalog:
             ),
             self.tensor(f"{module}.{global_scale}"),
             divides,
+            self.optional(f"{module}.input_global_scale" if divides else f"{module}.input_scale"),
         )
 
     def finish(self) -> None:

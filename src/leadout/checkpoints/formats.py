@@ -11,7 +11,9 @@ INT8_BLOCK = 32
 E4M3_MAX = 448.0
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
+# What a floating-point matrix can be converted to.
 Precision = Literal["nvfp4", "8bit"]
+Coding = Literal["nvfp4", "8bit", "int4", "fp8"]
 
 
 @dataclass(frozen=True)
@@ -38,38 +40,53 @@ class FloatMatrix:
 
 @dataclass(frozen=True)
 class BlockMatrix:
-    """weight = value of its code * scale of its block * `scale`.
+    """weight = (value of its code * scale of its block + offset of its block) * `scale`.
 
-    NVFP4 has two E2M1 codes a byte, the earlier in the low nibble, and an E4M3 scale for 16
-    weights. 8bit has int8 codes and an FP16 scale for 32.
+    Two 4-bit codes share a byte, the earlier in the low nibble. A block is consecutive weights of
+    one row; its length follows from the shapes.
+
+    | Coding | Value of a code | Scales | Block | Offsets |
+    | nvfp4 | E2M1 | E4M3 | 16 | no |
+    | 8bit | int8 | FP16 or FP32 | 16 or 32 | optional |
+    | int4 | the nibble less 8 | FP16 or FP32 | 32 | optional |
+    | fp8 | E4M3 | FP32 | a multiple of 32 | no |
     """
 
-    precision: Precision
+    precision: Coding
     codes: Tensor
     block_scales: Tensor
     scale: float = 1.0
+    # In the shape and type of `block_scales`.
+    offsets: Tensor | None = None
+    # With it, the input is rounded to NVFP4 too (W4A4). It is 2688 / the input's calibrated peak.
+    input_scale: float | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.codes.shape[0], self.block_scales.shape[1] * self._block
+        return self.codes.shape[0], self.codes.shape[1] * self._per_byte
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + self.block_scales.nbytes
+        return self.codes.nbytes + self.block_scales.nbytes * (1 + (self.offsets is not None))
 
     @property
-    def _block(self) -> int:
-        return NVFP4_BLOCK if self.precision == "nvfp4" else INT8_BLOCK
+    def block(self) -> int:
+        return self.shape[1] // self.block_scales.shape[1]
+
+    @property
+    def _per_byte(self) -> int:
+        return 2 if self.precision in ("nvfp4", "int4") else 1
 
     def part(self, outputs: slice, inputs: slice) -> "BlockMatrix":
         """`inputs` must begin and end on a block's edge."""
         start, stop, _ = inputs.indices(self.shape[1])
-        assert start % self._block == 0 and stop % self._block == 0
-        per_byte = self.shape[1] // self.codes.shape[1]
+        assert start % self.block == 0 and stop % self.block == 0
+        blocks = slice(start // self.block, stop // self.block)
         return replace(
             self,
-            codes=self.codes[outputs, start // per_byte : stop // per_byte],
-            block_scales=self.block_scales[outputs, start // self._block : stop // self._block],
+            codes=self.codes[outputs, start // self._per_byte : stop // self._per_byte],
+            block_scales=self.block_scales[outputs, blocks],
+            offsets=None if self.offsets is None else self.offsets[outputs, blocks],
         )
 
     def copy_to(self, device: torch.device) -> "BlockMatrix":
@@ -77,6 +94,7 @@ class BlockMatrix:
             self,
             codes=self.codes.to(device, copy=True),
             block_scales=self.block_scales.to(device, copy=True),
+            offsets=None if self.offsets is None else self.offsets.to(device, copy=True),
         )
 
     def dequantize(self) -> Tensor:
@@ -85,10 +103,15 @@ class BlockMatrix:
             signed = torch.cat([sizes, -sizes])
             pairs = torch.cartesian_prod(signed, signed).flip(1)  # by byte: low nibble, high nibble
             values = torch.nn.functional.embedding(self.codes.int(), pairs)
+        elif self.precision == "int4":
+            values = torch.stack([self.codes & 15, self.codes >> 4], -1).float().sub_(8)
         else:
             values = self.codes.float()
-        blocks = values.view(*self.block_scales.shape, self._block)
-        return blocks.mul_(self.block_scales.float()[..., None]).mul_(self.scale).flatten(1)
+        blocks = values.view(*self.block_scales.shape, self.block)
+        blocks.mul_(self.block_scales.float()[..., None])
+        if self.offsets is not None:
+            blocks.add_(self.offsets.float()[..., None])
+        return blocks.mul_(self.scale).flatten(1)
 
 
 Matrix = FloatMatrix | BlockMatrix

@@ -1,19 +1,24 @@
 """The `leadout` program: choose a command, and turn any failure into one message."""
 
 import difflib
+import importlib
 import os
 import sys
 import traceback
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 
-from leadout.cli import chat, serve
 from leadout.cli.terminal import logging_to_stderr
 from leadout.errors import LeadoutError, OptionError
 
-# Each module has a `SUMMARY`, a `parser()` and a `run(words)`.
-_COMMANDS = {"serve": serve, "chat": chat}
+# Each is a module of this package with a `SUMMARY`, a `parser()` and a `run(words)`, which may
+# return an exit status. They import torch late, so that help comes at once.
+_COMMANDS = (
+    "serve",
+    "chat",
+)
 _HELP = ("-h", "--help")
 
 
@@ -21,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 2 for a bad option, 1 for another failure, or 128 plus a signal's number."""
     try:
         with logging_to_stderr():
-            _dispatch(sys.argv[1:] if argv is None else argv)
+            status = _dispatch(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
@@ -34,31 +39,38 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"leadout: error: {_explain(error)}", file=sys.stderr)
         return 2 if isinstance(error, OptionError) else 1
+    return status
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    if not argv:
+        raise OptionError(f"no command given\n\n{_overview(_COMMANDS)}")
+    group = [name for name in _COMMANDS if name.startswith(f"{argv[0]} ")]
+    length = 2 if group else 1
+    name, words = " ".join(argv[:length]), argv[length:]
+    if name == "--version":
+        print(f"leadout {_version()}")
+    elif name.rpartition(" ")[2] in _HELP:
+        print(_overview(group or _COMMANDS))
+    elif name not in _COMMANDS:
+        close = difflib.get_close_matches(name, _COMMANDS, 1) if len(argv) >= length else []
+        hint = f"did you mean {close[0]}?" if close else f"use {', '.join(group or _COMMANDS)}"
+        raise OptionError(f"unknown command {name!r}; {hint}")
+    elif any(word in _HELP for word in words):
+        print(_module(name).parser().help(), end="")
+    else:
+        return _module(name).run(words) or 0
     return 0
 
 
-def _dispatch(argv: Sequence[str]) -> None:
-    if not argv:
-        raise OptionError(f"no command given\n\n{_overview()}")
-    name, *words = argv
-    if name in _HELP:
-        print(_overview())
-    elif name == "--version":
-        print(f"leadout {_version()}")
-    elif name not in _COMMANDS:
-        close = difflib.get_close_matches(name, _COMMANDS, 1)
-        hint = f"did you mean {close[0]}?" if close else f"use one of {', '.join(_COMMANDS)}"
-        raise OptionError(f"unknown command {name!r}; {hint}")
-    elif any(word in _HELP for word in words):
-        print(_COMMANDS[name].parser().help(), end="")
-    else:
-        _COMMANDS[name].run(words)
+def _module(command: str) -> ModuleType:
+    return importlib.import_module(f"leadout.cli.{command.replace(' ', '_').replace('-', '_')}")
 
 
-def _overview() -> str:
-    commands = "\n".join(f"  {name:8}{module.SUMMARY}" for name, module in _COMMANDS.items())
+def _overview(commands: Sequence[str]) -> str:
+    lines = "\n".join(f"  {name:15}{_module(name).SUMMARY}" for name in commands)
     return (
-        f"usage: leadout COMMAND MODEL [options]\n\n{commands}\n\n"
+        f"usage: leadout COMMAND [arguments]\n\n{lines}\n\n"
         "`leadout COMMAND --help` lists a command's options; `leadout --version` gives the version."
     )
 

@@ -1,7 +1,8 @@
 """Fitting the context and the cache into the memory that may be used."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from leadout.engine.options import EngineOptions
 from leadout.engine.resolve import Resolved
@@ -9,6 +10,7 @@ from leadout.errors import OptionError
 from leadout.memory.cache_plan import MODEST_ROOM, CacheDemand, CachePlan, page_bytes
 from leadout.memory.machine import DeviceMemory, gibibytes
 from leadout.memory.workspace import workspace_bytes
+from leadout.models.precision import matrices
 
 log = logging.getLogger(__name__)
 
@@ -16,8 +18,38 @@ log = logging.getLogger(__name__)
 MAX_DRAFT_ROWS = 128
 
 
+_PREFILL_ROWS = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fitted:
+    """What is to be allocated, once every step to fit the memory has been taken."""
+
+    resolved: Resolved
+    prefill_rows: int
+    max_round_rows: int
+    max_model_len: int
+    cache: CachePlan
+    # Bytes on one device, by the names under which they are shown.
+    parts: Mapping[str, int]
+
+
+def fit(options: EngineOptions, resolved: Resolved, memory: DeviceMemory) -> Fitted:
+    """Logs the plan and every change to the weights. `memory` is that of one device."""
+    max_model_len, plan = plan_cache(options, resolved, memory)
+    _announce(resolved, max_model_len, plan)
+    return Fitted(
+        resolved=resolved,
+        prefill_rows=options.max_num_batched_tokens or _PREFILL_ROWS,
+        max_round_rows=max_round_rows(options),
+        max_model_len=max_model_len,
+        cache=plan,
+        parts={"weights": resolved.loaded_bytes, "cache": plan.nbytes},
+    )
+
+
 def max_round_rows(options: EngineOptions) -> int:
-    return options.max_num_batched_tokens + options.max_num_seqs + MAX_DRAFT_ROWS
+    return (options.max_num_batched_tokens or _PREFILL_ROWS) + options.max_num_seqs + MAX_DRAFT_ROWS
 
 
 def plan_cache(
@@ -81,3 +113,34 @@ def _cache_budget(options: EngineOptions, resolved: Resolved, memory: DeviceMemo
             "--max-num-batched-tokens or a higher --gpu-memory-utilization"
         )
     return asked or ceiling - weights - workspace
+
+
+def _announce(resolved: Resolved, max_model_len: int, plan: CachePlan) -> None:
+    layout, conversion = resolved.layout, resolved.conversion
+    converted = {role for matrix, role in matrices(layout) if conversion.target(matrix, role)}
+    if "experts" in converted:
+        what = "routed experts" if layout.is_mixture else "MLPs"
+        log.info("Converting the %s to NVFP4 (--quantization nvfp4)", what)
+    elif conversion.experts:
+        log.warning("--quantization nvfp4 has no effect: no weights are left that it converts.")
+    if "dense" in converted:
+        log.info(
+            "Converting attention, shared MLPs and the head to %s (--dense-precision %s; "
+            "`checkpoint` keeps them as stored)",
+            conversion.dense,
+            conversion.dense,
+        )
+    if resolved.drafter and (precision := resolved.drafter_conversion.dense):
+        log.info(
+            'Converting the drafter to %s, which cannot change the output ("quantization": '
+            '"none" in --speculative-config keeps it as stored)',
+            precision,
+        )
+    log.info(
+        "Memory: weights %s, %s cache up to %s; context %d tokens, %d requests at once",
+        gibibytes(resolved.loaded_bytes),
+        "FP8" if resolved.fp8_cache else "BF16",
+        gibibytes(plan.nbytes),
+        max_model_len,
+        plan.max_running,
+    )

@@ -79,6 +79,8 @@ class EngineInfo:
     # The drafters in use, best first, and the longest draft; empty and 0 without speculation.
     drafters: Sequence[Source]
     max_draft_tokens: int
+    # Bytes by their use.
+    memory_plan: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import torch
 
-from leadout.backends.interface import PAGE_TOKENS, Backend, PagedCache
+from leadout.backends.interface import PAGE_TOKENS, PagedCache
 from leadout.backends.select import create_backend
-from leadout.engine.budget import MAX_DRAFT_ROWS, max_round_rows, plan_cache
+from leadout.engine.budget import MAX_DRAFT_ROWS, Fitted, fit
 from leadout.engine.cache import KvCache, Lease
 from leadout.engine.interface import Engine, EngineInfo, EngineStats
 from leadout.engine.loop import RoundLoop
@@ -18,14 +18,12 @@ from leadout.engine.options import EngineOptions
 from leadout.engine.resolve import Resolved, resolve
 from leadout.engine.rounds import RoundRunner, load_of
 from leadout.engine.scheduler import Scheduler
-from leadout.memory.cache_plan import CachePlan
-from leadout.memory.machine import device_memory, gibibytes
+from leadout.memory.machine import device_memory
 from leadout.models.batch import BatchBuffer, Segment
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder
 from leadout.models.dflash import DFlash, Features
 from leadout.models.layout import ModelLayout
-from leadout.models.precision import matrices
 from leadout.speculation.config import SpeculativeConfig
 from leadout.speculation.copying import CopyDrafter
 from leadout.speculation.cost import CostModel, Mixture
@@ -43,11 +41,15 @@ def load_engine(
     options: EngineOptions, progress: Callable[[int, int], None] | None = None
 ) -> Engine:
     """`progress` is called with the bytes of weights read so far, and their total."""
-    backend = create_backend(options.backend, options.threads)
+    w4a4 = options.activation_precision == "nvfp4"
+    backend = create_backend(
+        options.backend, options.threads, w4a4=w4a4, enforce_eager=options.enforce_eager
+    )
     resolved = resolve(options)
     memory = device_memory(backend.device)
-    max_model_len, plan = plan_cache(options, resolved, memory)
-    _announce(resolved, backend, max_model_len, plan)
+    log.info("Running on the %s", backend.description)
+    fitted = fit(options, resolved, memory)
+    resolved, max_model_len, plan = fitted.resolved, fitted.max_model_len, fitted.cache
 
     table_shape = plan.max_running, plan.pages_per_slot
     caches = {
@@ -75,11 +77,12 @@ def load_engine(
         backend=backend,
         caches=caches,
         conversion=resolved.conversion,
+        w4a4=w4a4,
         # Files that fit beside the model stay cached, which makes the next start quick.
         evict=stored_bytes + resolved.loaded_bytes > memory.available_bytes / 2,
         on_read=on_read,
     )
-    runner, drafters = _bind(options, resolved, binder)
+    runner, drafters = _bind(options, fitted, binder)
     cache = KvCache(plan, write_table, keep_prefixes=options.enable_prefix_caching)
     if runner.policy:
         _warm_up(runner, runner.policy, cache, resolved.layout.vocab_size, max_model_len)
@@ -95,6 +98,7 @@ def load_engine(
         cache_pages=plan.pages.get(None, max(plan.pages.values())),
         drafters=[drafter.source for drafter in drafters],
         max_draft_tokens=resolved.max_draft_tokens,
+        memory_plan=fitted.parts,
     )
     return RoundLoop(
         info,
@@ -103,16 +107,17 @@ def load_engine(
         stats,
         vocab_size=resolved.layout.vocab_size,
         end_tokens=resolved.end_tokens,
-        prefill_rows=options.max_num_batched_tokens,
+        prefill_rows=fitted.prefill_rows,
         max_queued=options.max_queued_requests,
     )
 
 
 def _bind(
-    options: EngineOptions, resolved: Resolved, binder: Binder
+    options: EngineOptions, fitted: Fitted, binder: Binder
 ) -> tuple[RoundRunner, list[Drafter]]:
+    resolved = fitted.resolved
     backend, layout, speculative = binder.backend, resolved.drafter, options.speculative
-    features = Features(layout, binder, max_round_rows(options)) if layout else None
+    features = Features(layout, binder, fitted.max_round_rows) if layout else None
     decoder = Decoder(resolved.layout, binder, features.taps if features else ())
     model = drafter = None
     if layout and features:
@@ -125,7 +130,7 @@ def _bind(
         decoder=decoder,
         drafter=model,
         policy=policy,
-        buffer=BatchBuffer(max_round_rows(options), backend.device),
+        buffer=BatchBuffer(fitted.max_round_rows, backend.device),
         max_draft_rows=MAX_DRAFT_ROWS,
     )
     return runner, drafters
@@ -181,35 +186,3 @@ def _warm_up(
             seconds = time.perf_counter() - started
             policy.observe(load_of(segments), seconds, runner.backend.experts_read - experts)
     cache.close(lease)
-
-
-def _announce(resolved: Resolved, backend: Backend, max_model_len: int, plan: CachePlan) -> None:
-    layout, conversion = resolved.layout, resolved.conversion
-    log.info("Running on the %s", backend.description)
-    converted = {role for matrix, role in matrices(layout) if conversion.target(matrix, role)}
-    if "experts" in converted:
-        what = "routed experts" if layout.is_mixture else "MLPs"
-        log.info("Converting the %s to NVFP4 (--quantization nvfp4)", what)
-    elif conversion.experts:
-        log.warning("--quantization nvfp4 has no effect: no weights are left that it converts.")
-    if "dense" in converted:
-        log.info(
-            "Converting attention, shared MLPs and the head to %s (--dense-precision %s; "
-            "`checkpoint` keeps them as stored)",
-            conversion.dense,
-            conversion.dense,
-        )
-    if resolved.drafter and (precision := resolved.drafter_conversion.dense):
-        log.info(
-            'Converting the drafter to %s, which cannot change the output ("quantization": '
-            '"none" in --speculative-config keeps it as stored)',
-            precision,
-        )
-    log.info(
-        "Memory: weights %s, %s cache up to %s; context %d tokens, %d requests at once",
-        gibibytes(resolved.loaded_bytes),
-        "FP8" if resolved.fp8_cache else "BF16",
-        gibibytes(plan.nbytes),
-        max_model_len,
-        plan.max_running,
-    )

@@ -21,7 +21,7 @@ from leadout.backends.interface import (
     RowNorm,
 )
 from leadout.checkpoints.catalog import StoredMatrix, read_scale, read_vector
-from leadout.checkpoints.formats import FloatMatrix, Matrix
+from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
 from leadout.checkpoints.quantize import nvfp4_global_scale
 from leadout.errors import CheckpointError
 from leadout.models.cache_scales import bounding_scales
@@ -37,6 +37,8 @@ class Binder:
     caches: Mapping[int | None, PagedCache]
     conversion: Conversion = field(default_factory=Conversion)
     shard: Shard = field(default_factory=Shard)
+    # Whether NVFP4 matrices that have an input scale get 4-bit inputs.
+    w4a4: bool = False
     # Whether to clear what has been read from the page cache.
     evict: bool = False
     on_read: Callable[[int], None] = lambda _: None
@@ -118,6 +120,9 @@ class Binder:
             else:
                 global_scale = nvfp4_global_scale(peak, matrix.values.dtype)
                 matrices[index] = self.backend.to_nvfp4(matrix, global_scale)
+        for index, read in enumerate(matrices if self.w4a4 else ()):
+            if isinstance(read, BlockMatrix):
+                matrices[index] = replace(read, input_scale=stored[index].read_input_scale())
         self.on_read(sum(matrix.nbytes for matrix in stored))
         return matrices
 

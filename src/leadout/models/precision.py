@@ -26,13 +26,13 @@ class Conversion:
     def choose(
         cls,
         layout: ModelLayout,
-        quantization: Literal["nvfp4"] | None,
+        quantization: Precision | None,
         dense_precision: Precision | Literal["auto", "checkpoint"],
     ) -> "Conversion":
         if dense_precision != "auto":
             return cls(quantization, None if dense_precision == "checkpoint" else dense_precision)
         stored = any(matrix.is_nvfp4 and role == "experts" for matrix, role in matrices(layout))
-        return cls(quantization, "8bit" if quantization or stored else None)
+        return cls(quantization, "8bit" if quantization == "nvfp4" or stored else None)
 
     def target(self, matrix: StoredMatrix, role: Role) -> Precision | None:
         """What this matrix becomes. Quantised ones are never quantised again."""

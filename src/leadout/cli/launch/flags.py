@@ -34,16 +34,24 @@ _MODEL = (
     Flag("--model -m", values.location, "a Hub id or a folder, in place of MODEL"),
     Flag("--revision", help="the branch, tag or commit on the Hub"),
     Flag("--backend", help="auto, reference, cpu or cuda"),
-    Flag("--quantization -q", help="nvfp4 converts routed experts, or a dense model's MLPs"),
+    Flag("--quantization -q", help="nvfp4 or 8bit, for routed experts or a dense model's MLPs"),
     Flag(
         "--dense-precision",
         help="auto, checkpoint, 8bit or nvfp4, for attention, shared experts and the head",
     ),
+    Flag("--activation-precision", help="auto, or nvfp4 for W4A4 with the checkpoint's scales"),
+    Flag("--enforce-eager", values.boolean, "on a GPU, do not replay rounds as CUDA graphs"),
     Flag("--threads -t", values.integer_or_auto, "CPU threads"),
-    Flag("--tensor-parallel-size -tp --tensor-parallel", values.integer),
+)
+
+_DEVICES = (
+    Flag("--tensor-parallel-size -tp --tensor-parallel", values.integer, "devices to divide over"),
+    Flag("--nnodes", values.integer, "machines that hold them"),
+    Flag("--node-rank", values.integer, "this machine's number; 0 serves the requests"),
+    Flag("--master-addr", help="the address of machine 0"),
+    Flag("--master-port", values.integer, "the port at which the others join it"),
     Flag("--pipeline-parallel-size -pp", values.integer),
     Flag("--data-parallel-size -dp", values.integer),
-    Flag("--nnodes", values.integer),
 )
 
 _MEMORY = (
@@ -54,6 +62,12 @@ _MEMORY = (
         "--gpu-memory-utilization --gpu-mem",
         values.number,
         "ceiling on all memory, as a share of the device's or the machine's",
+    ),
+    Flag(
+        "--fit",
+        values.choice({"auto": "auto", "on": "auto", "strict": "strict", "off": "strict"}),
+        "auto takes steps to fit the memory; strict refuses instead",
+        takes="optional",
     ),
     Flag("--kv-cache-memory-bytes", values.integer, "size of the KV cache, such as 8G"),
     Flag("--kv-cache-dtype", help="auto, bfloat16 or fp8"),
@@ -141,6 +155,7 @@ _GENERATION = (
 INFERENCE = {
     "model": _MODEL,
     "memory and batching": _MEMORY,
+    "several devices": _DEVICES,
     "speculation": _SPECULATION,
     "sampling and templates": _GENERATION,
 }

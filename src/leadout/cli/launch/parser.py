@@ -16,7 +16,7 @@ from leadout.cli.launch import values, yaml_file
 from leadout.errors import OptionError
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)
-_OPTIONAL_VALUES = frozenset({*values.BOOLEANS, "auto"})
+_OPTIONAL_VALUES = frozenset({*values.BOOLEANS, "auto", "strict"})
 _METAVARS: Mapping[Callable[[str], Any], str] = {
     values.integer: "N",
     values.integer_or_auto: "N",
@@ -54,7 +54,7 @@ class Flag:
 
     @property
     def path(self) -> tuple[str, ...]:
-        return tuple((self.into or self.name.lstrip("-").replace("-", "_")).split("."))
+        return tuple((self.into or self.name.lstrip("-").replace("-", "_").lower()).split("."))
 
 
 class _Use(NamedTuple):
@@ -95,9 +95,20 @@ class Arguments:
 
 
 class Parser:
-    def __init__(self, command: str, summary: str, sections: Mapping[str, Sequence[Flag]]) -> None:
-        """Flags without `help` are accepted but not shown. The positional argument is `--model`."""
+    def __init__(
+        self,
+        command: str,
+        summary: str,
+        sections: Mapping[str, Sequence[Flag]],
+        operands: Sequence[Flag] = (),
+    ) -> None:
+        """Flags without `help` are accepted but not shown.
+
+        `operands` are the required positional arguments, named in capitals; the last may take
+        "many". Without any, the positional argument is `--model`.
+        """
         self._command, self._summary, self._sections = command, summary, sections
+        self._operands = operands
         self._uses: dict[str, _Use] = {}
         for flag in (flag for flags in sections.values() for flag in flags):
             for spelling in flag.spellings.split():
@@ -109,6 +120,8 @@ class Parser:
 
     def parse(self, words: Sequence[str]) -> Arguments:
         uses = list(self._scan(words))
+        if self._operands:
+            return _collect(uses)
         models = [texts[0] for use, texts in uses if use.spelling == "MODEL"]
         models += [texts[0] for use, texts in uses if use.spelling in ("--model", "-m")][-1:]
         if len(set(models)) > 1:
@@ -138,8 +151,9 @@ class Parser:
         return _collect(uses)
 
     def help(self) -> str:
-        usage = f"{self._command} MODEL [options]"
-        page = argparse.ArgumentParser(usage=usage, description=self._summary, add_help=False)
+        page = argparse.ArgumentParser(usage=self._usage, description=self._summary, add_help=False)
+        for operand in self._operands:
+            page.add_argument(operand.name, help=operand.help)
         for title, flags in self._sections.items():
             group = page.add_argument_group(title)
             for flag in (flag for flag in flags if flag.help):
@@ -152,8 +166,13 @@ class Parser:
                 group.add_argument(first, help=flag.help + also, **shape)
         return page.format_help()
 
+    @property
+    def _usage(self) -> str:
+        names = [flag.name + "..." * (flag.takes == "many") for flag in self._operands]
+        return f"{self._command} {' '.join(names) or 'MODEL'} [options]"
+
     def _scan(self, words: Sequence[str]) -> Iterator[tuple[_Use, list[str]]]:
-        pending = list(reversed(words))
+        pending, positional = list(reversed(words)), []
 
         def value_follows() -> bool:
             return bool(pending) and pending[-1] != "--" and not _FLAG.fullmatch(pending[-1])
@@ -163,7 +182,10 @@ class Parser:
             if word == "--":  # recipe runners put it before the flags that are meant for vLLM
                 continue
             if not _FLAG.fullmatch(word):
-                yield _Use(self._uses["model"].flag, "MODEL"), [word]
+                if self._operands:
+                    positional.append(word)
+                else:
+                    yield _Use(self._uses["model"].flag, "MODEL"), [word]
                 continue
             name, equals, attached = word.partition("=")
             use = self._find(name)
@@ -180,6 +202,14 @@ class Parser:
             if not texts:
                 raise OptionError(f"{name} needs a value")
             yield use, texts
+        for operand in self._operands:
+            if not positional:
+                raise OptionError(f"{operand.name} is missing; usage: {self._usage}")
+            count = len(positional) if operand.takes == "many" else 1
+            yield _Use(operand, operand.name), positional[:count]
+            del positional[:count]
+        if positional:
+            raise OptionError(f"unexpected argument {positional[0]!r}; usage: {self._usage}")
 
     def _find(self, written: str) -> _Use:
         name, *keys = written.split(".")

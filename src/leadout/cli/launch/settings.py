@@ -15,7 +15,7 @@ from leadout.speculation.config import SpeculativeConfig
 
 log = logging.getLogger(__name__)
 
-_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "nnodes")
+_OTHER_PARALLELISM = ("pipeline_parallel_size", "data_parallel_size")
 # Values of --quantization that only name what a checkpoint already holds.
 _STORED_FORMATS = ("compressed-tensors", "modelopt", "modelopt_fp4")
 
@@ -49,11 +49,11 @@ def resolve(arguments: Arguments, fallback_api_key: str | None = None) -> Launch
     given = {name: value for name, value in arguments.settings().items() if value is not None}
     if "model" not in given:
         raise OptionError("no model given; put a Hub id or a folder first, before the flags")
-    for name in _PARALLEL_SIZES:
+    for name in _OTHER_PARALLELISM:
         if given.get(name, 1) != 1:
             raise OptionError(
-                f"--{name.replace('_', '-')} {given[name]} is not supported: Leadout runs on one "
-                "device, so it must be 1"
+                f"--{name.replace('_', '-')} {given[name]} is not supported: Leadout divides a "
+                "model with --tensor-parallel-size alone"
             )
     no_effect, notes = list(arguments.no_effect), list(arguments.notes)
     if given.get("quantization") in _STORED_FORMATS:
