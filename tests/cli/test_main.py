@@ -79,7 +79,7 @@ def test_a_dry_run_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "leadout", "serve", "m", "--dry-run"]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "leadout.cli.serve" in imported
+    assert "leadout.cli.launch.settings" in imported
     assert not imported & {"torch", "fastapi", "huggingface_hub"}
 
 

@@ -18,6 +18,16 @@ from leadout.errors import LeadoutError, OptionError
 _COMMANDS = (
     "serve",
     "chat",
+    "fit",
+    "doctor",
+    "quantize",
+    "diff",
+    "gguf repair",
+    "gguf export",
+    "bench spec",
+    "bench speed",
+    "bench loops",
+    "bench compare",
 )
 _HELP = ("-h", "--help")
 
