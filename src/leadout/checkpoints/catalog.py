@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadout.checkpoints.formats import NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
+from leadout.checkpoints.formats import NVFP4_BLOCK, BlockMatrix, Coding, FloatMatrix, Matrix
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
 
@@ -29,8 +29,21 @@ class StoredMatrix:
     input_scale: StoredTensor | None = None
 
     @property
+    def coding(self) -> Coding | None:
+        """What `read` gives. `None` is floating point."""
+        return None if self.block_scales is None else "nvfp4"
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.coding is not None
+
+    @property
+    def is_four_bit(self) -> bool:
+        return self.coding in ("nvfp4", "int4")
+
+    @property
     def is_nvfp4(self) -> bool:
-        return self.block_scales is not None
+        return self.coding == "nvfp4"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -38,7 +51,13 @@ class StoredMatrix:
 
     @property
     def nbytes(self) -> int:
+        """On disk."""
         return self.values.nbytes + (self.block_scales.nbytes if self.block_scales else 0)
+
+    @property
+    def memory_bytes(self) -> int:
+        """The size of what `read` gives."""
+        return self.nbytes
 
     def rows(self, start: int, stop: int) -> "StoredMatrix":
         block_scales = self.block_scales and self.block_scales.rows(start, stop)

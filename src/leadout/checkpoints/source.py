@@ -3,11 +3,15 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from leadout.checkpoints.tensors import shard_names
+from leadout.checkpoints.config import Config
+from leadout.checkpoints.files import read_json
+from leadout.checkpoints.tensors import StoredTensor, read_headers, shard_names
+from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -29,12 +33,35 @@ _SMALL_FILES = [
 @dataclass(frozen=True)
 class Source:
     name: str
+    # A folder, or a GGUF file, which holds all that a folder does.
     folder: Path
     # `None` for a folder.
     commit: str | None
 
     def __str__(self) -> str:
         return f"{self.name} at commit {self.commit}" if self.commit else str(self.folder)
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.folder.is_file()
+
+    def config(self) -> Config:
+        return Config.load(self.folder)
+
+    def generation_config(self) -> Config:
+        path = self.folder / "generation_config.json"
+        return Config(read_json(path, optional=True), str(path))
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.folder)
+
+    def tokenizer_config(self) -> dict[str, Any]:
+        return read_json(self.folder / "tokenizer_config.json", optional=True)
+
+    def headers(self) -> dict[str, StoredTensor]:
+        """This downloads the weights that are missing."""
+        fetch_weights(self)
+        return read_headers(self.folder)
 
 
 def locate(model: str, revision: str | None = None) -> Source:

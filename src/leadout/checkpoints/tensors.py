@@ -118,17 +118,23 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
             if header_bytes > MAX_JSON_BYTES:
                 raise CheckpointError(f"{path} is not a safetensors file")
             _check_length(path, file_bytes, 8 + header_bytes)
-            header = parse_object(file.read(header_bytes), f"the header of {path}")
+            header = file.read(header_bytes)
     except FileNotFoundError:
         raise CheckpointError(
             f"{path} is missing; the weights must be complete and in safetensors"
         ) from None
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-    header.pop("__metadata__", None)
-    tensors = {name: _entry(path, name, entry, 8 + header_bytes) for name, entry in header.items()}
+    tensors = parse_header(path, header)
     _check_length(path, file_bytes, max((t.offset + t.nbytes for t in tensors.values()), default=0))
     return tensors
+
+
+def parse_header(path: Path, header: bytes) -> dict[str, StoredTensor]:
+    """`header` is the JSON that follows the first 8 bytes of `path`, which need not exist yet."""
+    entries = parse_object(header, f"the header of {path}")
+    entries.pop("__metadata__", None)
+    return {name: _entry(path, name, entry, 8 + len(header)) for name, entry in entries.items()}
 
 
 def _check_length(path: Path, file_bytes: int, needed_bytes: int) -> None:

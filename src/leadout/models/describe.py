@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping
 
 from leadout.checkpoints.catalog import Catalog
 from leadout.checkpoints.config import Config
-from leadout.checkpoints.source import Source, fetch_weights
-from leadout.checkpoints.tensors import read_headers
+from leadout.checkpoints.source import Source
+from leadout.checkpoints.tensors import StoredTensor
 from leadout.models.families import dflash, granitemoe, laguna, llama, qwen3
 from leadout.models.layout import DrafterLayout, ModelLayout
 from leadout.models.parts import Parts
 
 log = logging.getLogger(__name__)
+
+Headers = Mapping[str, StoredTensor]
 
 FAMILIES: Mapping[str, Callable[[Parts], ModelLayout]] = {
     "granitemoe": granitemoe.describe,
@@ -33,28 +35,30 @@ def check_model(config: Config) -> None:
         )
 
 
-def describe_model(source: Source) -> ModelLayout:
-    config = Config.load(source.folder)
+def describe_model(source: Source, headers: Headers | None = None) -> ModelLayout:
+    """With `headers` that were read elsewhere, no weights are fetched or opened."""
+    config = source.config()
     check_model(config)
     _check_quantization(config.section("quantization_config"))
-    catalog = _catalog(source)
+    catalog = _catalog(source, headers)
     layout = FAMILIES[config.text("model_type")](Parts(config, catalog))
     catalog.finish()
     return layout
 
 
-def describe_drafter(source: Source, target: ModelLayout) -> DrafterLayout:
-    config = Config.load(source.folder)
+def describe_drafter(
+    source: Source, target: ModelLayout, headers: Headers | None = None
+) -> DrafterLayout:
+    config = source.config()
     dflash.check_config(config, target)
-    catalog = _catalog(source)
+    catalog = _catalog(source, headers)
     layout = dflash.describe(Parts(config, catalog, root=""), target)
     catalog.finish()
     return layout
 
 
-def _catalog(source: Source) -> Catalog:
-    fetch_weights(source)
-    return Catalog(source.name, read_headers(source.folder))
+def _catalog(source: Source, headers: Headers | None) -> Catalog:
+    return Catalog(source.name, source.headers() if headers is None else headers)
 
 
 def _check_quantization(quantization: Config) -> None:
