@@ -1,6 +1,7 @@
 """The planner and its parts, without a model and on a simulated clock."""
 
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -32,13 +33,37 @@ def test_the_simulated_planner_matches_the_best_depth_and_wins_the_mix():
     assert results["mix"][0] > max(results["mix"][1])
 
 
-def test_a_drafter_that_does_not_pay_is_paused_and_taken_up_again(monkeypatch):
+@pytest.mark.parametrize("seed", range(6))
+def test_a_drafter_that_does_not_pay_is_paused_and_taken_up_again(monkeypatch, seed):
     monkeypatch.setitem(simulation.KINDS, "broken", 0.01)
     broken, sound = [("broken", 2000)], [("structured", 4000)]
-    rate = simulation.tokens_per_second
+    rate = partial(simulation.tokens_per_second, seed=seed)
     assert rate(broken, None) >= 0.97 * rate(broken, 0)
     apart = 2000 / rate(broken, None) + 4000 / rate(sound, None)
     assert 6000 / rate(broken + sound, None) < 1.05 * apart
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_long_plain_stretch_leaves_the_price_of_more_rows_alone(seed):
+    noise, cost = random.Random(seed), CostModel()
+
+    def observe(rows, context):
+        seconds = (0.02 + 0.004 * rows**0.7) * noise.lognormvariate(0, 0.05)
+        cost.observe(Load(1, rows, context, rows * context), seconds)
+
+    for rows in (1, 2, 4, 8, 1):
+        observe(rows, 1)
+    for context in range(10, 20000):
+        observe(1, context)
+    plain, deep = (cost.seconds(Load(1, rows, 20000, rows * 20000)) for rows in (1, 8))
+    assert deep / plain == pytest.approx(1.55, rel=0.2)
+
+
+def test_passes_at_one_length_are_not_put_down_to_the_context():
+    cost = CostModel()
+    for _ in range(10):
+        cost.observe(Load(1, 4, 30, 120), 0.01)
+    assert cost.seconds(Load(1, 4, 300, 1200)) < 0.012
 
 
 def taught(seconds_a_row):

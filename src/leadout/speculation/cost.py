@@ -19,6 +19,9 @@ _PACE_MEMORY = 12
 _REFIT_EVERY = 32
 # A pass that takes more than this times its prediction was disturbed.
 _OUTLIER = 1.5
+# Where the passes seen so far cannot tell terms apart, the time is not put down to the context:
+# measured at 30 tokens, that would be a thousand times too much at 30,000.
+_RIDGE = np.array([1e-5, 1e-5, 1e-5, 1e-3, 1e-3])
 
 
 class Load(NamedTuple):
@@ -66,8 +69,9 @@ class ExpertUnion:
 
 @dataclass
 class _Kind:
-    # The terms, then the seconds at a pace of 1.
-    means: list[float]
+    terms: list[float]
+    # At a pace of 1. The mean is geometric, as the pace's is; two sorts of mean would drift apart.
+    seconds: float = 1.0
     count: int = 0
 
 
@@ -81,7 +85,9 @@ class CostModel:
 
     def seconds(self, load: Load) -> float:
         """0 until something has been observed."""
-        return self._predict(load, self._union.expected(load) if self._union else 0)
+        experts = self._union.expected(load) if self._union else 0
+        a, b, c, d, e = self._weights
+        return self._pace * (a + b * load[1] + c * experts + d * load[2] + e * load[3])
 
     def observe(self, load: Load, seconds: float, experts: int = 0) -> None:
         if self._union:
@@ -91,42 +97,42 @@ class CostModel:
             round(2 * math.log2(load.rows)),
             (load.sequence_keys // load.sequences // 256).bit_length(),
         )
-        sample = [1, load.rows, experts, load.sequence_keys, load.row_keys]
-        kind = self._kinds.setdefault(key, _Kind([0.0] * 6))
+        terms = [1.0, load.rows, experts, load.sequence_keys, load.row_keys]
+        seconds = max(seconds, 1e-9)
+        kind = self._kinds.setdefault(key, _Kind(terms))
         settled = kind.count >= 4
         if settled:
-            predicted = self._predict(load, experts)
+            # From the kind's own mean: the pace would chase any error of the fit without end.
+            predicted = self._pace * kind.seconds
             seconds = min(seconds, _OUTLIER * predicted)
             self._pace *= (seconds / predicted) ** (1 / _PACE_MEMORY)
         kind.count += 1
         share = 1 / min(kind.count, _KIND_MEMORY)
-        values = zip(kind.means, [*sample, max(seconds / self._pace, 1e-9)], strict=True)
-        kind.means = [mean + (value - mean) * share for mean, value in values]
+        pairs = zip(kind.terms, terms, strict=True)
+        kind.terms = [mean + (value - mean) * share for mean, value in pairs]
+        kind.seconds *= (seconds / self._pace / kind.seconds) ** share
         self._observed += 1
         if not settled or self._observed % _REFIT_EVERY == 0:
             self._fit()
 
-    def _predict(self, load: Load, experts: float) -> float:
-        a, b, c, d, e = self._weights
-        return self._pace * (a + b * load[1] + c * experts + d * load[2] + e * load[3])
-
     def _fit(self) -> None:
         """Least relative error, trusting the kinds that were seen more."""
-        means = np.array([kind.means for kind in self._kinds.values()])
-        trust = np.sqrt([min(kind.count, _KIND_MEMORY) for kind in self._kinds.values()])
-        terms = means[:, :-1] * (trust / means[:, -1])[:, None]
+        kinds = self._kinds.values()
+        trust = np.sqrt([min(kind.count, _KIND_MEMORY) for kind in kinds])
+        terms = np.array([kind.terms for kind in kinds])
+        terms *= (trust / [kind.seconds for kind in kinds])[:, None]
         self._weights = _fit_non_negative(terms, trust).tolist()
 
 
 def _fit_non_negative(
     terms: NDArray[np.float64], targets: NDArray[np.float64]
 ) -> NDArray[np.float64]:
-    """Drops the most negative term until none is left; a little ridge settles collinear ones."""
+    """Drops the most negative term until none is left."""
     sizes = np.linalg.norm(terms, axis=0)
     active, weights = np.flatnonzero(sizes), np.zeros(terms.shape[1])
     while True:
         unit = terms[:, active] / sizes[active]
-        solution = np.linalg.solve(unit.T @ unit + 1e-5 * np.eye(len(active)), unit.T @ targets)
+        solution = np.linalg.solve(unit.T @ unit + np.diag(_RIDGE[active]), unit.T @ targets)
         if solution.min() >= 0:
             weights[active] = solution / sizes[active]
             return weights

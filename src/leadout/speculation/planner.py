@@ -72,6 +72,7 @@ class Planner:
         }
         self._requests = weakref.WeakKeyDictionary[Stream, _Request]()
         self._recent = deque[Sequence[int]](maxlen=_RECENT_DRAFTS)
+        # Each draft spends it, and each round earns a little back.
         self._probe_seconds = 0.0
         self._probes = 0
         self._rounds_since_plain = 0
@@ -157,19 +158,17 @@ class Planner:
         if not able:
             return 0.0
         chosen, depth = self._worth_drafting(model.source, able, prices)
-        if chosen:
-            self._probe_seconds = 0.0
-        else:
+        if not chosen:
             self._probes += 1
             chosen, depth = [able[self._probes % len(able)]], min(_LOOK_BEYOND, self._max_depth)
-            if self._probe_seconds >= self._draft_cost.seconds(_draft_load(chosen, depth)):
-                self._probe_seconds = 0.0
-            elif not self._health.needs_drafts(len(chosen[0].stream.tokens)):
+            unjudged = self._health.needs_drafts(len(chosen[0].stream.tokens))
+            if self._probe_seconds < 0 and not unjudged:
                 return 0.0
 
         started = self._clock()
         drafts = model.propose([offer.stream for offer in chosen], depth)
         seconds = self._clock() - started
+        self._probe_seconds = -seconds
         self._draft_cost.observe(_draft_load(chosen, depth), seconds)
         for offer, draft in zip(chosen, drafts, strict=True):
             offer.request.recent.appendleft(draft.evidence)
