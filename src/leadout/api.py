@@ -108,7 +108,7 @@ def load(
     *,
     revision: str | None = None,
     backend: Literal["auto", "reference", "cpu", "cuda"] = "auto",
-    quantization: Literal["nvfp4"] | None = None,
+    quantization: Literal["nvfp4", "8bit"] | None = None,
     dense_precision: Literal["auto", "checkpoint", "8bit", "nvfp4"] = "auto",
     kv_cache_dtype: Literal["auto", "bfloat16", "fp8", "fp8_e4m3"] = "auto",
     max_model_len: int | None = None,

@@ -22,19 +22,20 @@ class Health:
     def __init__(self) -> None:
         self._hits = {band: deque[bool](maxlen=_MOST_DRAFTS) for band in CONTEXT_BANDS}
         self._was_sound: dict[int, float] = {}
-        self._warned = False
+        # What has been logged, if anything.
+        self.warning: str | None = None
 
     def needs_drafts(self, context_length: int) -> bool:
         """Whether there are still too few drafts at this length to judge by."""
         band = context_band(context_length)
-        judged = self._warned or band in self._was_sound
+        judged = self.warning or band in self._was_sound
         return not judged and len(self._hits[band]) < _MOST_DRAFTS
 
     def record(self, context_length: int, hit: bool) -> None:
         band = context_band(context_length)
         hits = self._hits[band]
         hits.append(hit)
-        if len(hits) < _FEWEST_DRAFTS or self._warned:
+        if len(hits) < _FEWEST_DRAFTS or self.warning:
             return
         rate = sum(hits) / len(hits)
         collapsed = len(hits) >= _FEWEST_DRAFTS + _DRAFTS_A_HIT * sum(hits)
@@ -42,15 +43,12 @@ class Health:
             self._was_sound[band] = rate
         # A drafter that has worked at this length has only met text that it cannot predict.
         elif collapsed and not any(edge >= band for edge in self._was_sound):
-            self._warned = True
-            log.warning(
-                "The drafter's acceptance has collapsed: %d of its last %d drafts began with the "
-                "right token, at a context of %d tokens. %s The output is not affected.",
-                sum(hits),
-                len(hits),
-                context_length,
-                self._cause(band),
+            self.warning = (
+                f"The drafter's acceptance has collapsed: {sum(hits)} of its last {len(hits)} "
+                f"drafts began with the right token, at a context of {context_length} tokens. "
+                f"{self._cause(band)} The output is not affected."
             )
+            log.warning("%s", self.warning)
 
     def _cause(self, band: int) -> str:
         weights = "it was trained for other weights; check the revisions of model and drafter"

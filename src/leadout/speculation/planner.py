@@ -77,6 +77,10 @@ class Planner:
         self._probes = 0
         self._rounds_since_plain = 0
 
+    @property
+    def warning(self) -> str | None:
+        return self._health.warning
+
     def plan(
         self, streams: Sequence[Stream], limits: Sequence[int], spare_rows: int
     ) -> list[Draft | None]:

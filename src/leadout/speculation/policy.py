@@ -9,6 +9,10 @@ from leadout.speculation.health import Health
 
 
 class Policy(Protocol):
+    @property
+    def warning(self) -> str | None:
+        """Why the model drafter seems to be broken, if it does."""
+
     def plan(
         self, streams: Sequence[Stream], limits: Sequence[int], spare_rows: int
     ) -> list[Draft | None]:
@@ -27,6 +31,10 @@ class FixedDepth:
         self._depth = depth
         self._health = Health()
         self._first_guesses: dict[Stream, int | None] = {}
+
+    @property
+    def warning(self) -> str | None:
+        return self._health.warning
 
     def plan(
         self, streams: Sequence[Stream], limits: Sequence[int], spare_rows: int
