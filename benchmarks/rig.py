@@ -76,7 +76,7 @@ class Rig:
         batch = self.buffer.fill(segments)
         logits = self.decoder(batch)
         if self.drafter:
-            self.drafter.write_context(batch.spans)
+            self.drafter.write_context(batch)
         return None if logits is None else logits.clone()
 
     def logits(self, tokens, chunk=None, *, slot=0, start=0):

@@ -133,7 +133,7 @@ class Block(Protocol):
 
 class ContextWriter(Protocol):
     def __call__(self, features: Tensor, spans: Tensor) -> None:
-        """The spans say which rows of `features` count. A row may wait for its page to fill."""
+        """`features` has the rows of the spans. A row may wait for its page to fill."""
 
     def flush(self, spans: Tensor) -> None:
         """Write the rows that wait before these spans, which are about to be attended from."""
@@ -203,7 +203,10 @@ class Backend(Protocol):
         """Caches, in each attention block of `layers`, keys and values of norm(fuse(features))."""
 
     def chain(self, blocks: Sequence[Block]) -> Block:
-        """This back end's blocks, one after the other, as a single call."""
+        """Blocks, one after the other, as a single call.
+
+        On a GPU it may be a CUDA graph, whose blocks get rows that belong to no span as padding.
+        """
 
     def pick(
         self,

@@ -100,7 +100,7 @@ class EagerContext:
     through_input_norms: bool
 
     def __call__(self, features: Tensor, spans: Tensor) -> None:
-        fused = ops.project(features[: int(spans[:, 1].sum())], self.fuse)
+        fused = ops.project(features, self.fuse)
         for layer in self.layers:
             layer.write_context(
                 ops.normalize(fused, self.norm), spans, normalize=self.through_input_norms

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from leadout.backends.interface import AttentionSettings, Mlp, Norm, Rotary, Routing
-from leadout.checkpoints.formats import Matrix
+from leadout.checkpoints.formats import E2M1_VALUES, E4M3_MAX, NVFP4_BLOCK, BlockMatrix, Matrix
 
 _OUTPUTS_AT_ONCE = 1024
 
@@ -12,12 +12,29 @@ _OUTPUTS_AT_ONCE = 1024
 def project(rows: Tensor, matrix: Matrix) -> Tensor:
     """PyTorch orders a sum by the shapes at hand. In FP64 that seldom shows in an FP32 result."""
     wide = rows.double()
+    if isinstance(matrix, BlockMatrix) and matrix.input_scale is not None:
+        # The rounded values, with the gradient of the exact ones.
+        wide = round_to_nvfp4(rows.detach(), matrix.input_scale) + (wide - wide.detach())
     parts = [
         wide
         @ matrix.part(slice(start, start + _OUTPUTS_AT_ONCE), slice(None)).dequantize().T.double()
         for start in range(0, matrix.shape[0], _OUTPUTS_AT_ONCE)
     ]
     return torch.cat(parts, dim=-1).float()
+
+
+def round_to_nvfp4(rows: Tensor, input_scale: float) -> Tensor:
+    """W4A4's inputs, in FP64. What exceeds the calibrated peak is clipped."""
+    grid = rows.new_tensor(E2M1_VALUES)
+    blocks = torch.unflatten(rows, -1, (-1, NVFP4_BLOCK))
+    # Tensors, because a GPU would multiply by a number's reciprocal and so move some ties.
+    factor, peaks = rows.new_tensor(input_scale), blocks.abs().amax(-1, keepdim=True)
+    scales = (peaks / grid[-1] * factor).clamp(max=E4M3_MAX).to(torch.float8_e4m3fn).float()
+    sizes = blocks.abs() / (scales / factor)
+    middles = (grid[:-1] + grid[1:]) / 2
+    below, above = (torch.bucketize(sizes, middles, right=right) for right in (False, True))
+    codes = torch.where(below % 2 == 0, below, above)  # a tie goes to the even code
+    return (grid[codes] * blocks.sign() * scales).flatten(-2).double() / input_scale
 
 
 def normalize(rows: Tensor, norm: Norm | None) -> Tensor:
