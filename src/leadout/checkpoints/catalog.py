@@ -1,114 +1,41 @@
 """Claiming a checkpoint's tensors module by module, from the headers alone."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from leadout.checkpoints.formats import NVFP4_BLOCK, BlockMatrix, Coding, FloatMatrix, Matrix
+from leadout.checkpoints.formats import INT8_BLOCK, K_QUANTS, NVFP4_BLOCK
+from leadout.checkpoints.gguf.matrices import GgmlEmbedding, GgmlMatrix, GgufTensor
+from leadout.checkpoints.stored import (
+    Fp8Matrix,
+    IntegerMatrix,
+    StoredMatrix,
+    read_scale,
+    read_vector,
+)
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
 
+__all__ = ["Catalog", "StoredMatrix", "read_scale", "read_vector"]
+
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_E4M3_NAN = 0x7F
-
-
-@dataclass(frozen=True, slots=True)
-class StoredMatrix:
-    """A matrix on disk: `values` alone, or NVFP4 codes with both their scales."""
-
-    values: StoredTensor
-    block_scales: StoredTensor | None = None
-    global_scale: StoredTensor | None = None
-    # compressed-tensors stores the reciprocal of what ModelOpt does.
-    global_scale_divides: bool = False
-    # For W4A4. It follows the same convention as the global scale.
-    input_scale: StoredTensor | None = None
-
-    @property
-    def coding(self) -> Coding | None:
-        """What `read` gives. `None` is floating point."""
-        return None if self.block_scales is None else "nvfp4"
-
-    @property
-    def is_quantized(self) -> bool:
-        return self.coding is not None
-
-    @property
-    def is_four_bit(self) -> bool:
-        return self.coding in ("nvfp4", "int4")
-
-    @property
-    def is_nvfp4(self) -> bool:
-        return self.coding == "nvfp4"
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return math.prod(self.values.shape[:-1]), self.values.shape[-1] * (1 + self.is_nvfp4)
-
-    @property
-    def nbytes(self) -> int:
-        """On disk."""
-        return self.values.nbytes + (self.block_scales.nbytes if self.block_scales else 0)
-
-    @property
-    def memory_bytes(self) -> int:
-        """The size of what `read` gives."""
-        return self.nbytes
-
-    def rows(self, start: int, stop: int) -> "StoredMatrix":
-        block_scales = self.block_scales and self.block_scales.rows(start, stop)
-        return replace(self, values=self.values.rows(start, stop), block_scales=block_scales)
-
-    def read(self, *, evict: bool = False) -> Matrix:
-        values = self.values.read(evict=evict)
-        if self.block_scales is None or self.global_scale is None:
-            return FloatMatrix(values)
-        block_scales = self.block_scales.read(evict=evict)
-        if block_scales.view(torch.uint8).numpy().max() >= _E4M3_NAN:
-            raise _damaged(self.block_scales, "holds a scale that is negative or not finite")
-        scale = read_scale(self.global_scale)
-        return BlockMatrix(
-            "nvfp4", values, block_scales, 1 / scale if self.global_scale_divides else scale
-        )
-
-    def read_input_scale(self) -> float | None:
-        """As `BlockMatrix.input_scale`."""
-        if self.input_scale is None:
-            return None
-        scale = read_scale(self.input_scale)
-        return scale if self.global_scale_divides else 1 / scale
-
-
-def read_scale(stored: StoredTensor) -> float:
-    scale = float(stored.read())
-    if not math.isfinite(scale) or scale <= 0:
-        raise _damaged(stored, f"is {scale}, but a scale must be finite and positive")
-    return scale
-
-
-def read_vector(stored: StoredTensor) -> Tensor:
-    vector = stored.read().to(torch.float32, copy=True)
-    if not np.isfinite(vector.numpy()).all():
-        raise _damaged(stored, "holds a value that is not finite")
-    return vector
-
-
-def _damaged(stored: StoredTensor, fault: str) -> CheckpointError:
-    return CheckpointError(
-        f"{stored.name} in {stored.path} {fault}; download or export the checkpoint again"
-    )
+_USUAL_TILE = (128, 128)
 
 
 class Catalog:
     """Hands out tensors by name, checks their shapes, and knows which nobody asked for."""
 
-    def __init__(self, origin: str, tensors: Mapping[str, StoredTensor]) -> None:
+    def __init__(
+        self,
+        origin: str,
+        tensors: Mapping[str, StoredTensor],
+        tiles: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        """`tiles` are the shapes that the config says one FP8 scale may cover."""
         self._origin = origin
         self._tensors = tensors
+        self._tiles = [*tiles, _USUAL_TILE]
         self._unclaimed = set(tensors)
 
     def __contains__(self, name: str) -> bool:
@@ -126,24 +53,9 @@ class Catalog:
         self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = _FLOATS
     ) -> StoredTensor:
         """An empty `shape` takes one number in any shape."""
-        if name not in self._tensors:
-            raise CheckpointError(
-                f"{self._origin} lacks the tensor {name}; it is incomplete, "
-                "or its config.json belongs to other weights"
-            )
-        stored = self._tensors[name]
-        if stored.dtype not in dtypes:
-            found = str(stored.dtype).removeprefix("torch.")
-            raise CheckpointError(
-                f"{name} in {self._origin} is stored as {found}, which is not supported there; "
-                "weights may be BF16, FP16, FP32 or NVFP4 (compressed-tensors or ModelOpt)"
-            )
+        stored = self._claim(name, dtypes)
         if stored.shape != shape and (shape or math.prod(stored.shape) != 1):
-            raise CheckpointError(
-                f"{name} in {self._origin} has shape {list(stored.shape)}, "
-                f"but its config.json implies {list(shape)}"
-            )
-        self._unclaimed.discard(name)
+            raise self._misshapen(stored, stored.shape, shape)
         return stored
 
     def optional(self, name: str, *shape: int) -> StoredTensor | None:
@@ -155,13 +67,44 @@ class Catalog:
 
     def matrix(self, module: str, *shape: int) -> StoredMatrix:
         """The tensors that exist decide the format; the config's lists can be out of date."""
+        if packed := self._tensors.get(f"{module}.weight_packed"):
+            if packed.dtype == torch.int32:
+                return self._integers(module, shape)
+            return self._nvfp4(module, shape, compressed_tensors=True)
         weight = self._tensors.get(f"{module}.weight")
-        if f"{module}.weight_packed" in self:
-            codes, global_scale, divides = "weight_packed", "weight_global_scale", True
-        elif weight is not None and weight.dtype == torch.uint8:
-            codes, global_scale, divides = "weight", "weight_scale_2", False
-        else:
-            return StoredMatrix(self.tensor(f"{module}.weight", *shape))
+        if isinstance(weight, GgufTensor) and weight.kind:
+            return self._ggml(module, shape, weight, weight.kind)
+        if weight and weight.dtype == torch.uint8:
+            return self._nvfp4(module, shape, compressed_tensors=False)
+        if weight and weight.dtype == torch.float8_e4m3fn:
+            return self._fp8(module, shape)
+        return StoredMatrix(self.tensor(f"{module}.weight", *shape))
+
+    def embedding(self, module: str, *shape: int) -> StoredMatrix:
+        """It reads as a `FloatMatrix`."""
+        weight = self._tensors.get(f"{module}.weight")
+        if isinstance(weight, GgufTensor) and weight.kind:
+            table = self._ggml(module, shape, weight, weight.kind)
+            return GgmlEmbedding(table.values, global_scale=table.global_scale, kind=table.kind)
+        return StoredMatrix(self.tensor(f"{module}.weight", *shape))
+
+    def finish(self) -> None:
+        """Refuse leftovers: running without them would give a different model, silently."""
+        if self._unclaimed:
+            names = {self._tensors[name].name for name in self._unclaimed}
+            raise CheckpointError(
+                f"{self._origin} holds {len(names)} tensor(s) that its architecture has "
+                f"no use for here, such as {min(names)}; this variant is not supported"
+            )
+
+    def _nvfp4(
+        self, module: str, shape: tuple[int, ...], *, compressed_tensors: bool
+    ) -> StoredMatrix:
+        codes, global_scale, input_scale = (
+            ("weight_packed", "weight_global_scale", "input_global_scale")
+            if compressed_tensors
+            else ("weight", "weight_scale_2", "input_scale")
+        )
         *rows, inputs = shape
         return StoredMatrix(
             self.tensor(f"{module}.{codes}", *rows, inputs // 2, dtypes=(torch.uint8,)),
@@ -172,14 +115,86 @@ class Catalog:
                 dtypes=(torch.float8_e4m3fn,),
             ),
             self.tensor(f"{module}.{global_scale}"),
-            divides,
-            self.optional(f"{module}.input_global_scale" if divides else f"{module}.input_scale"),
+            compressed_tensors,
+            self.optional(f"{module}.{input_scale}"),
         )
 
-    def finish(self) -> None:
-        """Refuse leftovers: running without them would give a different model, silently."""
-        if self._unclaimed:
+    def _fp8(self, module: str, shape: tuple[int, ...]) -> StoredMatrix:
+        codes = self.tensor(f"{module}.weight", *shape, dtypes=(torch.float8_e4m3fn,))
+        name = f"{module}.weight_scale_inv"  # a multiplier too, despite its name
+        scales = self._claim(name if name in self else f"{module}.weight_scale", _FLOATS)
+        self.discard(f"{module}.input_scale")  # activations are not rounded to FP8
+        return Fp8Matrix(codes, scales=scales, tile=self._tile(scales, shape))
+
+    def _integers(self, module: str, shape: tuple[int, ...]) -> StoredMatrix:
+        *rows, inputs = shape
+        codes = self._claim(f"{module}.weight_packed", (torch.int32,))
+        widths = {(*rows, inputs * bits // 32): bits for bits in (4, 8)}
+        if codes.shape not in widths or inputs % INT8_BLOCK:
             raise CheckpointError(
-                f"{self._origin} holds {len(self._unclaimed)} tensor(s) that its architecture has "
-                f"no use for here, such as {min(self._unclaimed)}; this variant is not supported"
+                f"{codes.name} in {self._origin} has shape {list(codes.shape)}, which is not "
+                f"{list(shape)} in 4- or 8-bit integers; other widths are not supported"
             )
+        scales = self._claim(f"{module}.weight_scale", _FLOATS)
+        self.discard(f"{module}.weight_shape")
+        tile = self._tile(scales, shape)
+        return IntegerMatrix(codes, scales=scales, tile=tile, bits=widths[codes.shape])
+
+    def _ggml(
+        self, module: str, shape: tuple[int, ...], weight: GgufTensor, kind: str
+    ) -> GgmlMatrix:
+        if weight.weight_shape != shape:
+            raise self._misshapen(weight, weight.weight_shape, shape)
+        self.discard(f"{module}.weight")
+        scale = None if kind in K_QUANTS else self.optional(f"{module}.weight_scale_2")
+        input_scale = self.optional(f"{module}.input_scale")
+        return GgmlMatrix(
+            weight,
+            global_scale=scale,
+            input_scale=input_scale if kind == "nvfp4" else None,
+            kind=kind,
+        )
+
+    def _tile(self, scales: StoredTensor, shape: tuple[int, ...]) -> tuple[int, int]:
+        """What one scale covers: the matrix, a row, a group within a row, or a declared tile."""
+        *stack, outputs, inputs = shape
+        if math.prod(scales.shape) == 1:
+            return math.prod(shape[:-1]), inputs
+        groups = scales.shape[-1]
+        even = [(1, inputs // groups)] if groups and inputs % groups == 0 else []
+        for height, width in (*even, *self._tiles):
+            fits = scales.shape == (*stack, math.ceil(outputs / height), math.ceil(inputs / width))
+            aligned = width % INT8_BLOCK == 0 or width == inputs
+            if fits and aligned and not (stack and outputs % height):
+                return height, width
+        raise CheckpointError(
+            f"{scales.name} in {self._origin} has shape {list(scales.shape)}, which is not "
+            f"supported for weights of {list(shape)}; a scale must cover a multiple of 32 columns"
+        )
+
+    def _claim(self, name: str, dtypes: tuple[torch.dtype, ...]) -> StoredTensor:
+        if name not in self._tensors:
+            raise CheckpointError(
+                f"{self._origin} lacks the tensor {name}; it is incomplete, "
+                "or its config belongs to other weights"
+            )
+        stored = self._tensors[name]
+        if stored.dtype not in dtypes:
+            found = str(stored.dtype).removeprefix("torch.")
+            if isinstance(stored, GgufTensor) and stored.kind:
+                found = stored.kind.upper()
+            raise CheckpointError(
+                f"{stored.name} in {self._origin} is stored as {found}, which is not supported "
+                "there; matrices may be BF16, FP16, FP32, NVFP4, FP8 (E4M3) or packed INT4 and "
+                "INT8, and other tensors only the first three"
+            )
+        self._unclaimed.discard(name)
+        return stored
+
+    def _misshapen(
+        self, stored: StoredTensor, found: tuple[int, ...], shape: tuple[int, ...]
+    ) -> CheckpointError:
+        return CheckpointError(
+            f"{stored.name} in {self._origin} has shape {list(found)}, "
+            f"but its config implies {list(shape)}"
+        )

@@ -1,10 +1,13 @@
 """Weight matrices in memory, as [outputs, inputs] in a checkpoint's own row-major layout."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
+
+from leadout.checkpoints.ggml import BLOCK_TYPES
 
 NVFP4_BLOCK = 16
 INT8_BLOCK = 32
@@ -14,6 +17,8 @@ E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # What a floating-point matrix can be converted to.
 Precision = Literal["nvfp4", "8bit"]
 Coding = Literal["nvfp4", "8bit", "int4", "fp8"]
+KQuant = Literal["q4_k", "q5_k", "q6_k"]
+K_QUANTS: tuple[KQuant, ...] = ("q4_k", "q5_k", "q6_k")
 
 
 @dataclass(frozen=True)
@@ -78,8 +83,11 @@ class BlockMatrix:
         return 2 if self.precision in ("nvfp4", "int4") else 1
 
     def part(self, outputs: slice, inputs: slice) -> "BlockMatrix":
-        """`inputs` must begin and end on a block's edge."""
+        """`inputs` must begin and end on a multiple of 32, or on a block's edge."""
         start, stop, _ = inputs.indices(self.shape[1])
+        if (block := math.gcd(start, stop, self.block)) < self.block and self.precision == "fp8":
+            scales = self.block_scales.repeat_interleave(self.block // block, 1)
+            return replace(self, block_scales=scales).part(outputs, inputs)
         assert start % self.block == 0 and stop % self.block == 0
         blocks = slice(start // self.block, stop // self.block)
         return replace(
@@ -114,4 +122,42 @@ class BlockMatrix:
         return blocks.mul_(self.scale).flatten(1)
 
 
-Matrix = FloatMatrix | BlockMatrix
+@dataclass(frozen=True)
+class KQuantMatrix:
+    """ggml's super-blocks of 256 weights, byte for byte. Widened, they are up to 82% larger."""
+
+    kind: KQuant
+    # uint8 [outputs, super-blocks * their bytes]. It may be strided.
+    blocks: Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        block = BLOCK_TYPES[self.kind]
+        return self.blocks.shape[0], self.blocks.shape[1] // block.nbytes * block.weights
+
+    @property
+    def nbytes(self) -> int:
+        return self.blocks.nbytes
+
+    def widened(self) -> BlockMatrix:
+        """The same weights with FP32 scales, on the same device."""
+        block = BLOCK_TYPES[self.kind]
+        codes, scales, *offsets = block.unpack(self.blocks)
+        return BlockMatrix(block.coding, codes, scales, offsets=offsets[0] if offsets else None)
+
+    def part(self, outputs: slice, inputs: slice) -> "KQuantMatrix | BlockMatrix":
+        block = BLOCK_TYPES[self.kind]
+        start, stop, _ = inputs.indices(self.shape[1])
+        if start % block.weights or stop % block.weights:
+            return self.widened().part(outputs, inputs)
+        first, last = (edge // block.weights * block.nbytes for edge in (start, stop))
+        return KQuantMatrix(self.kind, self.blocks[outputs, first:last])
+
+    def copy_to(self, device: torch.device) -> "KQuantMatrix":
+        return KQuantMatrix(self.kind, self.blocks.to(device, copy=True))
+
+    def dequantize(self) -> Tensor:
+        return self.widened().dequantize()
+
+
+Matrix = FloatMatrix | BlockMatrix | KQuantMatrix

@@ -75,17 +75,17 @@ def locate(model: str, revision: str | None = None) -> Source:
         raise CheckpointError(f"{model} is a file; give a folder of safetensors or a Hub id")
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise CheckpointError(f"there is no folder {model}")
-    folder = _download(model, revision, _SMALL_FILES)
+    folder = download(model, revision, _SMALL_FILES)
     return Source(model, folder, folder.name)
 
 
 def fetch_weights(source: Source) -> None:
     missing = [name for name in shard_names(source.folder) if not (source.folder / name).exists()]
     if missing and source.commit is not None:
-        _download(source.name, source.commit, missing)
+        download(source.name, source.commit, missing)
 
 
-def _download(repository: str, revision: str | None, files: list[str]) -> Path:
+def download(repository: str, revision: str | None, files: list[str]) -> Path:
     try:
         folder = huggingface_hub.snapshot_download(
             repository, revision=revision, allow_patterns=files

@@ -12,15 +12,15 @@ import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from leadout.checkpoints.files import MAX_JSON_BYTES, parse_object, read_json
 from leadout.errors import CheckpointError
 
-_INDEX = "model.safetensors.index.json"
-_DTYPES = {
+INDEX = "model.safetensors.index.json"
+DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
     "I8": torch.int8,
@@ -50,7 +50,7 @@ class StoredTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def rows(self, start: int, stop: int) -> "StoredTensor":
+    def rows(self, start: int, stop: int) -> Self:
         """A range of rows, with all the leading dimensions taken as one."""
         width = self.shape[-1]
         offset = self.offset + start * width * self.dtype.itemsize
@@ -85,29 +85,29 @@ def _evict(path: Path, start: int, size: int) -> None:
 
 
 def shard_names(folder: Path) -> list[str]:
-    if not (folder / _INDEX).exists():
+    if not (folder / INDEX).exists():
         return ["model.safetensors"]
-    weight_map = read_json(folder / _INDEX).get("weight_map")
+    weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not all(type(v) is str for v in weight_map.values()):
-        raise CheckpointError(f"{folder / _INDEX} has no weight_map from tensors to files")
+        raise CheckpointError(f"{folder / INDEX} has no weight_map from tensors to files")
     names = sorted(set(weight_map.values()))
     for name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise CheckpointError(f"{folder / _INDEX} names {name}, which is outside its folder")
+            raise CheckpointError(f"{folder / INDEX} names {name}, which is outside its folder")
     return names
 
 
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for name in shard_names(folder):
-        shard = _read_header(folder / name)
+        shard = read_header(folder / name)
         if twice := min(shard.keys() & tensors.keys(), default=None):
             raise CheckpointError(f"{twice} is in both {tensors[twice].path} and {folder / name}")
         tensors.update(shard)
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         with path.open("rb") as file:
             file_bytes = os.fstat(file.fileno()).st_size
@@ -148,12 +148,12 @@ def _check_length(path: Path, file_bytes: int, needed_bytes: int) -> None:
 def _entry(path: Path, name: str, entry: Mapping[str, Any], data_start: int) -> StoredTensor:
     try:
         dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-        if dtype not in _DTYPES:
+        if dtype not in DTYPES:
             raise CheckpointError(f"{name} in {path} has the unsupported type {dtype}")
-        if all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
-            tensor = StoredTensor(name, path, _DTYPES[dtype], shape, data_start + begin)
-            if tensor.nbytes == end - begin:
-                return tensor
+        numbers = (*shape, begin, end)
+        whole = set(map(type, numbers)) == {int} and min(numbers) >= 0
+        if whole and math.prod(shape) * DTYPES[dtype].itemsize == end - begin:
+            return StoredTensor(name, path, DTYPES[dtype], shape, data_start + begin)
     except (KeyError, TypeError, ValueError):
         pass
     raise CheckpointError(f"the header of {path} is damaged at {name}; download the file again")

@@ -22,6 +22,15 @@ FAMILIES: Mapping[str, Callable[[Parts], ModelLayout]] = {
     "qwen3": qwen3.describe,
     "qwen3_moe": qwen3.describe,
 }
+# compressed-tensors' names.
+_FORMATS = (
+    "nvfp4-pack-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "pack-quantized",
+    "mixed-precision",
+    "dense",
+)
 
 
 def check_model(config: Config) -> None:
@@ -40,7 +49,7 @@ def describe_model(source: Source, headers: Headers | None = None) -> ModelLayou
     config = source.config()
     check_model(config)
     _check_quantization(config.section("quantization_config"))
-    catalog = _catalog(source, headers)
+    catalog = _catalog(source, config, headers)
     layout = FAMILIES[config.text("model_type")](Parts(config, catalog))
     catalog.finish()
     return layout
@@ -51,19 +60,33 @@ def describe_drafter(
 ) -> DrafterLayout:
     config = source.config()
     dflash.check_config(config, target)
-    catalog = _catalog(source, headers)
+    catalog = _catalog(source, config, headers)
     layout = dflash.describe(Parts(config, catalog, root=""), target)
     catalog.finish()
     return layout
 
 
-def _catalog(source: Source, headers: Headers | None) -> Catalog:
-    return Catalog(source.name, source.headers() if headers is None else headers)
+def _catalog(source: Source, config: Config, headers: Headers | None) -> Catalog:
+    tiles = _tiles(config.section("quantization_config"))
+    return Catalog(source.name, source.headers() if headers is None else headers, tiles)
+
+
+def _tiles(quantization: Config) -> list[tuple[int, int]]:
+    """Shapes alone do not tell the size of FP8's tiles, as the last may be short."""
+    groups = quantization.section("config_groups")
+    weights = [groups.section(name).section("weights") for name in groups.values]
+    declared = [section.values.get("block_structure") for section in weights]
+    return [
+        (tile[0], tile[1])
+        for tile in (quantization.values.get("weight_block_size"), *declared)
+        if isinstance(tile, list) and len(tile) == 2
+        if all(type(size) is int and size > 0 for size in tile)
+    ]
 
 
 def _check_quantization(quantization: Config) -> None:
-    quantization.expect("quant_method", "compressed-tensors", "modelopt", "modelopt_fp4")
-    quantization.expect("format", "nvfp4-pack-quantized", "mixed-precision", "dense")
+    quantization.expect("quant_method", "compressed-tensors", "modelopt", "modelopt_fp4", "fp8")
+    quantization.expect("format", *_FORMATS)
     groups = quantization.section("transform_config").section("config_groups")
     for name in groups.values:
         for step in groups.section(name).items("apply", dict, []):

@@ -124,14 +124,16 @@ class Parts:
 
     def model(self, layers: Sequence[LayerLayout]) -> ModelLayout:
         shape = self.config.count("vocab_size"), self.hidden_size
-        embedding = StoredMatrix(self.catalog.tensor("model.embed_tokens.weight", *shape))
+        embedding = self.catalog.embedding("model.embed_tokens", *shape)
         tied = self.config.flag("tie_word_embeddings", False)
         own_head = self.catalog.has_matrix("lm_head") or not tied
+        head = self.catalog.matrix("lm_head" if own_head else "model.embed_tokens", *shape)
         return ModelLayout(
             model_type=self.config.text("model_type"),
             max_positions=self.config.count("max_position_embeddings"),
             embedding=embedding,
             layers=layers,
             final_norm=self.norm("model.norm"),
-            head=self.catalog.matrix("lm_head", *shape) if own_head else embedding,
+            # A tied head is the embedding itself, unless that is decoded from quantised rows.
+            head=embedding if head == embedding else head,
         )

@@ -25,7 +25,14 @@ from leadout.backends.interface import (
     Pick,
     RowNorm,
 )
-from leadout.checkpoints.formats import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
+from leadout.checkpoints.formats import (
+    INT8_BLOCK,
+    NVFP4_BLOCK,
+    BlockMatrix,
+    FloatMatrix,
+    KQuantMatrix,
+    Matrix,
+)
 from leadout.errors import OptionError
 
 MAX_THREADS = 1024
@@ -179,6 +186,8 @@ class CpuBackend:
         return target
 
     def _pack(self, matrix: Matrix) -> _native.Matrix:
+        if isinstance(matrix, KQuantMatrix):
+            matrix = matrix.widened()
         if isinstance(matrix, FloatMatrix):
             return _native.pack(self._runtime, *_float_rows(matrix), None, 1.0)
         _check_width(matrix.shape[1])

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 
-from leadout.checkpoints.catalog import StoredMatrix
 from leadout.checkpoints.config import Config
 from leadout.models.families.laguna import is_gated, layer_rotary
 from leadout.models.layout import DrafterLayout, ModelLayout
@@ -59,7 +58,7 @@ def describe(parts: Parts, target: ModelLayout) -> DrafterLayout:
     taps = _taps(settings, len(layers), len(target.layers))
     columns = config.count("draft_vocab_size", target.vocab_size, most=target.vocab_size)
     reduced = columns < target.vocab_size or "d2t" in catalog
-    embedding = catalog.optional("embed_tokens.weight", target.vocab_size, hidden)
+    own_embedding = catalog.has_matrix("embed_tokens")
     own_head = reduced or catalog.has_matrix("lm_head")
     catalog.discard("t2d")
     return DrafterLayout(
@@ -76,7 +75,9 @@ def describe(parts: Parts, target: ModelLayout) -> DrafterLayout:
         mask_token=settings.count("mask_token_id", least=0, most=target.vocab_size - 1),
         embedding_scale=settings.number("input_embedding_scale", 1.0),
         logit_scale=settings.number("output_multiplier", 1.0),
-        embedding=StoredMatrix(embedding) if embedding else None,
+        embedding=catalog.embedding("embed_tokens", target.vocab_size, hidden)
+        if own_embedding
+        else None,
         head=catalog.matrix("lm_head", columns, hidden) if own_head else None,
         token_offsets=(
             catalog.tensor("d2t", columns, dtypes=(torch.int64, torch.int32)) if reduced else None

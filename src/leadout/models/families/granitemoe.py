@@ -1,4 +1,4 @@
-"""IBM's GraniteMoe: stacked experts, and a multiplier on nearly everything."""
+"""IBM's GraniteMoe: experts that may be stacked, and a multiplier on nearly everything."""
 
 from dataclasses import replace
 
@@ -27,11 +27,21 @@ def describe(parts: Parts) -> ModelLayout:
 
 
 def _experts(parts: Parts, module: str) -> ExpertsLayout:
-    count, width = parts.config.count("num_local_experts"), parts.config.count("intermediate_size")
-    hidden = parts.hidden_size
+    count = parts.config.count("num_local_experts")
+    if parts.catalog.has_matrix(f"{module}.experts.0.gate_proj"):
+        mlps = [parts.mlp(f"{module}.experts.{e}") for e in range(count)]
+    else:
+        mlps = _stacked(parts, module, count)
+    routing = Routing(top_k=parts.top_k(count), score="softmax", normalize=True)
+    router = parts.catalog.matrix(f"{module}.router.layer", count, parts.hidden_size)
+    return ExpertsLayout(routing, router, mlps)
+
+
+def _stacked(parts: Parts, module: str, count: int) -> list[MlpLayout]:
+    hidden, width = parts.hidden_size, parts.config.count("intermediate_size")
     inward = parts.catalog.matrix(f"{module}.input_linear", count, 2 * width, hidden)
     outward = parts.catalog.matrix(f"{module}.output_linear", count, hidden, width)
-    mlps = [
+    return [
         MlpLayout(
             gate=inward.rows(2 * e * width, (2 * e + 1) * width),
             up=inward.rows((2 * e + 1) * width, (2 * e + 2) * width),
@@ -39,7 +49,3 @@ def _experts(parts: Parts, module: str) -> ExpertsLayout:
         )
         for e in range(count)
     ]
-    routing = Routing(top_k=parts.top_k(count), score="softmax", normalize=True)
-    return ExpertsLayout(
-        routing, parts.catalog.matrix(f"{module}.router.layer", count, hidden), mlps
-    )

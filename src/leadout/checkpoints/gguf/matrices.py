@@ -1,0 +1,110 @@
+"""GGUF tensors that are more than an array of floats."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from leadout.checkpoints.formats import (
+    K_QUANTS,
+    BlockMatrix,
+    Coding,
+    FloatMatrix,
+    KQuantMatrix,
+    Matrix,
+)
+from leadout.checkpoints.ggml import BLOCK_TYPES, BlockType
+from leadout.checkpoints.stored import StoredMatrix, damaged, read_scale
+from leadout.checkpoints.tensors import StoredTensor
+
+_EMBEDDING_ROWS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class GgufTensor(StoredTensor):
+    """A quantised one is bytes, and its last dimension counts them."""
+
+    # A key of `BLOCK_TYPES`.
+    kind: str | None = None
+    # The head size, where the converter has put each rotary pair's rows side by side.
+    interleaved: int | None = None
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        if self.kind is None:
+            return self.shape
+        block = BLOCK_TYPES[self.kind]
+        return *self.shape[:-1], self.shape[-1] // block.nbytes * block.weights
+
+    def read(self, *, evict: bool = False) -> Tensor:
+        rows = StoredTensor.read(self, evict=evict)
+        if self.interleaved is None:
+            return rows
+        heads = rows.view(-1, self.interleaved // 2, 2, self.shape[-1])
+        return heads.transpose(1, 2).reshape(self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenMap(StoredTensor):
+    """GGUF's `d2t` holds token ids, where a checkpoint's holds their distance from the column."""
+
+    def read(self, *, evict: bool = False) -> Tensor:
+        return StoredTensor.read(self, evict=evict) - torch.arange(self.shape[0])
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GgmlMatrix(StoredMatrix):
+    kind: str
+
+    @property
+    def coding(self) -> Coding | None:
+        return self._type.coding
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        *rows, width = self.values.shape
+        return math.prod(rows), width // self._type.nbytes * self._type.weights
+
+    @property
+    def widened_bytes(self) -> int:
+        return self.nbytes // self._type.nbytes * self._type.unpacked_bytes
+
+    @property
+    def _type(self) -> BlockType:
+        return BLOCK_TYPES[self.kind]
+
+    def read(self, *, evict: bool = False) -> Matrix:
+        rows = self.values.read(evict=evict)
+        if not self._type.is_finite(rows):
+            raise damaged(self.values, "holds a scale that is not finite")
+        if kind := next((kind for kind in K_QUANTS if kind == self.kind), None):
+            return KQuantMatrix(kind, rows)
+        codes, scales = self._type.unpack(rows)
+        scale = read_scale(self.global_scale) if self.global_scale else 1.0
+        return BlockMatrix(self._type.coding, codes, scales, scale)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GgmlEmbedding(GgmlMatrix):
+    """Rows are looked up in floating point, and only FP32 holds them without loss."""
+
+    @property
+    def coding(self) -> None:
+        return None
+
+    @property
+    def memory_bytes(self) -> int:
+        return math.prod(self.shape) * 4
+
+    @property
+    def widened_bytes(self) -> int:
+        return self.memory_bytes
+
+    def read(self, *, evict: bool = False) -> Matrix:
+        table = torch.empty(self.shape)
+        for start in range(0, len(table), _EMBEDDING_ROWS):
+            stop = min(start + _EMBEDDING_ROWS, len(table))
+            part = replace(self, values=self.values.rows(start, stop))
+            table[start:stop] = GgmlMatrix.read(part, evict=evict).dequantize()
+        return FloatMatrix(table)
