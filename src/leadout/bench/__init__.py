@@ -1,0 +1,1 @@
+"""Benchmarks of any OpenAI-compatible server. They know it only through HTTP."""

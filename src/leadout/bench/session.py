@@ -1,0 +1,111 @@
+"""One run of a benchmark: its server, its result, and the file that keeps up with it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from leadout.bench import files
+from leadout.bench.client import Client
+from leadout.bench.reply import Reply
+from leadout.bench.results import Result, Sample
+from leadout.bench.sizing import Messages, Sizer
+from leadout.bench.text import printable
+
+R = TypeVar("R", bound=Result)
+T = TypeVar("T")
+
+_WARM_UP = "Name three rivers and say where each of them meets the sea."
+_WARM_UP_TOKENS = 16
+
+
+class Progress(Protocol):
+    def expect(self, samples: int) -> None: ...
+
+    def advance(self, line: str) -> None: ...
+
+
+@dataclass
+class Session(Generic[R]):
+    client: Client
+    result: R
+    path: Path
+    progress: Progress
+    # Lies over each request. A member that is None takes that field out.
+    extra_body: Mapping[str, Any]
+    samples: int = 0
+    first_error: str | None = None
+    sizer: Sizer = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.sizer = Sizer(self.client, self.result.server, self.note)
+
+    async def ask(self, messages: Messages, **fields: Any) -> Reply:
+        server = self.result.server
+        body = {"model": server.model, "messages": messages, **fields}
+        # Strict servers refuse this field, and llama-server ignores it.
+        if server.engine in ("leadout", "vllm"):
+            body["return_token_ids"] = True
+        reply = await self.client.chat(overlaid(body, self.extra_body))
+        for name in reply.without_effect:
+            # Every request carries this one, and a model that does not think never reads it.
+            if not name.endswith("enable_thinking"):
+                self.note(f"The server says that {name} has no effect.")
+        return reply
+
+    async def warm_up(self) -> None:
+        """On unrelated text, so that no sample pays for first use or finds its prompt cached."""
+        messages = [{"role": "user", "content": _WARM_UP}]
+        await self.ask(messages, max_tokens=_WARM_UP_TOKENS, temperature=0)
+
+    def note(self, text: str) -> None:
+        if text not in self.result.notes:
+            self.result.notes.append(text)
+
+    def record(self, sample: Sample, name: str, outcome: str) -> None:
+        """Call it once the sample is in the result."""
+        self.samples += 1
+        self.result.failed_requests += sample.error is not None
+        self.first_error = self.first_error or sample.error
+        self.save()
+        self.progress.advance(printable(f"{name}: {sample.error or outcome}"))
+
+    def save(self) -> None:
+        files.write(self.path, files.as_json(self.result.model_dump()))
+
+
+def overlaid(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects merge member by member, and None removes one."""
+    merged = dict(base)
+    for name, value in over.items():
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, dict) and isinstance(merged.get(name), dict):
+            merged[name] = overlaid(merged[name], value)
+        else:
+            merged[name] = value
+    return merged
+
+
+async def for_each(items: Iterable[T], job: Callable[[T], Awaitable[None]], workers: int) -> None:
+    queue = iter(items)
+
+    async def work() -> None:
+        for item in queue:
+            await job(item)
+
+    await together([work() for _ in range(workers)], asyncio.FIRST_EXCEPTION)
+
+
+async def together(jobs: Iterable[Coroutine[Any, Any, None]], until: str) -> None:
+    """Cancels what is left, and raises a failure as it is, where a `TaskGroup` would wrap it."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=until)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()

@@ -1,0 +1,71 @@
+"""The flags that the three measuring commands share."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from leadout.cli.launch import values
+from leadout.cli.launch.parser import Flag, Parser
+from leadout.errors import OptionError
+
+KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "OPENAI_API_KEY")
+MAX_TOKENS = 2**22
+MAX_CONCURRENCY = 512
+
+# A report states these, so `--extra-body` may not change them behind it.
+_OWN_FIELDS = ("model", "messages", "stream", "stream_options", "n", "max_tokens", "temperature")
+
+
+def between(low: int, high: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not low <= (value := values.integer(text)) <= high:
+            raise ValueError(f"must be from {low} to {high}, not {text}")
+        return value
+
+    return read
+
+
+def listed(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    """For a flag that takes "many", each of which may be several with commas between."""
+    return lambda text: [read(item) for item in values.comma_separated(text) or [text]]
+
+
+def temperature(text: str) -> float:
+    if not 0 <= (value := values.number(text)) <= 2:
+        raise ValueError(f"must be from 0 to 2, not {text}")
+    return value
+
+
+URL = Flag("URL", help="the server, such as http://localhost:8000, with or without /v1")
+SHARED = {
+    "server": (
+        Flag("--model", help="the served name (default: the first that the server lists)"),
+        Flag("--api-key", help=f"the server's key; or set {', '.join(KEY_VARIABLES)}"),
+        Flag("--extra-body", values.json_object, "fields to add to each request; null removes one"),
+        Flag("--timeout", between(1, 10**6), "seconds of silence to wait (default 1800)"),
+    ),
+    "results": (
+        Flag("--output -o", values.location, "the result file (default: leadout-KIND-TIME.json)"),
+        Flag("--label", help="the run's name in comparisons"),
+        Flag("--json", values.boolean, "print the result as JSON"),
+    ),
+}
+
+
+def read_flags(parser: Parser, words: Sequence[str]) -> dict[str, Any]:
+    """The values of a `listed` flag are gathered from all its uses, without repeats."""
+    if len(words) > 1 and words[0].startswith("-") and re.match("https?://", words[-1]):
+        words = [words[-1], *words[:-1]]  # or a flag that takes many would take the URL too
+    arguments = parser.parse(words)
+    lists: dict[str, list[Any]] = {}
+    for (name, *keys), value in arguments.assignments:
+        if isinstance(value, list) and not keys:
+            lists.setdefault(name, []).extend(item for items in value for item in items)
+    given = arguments.settings() | {name: list(dict.fromkeys(v)) for name, v in lists.items()}
+    for name, value in given.get("extra_body", {}).items():
+        # Some servers refuse any temperature, so that one may be taken out.
+        if name in _OWN_FIELDS and (name, value) != ("temperature", None):
+            raise OptionError(f"--extra-body cannot set {name}, which the benchmark decides")
+    given.setdefault("api_key", next(filter(None, map(os.environ.get, KEY_VARIABLES)), None))
+    return given
