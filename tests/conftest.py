@@ -1,8 +1,14 @@
 import functools
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
+
+# Triton reads its switch when it is first imported, which transformers does too.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

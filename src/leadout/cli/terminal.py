@@ -49,13 +49,15 @@ def load_with_progress(options: EngineOptions) -> Engine:
 
 
 @contextmanager
-def loading_progress(console: Console) -> Iterator[Callable[[int, int], None]]:
+def loading_progress(
+    console: Console, label: str = "Loading weights"
+) -> Iterator[Callable[[int, int], None]]:
     """A function of (done bytes, total bytes) that draws a bar, or logs a few lines."""
     if not console.is_interactive:
-        yield _plain_progress()
+        yield _plain_progress(label)
         return
     columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
-    bar = progress.Progress("Loading weights", *columns, console=console, transient=True)
+    bar = progress.Progress(label, *columns, console=console, transient=True)
     task = bar.add_task("")
 
     def report(done_bytes: int, total_bytes: int) -> None:
@@ -72,14 +74,14 @@ def loading_progress(console: Console) -> Iterator[Callable[[int, int], None]]:
         bar.stop()
 
 
-def _plain_progress() -> Callable[[int, int], None]:
+def _plain_progress(label: str) -> Callable[[int, int], None]:
     last_step = 0
 
     def report(done_bytes: int, total_bytes: int) -> None:
         nonlocal last_step
         step = _PLAIN_STEPS * done_bytes // max(total_bytes, 1)
         if step != last_step:
-            log.info("Loading weights: %.2f of %.2f GB", done_bytes / 1e9, total_bytes / 1e9)
+            log.info("%s: %.2f of %.2f GB", label, done_bytes / 1e9, total_bytes / 1e9)
         last_step = step
 
     return report
