@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import httpx
@@ -19,6 +19,7 @@ from leadout.engine.interface import (
     EngineInfo,
     EngineStats,
     Finish,
+    GuardEvent,
     Listener,
     Logprobs,
     Request,
@@ -52,6 +53,8 @@ class Script:
     # Raised by `submit`, or delivered in place of the end token.
     refusal: Exception | None = None
     error: LeadoutError | None = None
+    # Comes with the first token.
+    event: GuardEvent | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
@@ -104,6 +107,7 @@ class ScriptedEngine:
 
     def _run(self, request: Request, script: Script, listener: Listener) -> None:
         tokens, reason, stop_reason = self._tokens(request, script.text)
+        tokens[0] = replace(tokens[0], event=script.event)
         held = script.gate or script.error
         body, last = (tokens[:-1], [tokens[-1:]]) if held else (tokens, [])
         rounds = [body[at : at + script.burst] for at in range(0, len(body), script.burst)] + last
@@ -132,7 +136,9 @@ class ScriptedEngine:
                 self._stats.generated_tokens += len(committed)
                 for stats in (speculation, self._stats.speculation) if script.burst > 1 else ():
                     stats.record("dflash", len(request.prompt), script.burst, len(committed) - 1)
-            listener(Update(committed, finish))
+            drafts = [replace(token, origin="dflash") for token in committed[:-1]]
+            drafted = script.burst if script.burst > 1 else 0
+            listener(Update(drafts + committed[-1:], finish, drafted))
 
     def _tokens(self, request: Request, text: str) -> tuple[list[Token], str, str | None]:
         params, vocabulary = request.params, self.info.tokenizer

@@ -103,12 +103,12 @@ def test_overrides_lie_between_the_checkpoint_and_the_request(tmp_path, caplog):
 
 
 def test_fields_without_effect_are_named_in_a_header_and_logged_once(tmp_path, caplog):
-    thinking = {"type": "enabled", "budget_tokens": 1024}
+    thinking = {"type": "enabled", "display": "omitted"}
     body = {"messages": HI, "thinking": thinking, "odd\nné": 1, "store": False, "echo": False}
     with serving(ScriptedEngine(tmp_path)) as http:
         for _ in range(2):
             header = http.post("/v1/messages", json=body).headers["x-leadout-without-effect"]
-            assert header == "echo, odd%0An%C3%A9, thinking.budget_tokens"
+            assert header == "echo, odd%0An%C3%A9, thinking.display"
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 

@@ -1,5 +1,6 @@
 """Turning a conversation into an engine request, and the syntax of its reply."""
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +16,14 @@ from leadout.chat.parsers import (
 from leadout.chat.template import ChatTemplate
 from leadout.chat.tools.base import Rules
 from leadout.checkpoints.tokenizer import Tokenizer
-from leadout.engine.interface import Request
+from leadout.engine.interface import GuardEvent, Reasoning, Request, Tag
 from leadout.errors import RequestError
 from leadout.sampling.params import Grammar, SamplingParams
 
 # Put into a message to find it again in the rendered text. Unicode reserves these for such use.
 _MARK = "\ufdd0\ufdef"
+# Models answer worse after a bare closing tag. The answer may be a tool call, hence "respond".
+HAND_OVER = "I have thought this through enough. Time to respond with what I have."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,8 @@ class Prompt:
     without_effect: Sequence[str] = ()
     # Earlier assistant turns that lack the reasoning which the template would have shown.
     turns_without_reasoning: int = 0
+    # A loop across the earlier turns.
+    event: GuardEvent | None = None
 
 
 class ChatFormat:
@@ -45,6 +50,7 @@ class ChatFormat:
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        hand_over: str = HAND_OVER,
     ) -> None:
         self.tool_call_parser = tool_call_parser or choose_tool_call_parser(
             generation_config, template.source
@@ -54,6 +60,7 @@ class ChatFormat:
         )
         self._template = template
         self._tokenizer = tokenizer
+        self._hand_over = hand_over and f"\n\n{hand_over}"
         self._calls = TOOL_CALL_PARSERS[self.tool_call_parser]
         stored = generation_config.get("default_chat_template_kwargs")
         self._template_kwargs = {
@@ -108,6 +115,7 @@ class ChatFormat:
             if grammar and syntax.thinking == "open"
             else None,
             branch_points=self._branch_points(conversation, text, len(tokens)),
+            reasoning=self.reasoning(syntax.thinking, constrained=grammar is not None),
         )
         bare = sum(m.role == "assistant" and m.reasoning is None for m in conversation.messages)
         return Prompt(
@@ -116,6 +124,34 @@ class ChatFormat:
             without_effect=self._without_effect(conversation),
             turns_without_reasoning=bare if shows_reasoning else 0,
         )
+
+    def reasoning(self, thinking: Thinking, *, constrained: bool = False) -> Reasoning | None:
+        """What the guard needs to follow a reply's reasoning, and to end it."""
+        if thinking == "closed" or self.reasoning_parser == "none":
+            return None
+        before, _, after = self._closing.partition(THINK_CLOSE)
+        # A grammar takes over right after the tag, and would not admit the template's space.
+        pieces = (before, THINK_CLOSE, "" if constrained else after)
+        tokenizer = self._tokenizer
+        return Reasoning(
+            is_open=thinking == "open",
+            start=Tag(THINK_OPEN, tokenizer.token_id(THINK_OPEN)),
+            end=Tag(THINK_CLOSE, tokenizer.token_id(THINK_CLOSE)),
+            hand_over=tokenizer.encode(self._hand_over, add_special_tokens=False),
+            closing=tokenizer.encode("".join(pieces), add_special_tokens=False),
+        )
+
+    @functools.cached_property
+    def _closing(self) -> str:
+        """What the template writes between a turn's reasoning and its content."""
+        turn = [Message("user", "?"), Message("assistant", _MARK, reasoning=_MARK)]
+        conversation = Conversation(messages=turn, template_kwargs={"enable_thinking": True})
+        try:
+            pieces = self._render(conversation, turn, reply=False).split(_MARK)
+        except RequestError:
+            return THINK_CLOSE
+        # Some templates never print reasoning. The model then chooses its own space.
+        return pieces[1] if len(pieces) == 3 and pieces[1].strip() == THINK_CLOSE else THINK_CLOSE
 
     def _respelled(self, template_kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         """Clients switch reasoning with `thinking` as well as with `enable_thinking`."""

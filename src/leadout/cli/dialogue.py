@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from leadout.chat.conversation import Conversation, Message
 from leadout.chat.parser import ReplyParser
@@ -12,7 +12,7 @@ from leadout.chat.parts import Part
 from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
 from leadout.engine.blocking import updates
-from leadout.engine.interface import Engine
+from leadout.engine.interface import Engine, GuardEvent
 from leadout.sampling.params import SamplingParams
 from leadout.server.settings import ServerSettings
 
@@ -32,6 +32,7 @@ class Reply:
     seconds_to_first_token: float
     # Over the rounds after the first, whose time is the prompt's; `None` if there were none.
     tokens_per_second: float | None
+    loop_guard: list[GuardEvent]
 
 
 class Dialogue:
@@ -45,9 +46,13 @@ class Dialogue:
             info.generation_config,
             reasoning_parser=settings.reasoning_parser,
             template_kwargs=settings.default_chat_template_kwargs,
+            hand_over=settings.reasoning_budget_message,
         )
         if unused := self._format.unused(settings.default_chat_template_kwargs):
             log.warning("No effect, as the chat template does not read them: %s", ", ".join(unused))
+        if settings.reasoning_budget >= 0 and self._format.reasoning_parser == "none":
+            log.warning("--reasoning-budget has no effect without a reasoning parser.")
+        self._guard = settings.guard
         self._params = SamplingParams(**settings.sampling_defaults)
         self._opening = [Message(role="system", content=system)] if system else []
         self._turns: list[Message] = []
@@ -64,10 +69,13 @@ class Dialogue:
         parts: list[Part] = []
         # When each round's tokens arrived, and how many they were.
         rounds: list[tuple[float, int]] = []
+        events: list[GuardEvent] = []
+        request = replace(prompt.request, guard=self._guard)
         start = time.perf_counter()
-        with closing(updates(self._engine, prompt.request)) as stream:
+        with closing(updates(self._engine, request)) as stream:
             for update in stream:
                 rounds.append((time.perf_counter(), len(update.tokens)))
+                events += [token.event for token in update.tokens if token.event]
                 new = parser.feed("".join(token.text for token in update.tokens))
                 if finish := update.finish:
                     new += parser.finish(cut_short=finish.reason == "length")
@@ -92,4 +100,5 @@ class Dialogue:
             accepted_tokens=drafts.accepted,
             seconds_to_first_token=rounds[0][0] - start,
             tokens_per_second=sum(count for _, count in rounds[1:]) / seconds if seconds else None,
+            loop_guard=events,
         )

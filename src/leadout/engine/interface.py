@@ -3,12 +3,72 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from leadout.checkpoints.tokenizer import Tokenizer
+from leadout.engine.repetition import Loop
 from leadout.errors import LeadoutError
 from leadout.sampling.params import SamplingParams
 from leadout.speculation.stats import Source, SpeculationStats
+
+# `report` changes nothing. `on` closes a looping reasoning; `stop` also ends a looping answer.
+GuardMode = Literal["off", "report", "on", "stop"]
+GuardCause = Loop | Literal["budget", "answer_reserve", "repeated_call"]
+Origin = Source | Literal["target", "guard"]
+
+_FINDINGS: Mapping[GuardCause, str] = {
+    "cycle": "the {} was repeating itself word for word",
+    "repetition": "the {} was repeating a few sentences",
+    "rumination": "the {} kept starting over with little that was new",
+    "budget": "the {} reached its budget",
+    "answer_reserve": "the {} reached the tokens that are kept for the answer",
+    "repeated_call": "the same tool call keeps getting the same result",
+}
+_ACTIONS = {
+    "reported": "nothing was changed",
+    "closed": "it was closed",
+    "stopped": "it was stopped",
+    "nudged": "the model was told so",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuardSettings:
+    mode: GuardMode = "on"
+    # The most tokens of its own that the model may think, whatever the mode.
+    thinking_budget: int | None = None
+
+
+@dataclass(frozen=True)
+class GuardEvent:
+    cause: GuardCause
+    where: Literal["reasoning", "answer", "history"]
+    action: Literal["reported", "closed", "stopped", "nudged"]
+    # The length of the reply, in tokens, when it happened.
+    at_token: int
+
+    def __str__(self) -> str:
+        finding = _FINDINGS[self.cause].format(self.where)
+        when = "" if self.where == "history" else f" at token {self.at_token:,}"
+        return f"Loop guard: {finding}{when}; {_ACTIONS[self.action]}."
+
+
+class Tag(NamedTuple):
+    text: str
+    # `None` if the text takes several tokens.
+    token: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reasoning:
+    """How a reply's reasoning is marked, and the tokens with which the guard ends it."""
+
+    # Whether the prompt ends inside it. If not, the reply may begin with `start`.
+    is_open: bool
+    start: Tag
+    end: Tag
+    hand_over: Sequence[int]
+    closing: Sequence[int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +82,9 @@ class Request:
     # Prompt lengths at which later prompts may branch off: the ends of messages.
     branch_points: Sequence[int] = ()
     reuse_cached_prefix: bool = True
+    guard: GuardSettings = GuardSettings()
+    # `None` if the whole reply is an answer.
+    reasoning: Reasoning | None = None
 
 
 @dataclass(frozen=True)
@@ -38,8 +101,9 @@ class Token:
     # The text that this token releases. It is empty while a character is incomplete or a stop
     # string may be forming, and for end tokens and skipped special tokens.
     text: str
-    origin: Source | Literal["target"]
+    origin: Origin
     logprobs: Logprobs | None = None
+    event: GuardEvent | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +123,8 @@ class Update:
 
     tokens: Sequence[Token]
     finish: Finish | None = None
+    # The length of the draft that the round verified.
+    drafted: int = 0
 
 
 # Called on the engine's thread, so it must only hand the value over. An error ends the request.
@@ -96,6 +162,8 @@ class EngineStats:
     prefix_queried_tokens: int = 0
     prefix_hit_tokens: int = 0
     preemptions: int = 0
+    # What is wrong with the model drafter, once its acceptance has collapsed.
+    drafter_warning: str | None = None
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
 
 

@@ -1,14 +1,14 @@
 """A request inside the engine."""
 
 from collections.abc import Collection
-from typing import Literal
 
 from leadout.checkpoints.tokenizer import Tokenizer
-from leadout.engine.interface import Finish, Listener, Logprobs, Request, Token
+from leadout.engine.interface import Finish, Listener, Logprobs, Origin, Request, Token
+from leadout.engine.loop_guard import LoopGuard
 from leadout.engine.text import Detokenizer, StopStrings
 from leadout.sampling.grammar import Constraint
 from leadout.sampling.sampler import Sampler
-from leadout.speculation.stats import Source, SpeculationStats
+from leadout.speculation.stats import SpeculationStats
 
 
 class Job:
@@ -49,6 +49,7 @@ class Job:
             constraint,
             request.grammar_starts_after,
         )
+        self.guard = LoopGuard(request, self.max_length - self.prompt_length)
         self._detokenizer = Detokenizer(tokenizer, self.tokens, params.skip_special_tokens)
         self._stop_strings = StopStrings(params)
 
@@ -56,9 +57,7 @@ class Job:
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
-    def commit(
-        self, token: int, origin: Source | Literal["target"], logprobs: Logprobs | None
-    ) -> Token:
+    def commit(self, token: int, origin: Origin, logprobs: Logprobs | None) -> Token:
         """Add one token, and set `finish` if it is the last."""
         params = self.request.params
         self.tokens.append(token)
@@ -67,13 +66,17 @@ class Job:
         last = ended or len(self.tokens) >= self.max_length
         shown = not ended or (asked_to_stop and params.include_stop_str_in_output)
         text = self._detokenizer.add(token) if shown else ""
+        event = self.guard.see(token, text)
+        if event and event.action == "closed":
+            self._keep_reasoning_closed()
+        last = last or (event is not None and event.action == "stopped")
         if last:
             text += self._detokenizer.incomplete()
         may_stop = len(self.tokens) - self.prompt_length > params.min_tokens
         text, stop = self._stop_strings.add(text, may_stop=may_stop)
         if stop is None and not last:
             self.sampler.advance(token)
-            return Token(token, text, origin, logprobs)
+            return Token(token, text, origin, logprobs, event)
         self.finish = Finish(
             reason="stop" if ended or stop else "length",
             stop_reason=stop or (token if asked_to_stop else None),
@@ -82,4 +85,9 @@ class Job:
             completion_tokens=len(self.tokens) - self.prompt_length,
             speculation=self.speculation,
         )
-        return Token(token, text + self._stop_strings.held, origin, logprobs)
+        return Token(token, text + self._stop_strings.held, origin, logprobs, event)
+
+    def _keep_reasoning_closed(self) -> None:
+        """A model that was cut off may open another block, where no budget would hold it."""
+        if self.request.reasoning and (start := self.request.reasoning.start.token) is not None:
+            self.sampler.forbid(start)

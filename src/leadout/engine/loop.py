@@ -63,6 +63,10 @@ class RoundLoop:
         self._check_tokens("the prompt", request.prompt)
         self._check_tokens("logit_bias", params.logit_bias)
         self._check_tokens("stop_token_ids", params.stop_token_ids)
+        if reasoning := request.reasoning:
+            self._check_tokens(
+                "the end of the reasoning", [*reasoning.hand_over, *reasoning.closing]
+            )
         job = Job(
             replace(request, params=params),
             listener,
@@ -166,10 +170,12 @@ class RoundLoop:
         with self._changed:
             for step in steps:
                 self._account(step)
+            if self._runner.policy:
+                self._stats.drafter_warning = self._runner.policy.warning
             self._count_jobs()
         for step in steps:
             if step.tokens or step.error:
-                update = step.error or Update(step.tokens, step.job.finish)
+                update = step.error or Update(step.tokens, step.job.finish, len(step.drafted))
                 if not _deliver(step.job, update) and not (step.error or step.job.finish):
                     self._scheduler.remove(step.job)
 

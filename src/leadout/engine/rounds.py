@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from leadout.backends.interface import NO_TOKEN, Backend, Pick
-from leadout.engine.interface import Logprobs, Token
+from leadout.engine.interface import Logprobs, Origin, Token
 from leadout.engine.job import Job
 from leadout.engine.scheduler import Schedule
 from leadout.errors import LeadoutError, RequestError
@@ -24,6 +24,8 @@ from leadout.speculation.draft import Draft
 from leadout.speculation.policy import Policy
 
 log = logging.getLogger(__name__)
+
+_UNDRAFTED = ("target", "guard")
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Step:
 
     @property
     def accepted(self) -> int:
-        return sum(token.origin != "target" for token in self.tokens)
+        return sum(token.origin not in _UNDRAFTED for token in self.tokens)
 
     @contextmanager
     def own_failure(self) -> Iterator[None]:
@@ -74,12 +76,14 @@ class RoundRunner:
     max_draft_rows: int
 
     def run(self, schedule: Schedule) -> list[Step]:
-        streams = [job for job, _ in schedule.decoding]
+        # No drafter can foresee the guard's tokens, and missing them would count against it.
+        limits = {job: limit for job, limit in schedule.decoding if job.guard.forced is None}
+        streams = list(limits)
         drafts: Sequence[Draft | None] = [None] * len(streams)
         if self.policy and streams:
-            limits = [limit for _, limit in schedule.decoding]
-            drafts = self.policy.plan(streams, limits, self.max_draft_rows)
+            drafts = self.policy.plan(streams, list(limits.values()), self.max_draft_rows)
         steps = [Step(job, 1, draft) for job, draft in zip(streams, drafts, strict=True)]
+        steps += [Step(job, 1) for job, _ in schedule.decoding if job not in limits]
         steps += [Step(job, rows) for job, rows in schedule.prefilling]
         segments = [step.segment() for step in steps]
 
@@ -122,19 +126,23 @@ class RoundRunner:
 
     def _commit_token(self, step: Step, token: int, logits: Tensor, row: int) -> bool:
         """Whether the next row holds too: it does if it was computed from this very token."""
-        if token == NO_TOKEN:
+        origin: Origin = "target"
+        place = len(step.tokens)
+        if (forced := step.job.guard.forced) is not None:
+            token, origin = forced, "guard"
+        elif token == NO_TOKEN:
             if self.backend.pick(logits, [Pick(row)])[0][0] == NO_TOKEN:
                 raise LeadoutError("the model's logits are not finite; its weights may be damaged")
             raise RequestError("the grammar, min_tokens and stop tokens together allow no token")
-        place = len(step.tokens)
-        hit = step.draft if place < len(step.drafted) and step.drafted[place] == token else None
+        elif step.draft and place < len(step.drafted) and step.drafted[place] == token:
+            origin = step.draft.source
         logprobs = None
         if (count := step.job.request.params.logprobs) is not None:
             total, top = self.backend.rank(logits, row, count)
             chosen, *values = (value - total for value in logits[row, [token, *top]].tolist())
             logprobs = Logprobs(chosen, list(zip(top, values, strict=True)))
-        step.tokens.append(step.job.commit(token, hit.source if hit else "target", logprobs))
-        return hit is not None and step.job.finish is None
+        step.tokens.append(step.job.commit(token, origin, logprobs))
+        return origin not in _UNDRAFTED and step.job.finish is None
 
 
 def load_of(segments: Sequence[Segment]) -> Load:

@@ -67,6 +67,10 @@ class Sampler:
         """How a drafter should guess the token `ahead` places after the next: by the same noise."""
         return Pick(row, *self._options, self._noise_key(ahead))
 
+    def forbid(self, token: int) -> None:
+        """Never pick `token` from here on."""
+        self._edits.ban([token], True)
+
     def advance(self, token: int) -> None:
         self._position += 1
         self._edits.count(token)

@@ -1,6 +1,7 @@
 """The routes, and the middleware around them."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from importlib.metadata import PackageNotFoundError, version
@@ -10,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
-from leadout.engine.interface import Engine
+from leadout.engine.interface import Engine, GuardEvent
 from leadout.server.access_log import AccessLog
 from leadout.server.dialects.base import GenerationBody, json_response
 from leadout.server.dialects.chat import ChatBody
@@ -28,6 +29,8 @@ from leadout.server.notices import DROPPED_REASONING_HEADER, WITHOUT_EFFECT_HEAD
 from leadout.server.planner import Planner
 from leadout.server.reply import Reply
 from leadout.server.settings import ServerSettings
+
+log = logging.getLogger(__name__)
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -84,7 +87,7 @@ class _Routes:
         async def generate(request: Request) -> Response:
             arrived_at = time.monotonic()
             body, job, plan = await asyncio.to_thread(prepare, await _read_body(request))
-            generation = Generation(plan)
+            generation = Generation(plan, self._report)
             try:
                 await asyncio.to_thread(generation.submit, self._engine)
                 return Reply(
@@ -142,6 +145,10 @@ class _Routes:
             return json_response({"version": version("leadout")})
         except PackageNotFoundError:  # run from a checkout that was never installed
             return json_response({"version": "unknown"})
+
+    def _report(self, event: GuardEvent) -> None:
+        log.warning("%s", event)
+        self._metrics.count(event)
 
     def _card(self, name: str) -> dict[str, Any]:
         return {

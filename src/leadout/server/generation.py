@@ -9,9 +9,9 @@ from functools import partial
 
 from leadout.chat.parser import ReplyParser
 from leadout.chat.parts import Part, joined
-from leadout.engine.interface import Engine, Finish, Update
+from leadout.engine.interface import Engine, Finish, GuardEvent, Update
 from leadout.errors import LeadoutError
-from leadout.server.job import Ending, Plan, Step, Usage
+from leadout.server.job import Ending, Plan, Round, Step, Usage
 
 # Proxies and clients drop a silent connection, and a long prefill is silent for minutes.
 KEEP_ALIVE_SECONDS = 5.0
@@ -20,7 +20,8 @@ KEEP_ALIVE_SECONDS = 5.0
 class Generation:
     """Made and used on the event loop, except for `submit`. Its owner must `close` it."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, report: Callable[[GuardEvent], None]) -> None:
+        """`report` hears of each event at once, as clients tend to hang up on a loop."""
         self.plan = plan
         self.usage = Usage(plan.prompt_tokens)
         self.endings: list[Ending] = []
@@ -29,6 +30,13 @@ class Generation:
         self._parsers = [
             ReplyParser(prompt.syntax) for prompt in plan.prompts for _ in range(plan.n)
         ]
+        self._report = report
+        self._events = [
+            [prompt.event] if prompt.event else [] for prompt in plan.prompts for _ in range(plan.n)
+        ]
+        for prompt in plan.prompts:
+            if prompt.event:
+                report(prompt.event)
         self._loop = asyncio.get_running_loop()
         self._inbox: list[tuple[int, Update | LeadoutError]] = []
         self._wake = asyncio.Event()
@@ -91,23 +99,27 @@ class Generation:
         if self.first_token_at is None:
             self.first_token_at = time.monotonic()
         parser = self._parsers[choice]
-        parts: list[Part] = []
+        released: list[list[Part]] = []
         for token in update.tokens:
             was_thinking = parser.thinking
-            if token.text:
-                parts += parser.feed(token.text)
+            released.append(parser.feed(token.text) if token.text else [])
             self.usage.reasoning_tokens += was_thinking or parser.thinking
+            if token.event:
+                self._events[choice].append(token.event)
+                self._report(token.event)
         self.usage.completion_tokens += len(update.tokens)
         ending = None
         if finish := update.finish:
             cut_short = finish.reason == "length" or finish.stop_reason is not None
-            parts += parser.finish(cut_short=cut_short)
+            released[-1] += parser.finish(cut_short=cut_short)
             ending = self._end(choice, finish)
-        return Step(choice, joined(parts) if len(parts) > 1 else parts, update.tokens, ending)
+        parts = [part for each in released for part in each]
+        rounds = [Round(update.drafted, list(zip(update.tokens, released, strict=True)))]
+        return Step(choice, joined(parts) if parts[1:] else parts, update.tokens, rounds, ending)
 
     def _end(self, choice: int, finish: Finish) -> Ending:
         called = finish.reason == "stop" and self._parsers[choice].called_tools
-        ending = Ending("tool_calls" if called else finish.reason, finish)
+        ending = Ending("tool_calls" if called else finish.reason, finish, self._events[choice])
         self.endings.append(ending)
         self.usage.add_speculation(finish.speculation)
         if choice % self.plan.n == 0:

@@ -8,7 +8,7 @@ from leadout.chat.conversation import Conversation
 from leadout.chat.parts import Part, joined
 from leadout.chat.prompt import Prompt
 from leadout.checkpoints.tokenizer import Tokenizer
-from leadout.engine.interface import Finish, Token
+from leadout.engine.interface import Finish, GuardEvent, GuardMode, Token
 from leadout.speculation.stats import DraftCounts, SpeculationStats
 
 
@@ -21,6 +21,18 @@ class RawPrompts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GuardWishes:
+    """What a request says of loops and thinking. `None` leaves the server's setting."""
+
+    mode: GuardMode | None = None
+    nudge: bool | None = None
+    # -1 is no limit.
+    budget: int | None = None
+    # The field that gave the budget.
+    budget_field: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     model: str | None
     input: Conversation | RawPrompts
@@ -29,8 +41,9 @@ class Job:
     n: int = 1
     stream: bool = False
     reuse_cached_prefix: bool = True
-    # A hint for templates that take one.
+    # A hint for templates that take one; for the others it stands for a thinking budget.
     reasoning_effort: str | None = None
+    guard: GuardWishes = GuardWishes()
     # Fields that were accepted and change nothing.
     without_effect: Sequence[str] = ()
 
@@ -59,6 +72,14 @@ class Plan:
 class Ending:
     reason: Literal["stop", "length", "tool_calls"]
     finish: Finish
+    events: Sequence[GuardEvent] = ()
+
+
+@dataclass(frozen=True)
+class Round:
+    drafted: int
+    # Each token that it committed, with the parts of the reply that the token released.
+    tokens: Sequence[tuple[Token, Sequence[Part]]]
 
 
 @dataclass(slots=True)
@@ -68,6 +89,7 @@ class Step:
     choice: int
     parts: list[Part]
     tokens: Sequence[Token]
+    rounds: Sequence[Round]
     ending: Ending | None = None
 
 
@@ -100,6 +122,7 @@ def whole_choices(steps: Iterable[Step]) -> list[Step]:
             choice,
             joined(part for step in run for part in step.parts),
             [token for step in run for token in step.tokens],
+            [each for step in run for each in step.rounds],
             run[-1].ending,
         )
         for choice, run in sorted(runs.items())

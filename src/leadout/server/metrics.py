@@ -2,17 +2,27 @@
 
 import time
 from collections.abc import Iterator
+from itertools import product
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from leadout.engine.interface import Engine
+from leadout.engine.interface import Engine, GuardEvent
+from leadout.engine.repetition import Loop
 from leadout.server.generation import Generation
 from leadout.speculation.stats import CONTEXT_BANDS, SpeculationStats
 
 _SECONDS = tuple(step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5))
 _REASONS = ("stop", "length", "abort")
+# All that the guard can do, as cause, place and action.
+_GUARD_EVENTS = (
+    *product(get_args(Loop), ["reasoning"], ["reported", "closed"]),
+    *product(get_args(Loop), ["answer"], ["reported", "stopped"]),
+    *product(["budget", "answer_reserve"], ["reasoning"], ["closed"]),
+    *product(["repeated_call"], ["history"], ["reported", "nudged"]),
+)
 
 
 class Metrics(Collector):
@@ -39,6 +49,16 @@ class Metrics(Collector):
             list(self._labels),
             registry=self._registry,
         ).labels(**self._labels)
+        events = Counter(
+            "leadout:loop_guard_events",
+            "Loops that were noticed, and reasonings that were closed.",
+            [*self._labels, "cause", "where", "action"],
+            registry=self._registry,
+        )
+        self._events = {key: events.labels(*self._labels.values(), *key) for key in _GUARD_EVENTS}
+
+    def count(self, event: GuardEvent) -> None:
+        self._events[event.cause, event.where, event.action].inc()
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 from leadout.chat.conversation import Conversation
 from leadout.chat.parser import ReplySyntax
 from leadout.chat.prompt import ChatFormat, Prompt
+from leadout.chat.repeats import is_stuck, nudged
 from leadout.chat.template import ChatTemplate
-from leadout.engine.interface import EngineInfo, Request
+from leadout.engine.interface import EngineInfo, GuardEvent, GuardSettings, Request
 from leadout.errors import RequestError
 from leadout.sampling.params import SamplingParams
 from leadout.server.failures import Failure, prompt_too_long
@@ -19,6 +21,8 @@ from leadout.server.settings import GENERATION_KEYS, ServerSettings
 log = logging.getLogger(__name__)
 
 _PIECE_CHARACTERS = 2**18
+# The thinking budget that each effort stands for, where the template takes no effort itself.
+_EFFORTS = {"minimal": 512, "low": 2048, "medium": 8192, "high": 32768, "xhigh": -1, "max": -1}
 
 
 class Planner:
@@ -34,7 +38,10 @@ class Planner:
             tool_call_parser=settings.tool_call_parser,
             reasoning_parser=settings.reasoning_parser,
             template_kwargs=settings.default_chat_template_kwargs,
+            hand_over=settings.reasoning_budget_message,
         )
+        self._settings = settings
+        self._efforts = _EFFORTS if self._chat.unused({"reasoning_effort": ""}) else {}
         # The engine applies the checkpoint's own defaults, to options that are still unset.
         self._defaults = settings.sampling_defaults
 
@@ -45,6 +52,8 @@ class Planner:
         )
         if keys := sorted(settings.override_generation_config.keys() - GENERATION_KEYS.keys()):
             log.warning("Generation settings that have no effect: %s", ", ".join(keys))
+        if settings.reasoning_budget >= 0 and self._chat.reasoning_parser == "none":
+            log.warning("--reasoning-budget has no effect without a reasoning parser.")
         if keys := self._chat.unused(settings.default_chat_template_kwargs):
             log.warning("Template arguments that this template never reads: %s", ", ".join(keys))
 
@@ -60,19 +69,28 @@ class Planner:
     def plan(self, job: Job) -> Plan:
         self.check_model(job.model)
         params = self._params(job)
+        guard = self._guard(job)
         without_effect = list(job.without_effect)
         if isinstance(job.input, Conversation):
-            conversation = self._with_effort(job.input, job.reasoning_effort)
+            conversation = self._prepared(job.input, job)
             text = self._chat.render(conversation)
             self._refuse_oversized(text)
             prompts = [self._chat.prompt(conversation, text, params)]
+            if guard.mode != "off" and is_stuck(job.input):
+                action: Literal["nudged", "reported"] = (
+                    "nudged" if self._nudges(job) else "reported"
+                )
+                event = GuardEvent("repeated_call", "history", action, 0)
+                prompts = [replace(prompts[0], event=event)]
         else:
             prompts = self._raw_prompts(job.input, job.n, params)
         for index, prompt in enumerate(prompts):
             self._check_length(prompt.request.prompt)
-            request = replace(prompt.request, reuse_cached_prefix=job.reuse_cached_prefix)
+            request = replace(
+                prompt.request, reuse_cached_prefix=job.reuse_cached_prefix, guard=guard
+            )
             prompts[index] = replace(prompt, request=request)
-            without_effect += prompt.without_effect
+            without_effect += [*prompt.without_effect, *self._idle_wishes(job, request)]
             if request.params.grammar and request.params.ignore_eos:
                 without_effect.append("ignore_eos")  # a finished grammar allows nothing else
         return Plan(
@@ -89,7 +107,7 @@ class Planner:
         self.check_model(job.model)
         if isinstance(job.input, RawPrompts):
             return self._encode(job.input.prompts[0], job.input.add_special_tokens)
-        text = self._chat.render(self._with_effort(job.input, job.reasoning_effort))
+        text = self._chat.render(self._prepared(job.input, job))
         return self._encode(text, add_special_tokens=False)
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
@@ -106,8 +124,37 @@ class Planner:
         self.check_tokens([*params.logit_bias, *params.stop_token_ids])
         return params
 
-    def _with_effort(self, conversation: Conversation, effort: str | None) -> Conversation:
-        if effort is None:
+    def _guard(self, job: Job) -> GuardSettings:
+        budget = job.guard.budget
+        if budget is None:
+            budget = self._efforts.get(job.reasoning_effort or "", self._settings.reasoning_budget)
+        return GuardSettings(
+            mode=job.guard.mode or self._settings.loop_guard,
+            thinking_budget=None if budget < 0 else budget,
+        )
+
+    def _nudges(self, job: Job) -> bool:
+        wanted = self._settings.loop_nudge if job.guard.nudge is None else job.guard.nudge
+        return wanted and self._guard(job).mode != "off"
+
+    def _idle_wishes(self, job: Job, request: Request) -> list[str]:
+        """The fields about loops and thinking that change nothing for this request."""
+        wishes, thinks = job.guard, request.reasoning is not None
+        budgeted = wishes.budget is not None
+        idle = {
+            wishes.budget_field: not thinks and budgeted and wishes.budget != -1,
+            "reasoning_effort": job.reasoning_effort in self._efforts and (budgeted or not thinks),
+            "loop_guard": request.params.ignore_eos and wishes.mode not in (None, "off"),
+            "loop_nudge": wishes.nudge
+            and not (self._nudges(job) and isinstance(job.input, Conversation)),
+        }
+        return [name for name, is_idle in idle.items() if is_idle]
+
+    def _prepared(self, conversation: Conversation, job: Job) -> Conversation:
+        if self._nudges(job):
+            conversation = nudged(conversation)
+        effort = job.reasoning_effort
+        if effort is None or effort in self._efforts:
             return conversation
         hint = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
         return replace(conversation, template_kwargs={**hint, **conversation.template_kwargs})

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
+from leadout.chat.parser import THINK_CLOSE, THINK_OPEN
 from leadout.chat.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS
+from leadout.chat.prompt import HAND_OVER
+from leadout.engine.interface import GuardMode, GuardSettings
 from leadout.errors import OptionError, RequestError
 from leadout.sampling.params import NEUTRAL, SamplingParams
 
@@ -34,6 +37,12 @@ class ServerSettings:
     chat_template: str | None = None
     override_generation_config: Mapping[str, Any] = field(default_factory=dict)
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    loop_guard: GuardMode = "on"
+    # Whether a tool result that keeps recurring gets a note to the model.
+    loop_nudge: bool = False
+    # For requests that set no thinking budget; -1 is none.
+    reasoning_budget: int = -1
+    reasoning_budget_message: str = HAND_OVER
     log_requests: bool = True
     # Paths that are left out of the access log.
     quiet_paths: tuple[str, ...] = ()
@@ -53,10 +62,24 @@ class ServerSettings:
                 raise OptionError(
                     f"{kind} parser {name!r} is not supported; use one of {', '.join(known)}"
                 )
+        if self.loop_guard not in get_args(GuardMode):
+            raise OptionError(f"loop_guard must be one of {', '.join(get_args(GuardMode))}")
+        if self.loop_nudge and self.loop_guard == "off":
+            raise OptionError("--loop-nudge needs the loop guard; leave out --loop-guard off")
+        if self.reasoning_budget < -1:
+            raise OptionError("--reasoning-budget must be a number of tokens, or -1 for no limit")
+        if any(tag in self.reasoning_budget_message for tag in (THINK_OPEN, THINK_CLOSE)):
+            raise OptionError("--reasoning-budget-message must hold no think tag; one is added")
         try:
             SamplingParams(**self.sampling_defaults)
         except RequestError as error:
             raise OptionError(f"override_generation_config: {error}") from None
+
+    @property
+    def guard(self) -> GuardSettings:
+        """For a request that says nothing of the guard."""
+        budget = None if self.reasoning_budget < 0 else self.reasoning_budget
+        return GuardSettings(mode=self.loop_guard, thinking_budget=budget)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:

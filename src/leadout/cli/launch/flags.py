@@ -151,6 +151,19 @@ _GENERATION = (
     ),
 )
 
+_LOOPS = (
+    Flag(
+        "--loop-guard",
+        values.choice(
+            {word: "on" if on else "off" for word, on in values.BOOLEANS.items()}
+            | {"report": "report", "stop": "stop"}
+        ),
+        "on closes a reasoning that loops; stop also ends an answer that does; report; off",
+    ),
+    Flag("--reasoning-budget", values.integer, "the most tokens to think; -1 is no limit"),
+    Flag("--reasoning-budget-message", str, "the sentence with which a reasoning is closed"),
+)
+
 # For every command that runs a model, by the titles under which the help shows them.
 INFERENCE = {
     "model": _MODEL,
@@ -158,6 +171,7 @@ INFERENCE = {
     "several devices": _DEVICES,
     "speculation": _SPECULATION,
     "sampling and templates": _GENERATION,
+    "loops and thinking budgets": _LOOPS,
 }
 
 SERVER = (
@@ -168,6 +182,7 @@ SERVER = (
     Flag("--api-key-file", values.key_file, "more keys, one a line"),
     Flag("--allowed-origins", values.json_strings, "sites whose pages may call the server"),
     Flag("--tool-call-parser", help=f"{', '.join(TOOL_CALL_PARSERS)}; chosen from the checkpoint"),
+    Flag("--loop-nudge", values.boolean, "tell the model when it keeps repeating a tool call"),
     Flag("--max-queued-requests", values.integer, "requests that may wait"),
     Flag("--enable-log-requests", values.boolean, "on unless --no-enable-log-requests"),
     Flag("--disable-log-requests --disable-uvicorn-access-log", values.boolean),

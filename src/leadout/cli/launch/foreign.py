@@ -13,7 +13,7 @@ _SWITCHES = """
     --disable-fastapi-docs --disable-hybrid-kv-cache-manager --disable-log-stats
     --enable-auto-tool-choice --enable-chunked-prefill --enable-expert-parallel,-ep
     --enable-flashinfer-autotune --enable-mamba-cache-stochastic-rounding
-    --enable-prompt-tokens-details --enable-sleep-mode --language-model-only
+    --enable-prompt-tokens-details --enable-sleep-mode --headless --language-model-only
     --scheduler-reserve-full-isl --trust-remote-code --use-tqdm-on-load -O0 -O1 -O2 -O3
 
     --cont-batching,-cb --context-shift --direct-io,-dio --jinja --kv-unified,-kvu --metrics

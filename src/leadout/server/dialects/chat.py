@@ -141,6 +141,7 @@ class ChatBody(ChoicesBody, ConversationFields):
             stream=self.stream,
             reuse_cached_prefix=self.cache_prompt,
             reasoning_effort=self.reasoning_effort,
+            guard=self.guard(),
             without_effect=list(self.unknown()),
         )
 

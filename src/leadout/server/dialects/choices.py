@@ -11,10 +11,10 @@ from leadout.engine.interface import Token
 from leadout.errors import RequestError
 from leadout.server.dialects.base import Fields, GenerationBody, Writer, encode, new_id
 from leadout.server.dialects.errors import openai_error
-from leadout.server.dialects.figures import speculation_metrics
+from leadout.server.dialects.figures import guard_report, round_figures, speculation_metrics
 from leadout.server.dialects.options import OutputFormat, SamplingFields
 from leadout.server.failures import Failure
-from leadout.server.job import Plan, Step, Usage
+from leadout.server.job import Plan, Step, Usage, whole_choices
 from leadout.server.limits import MAX_CHOICES
 
 _DONE = "data: [DONE]\n\n"
@@ -36,6 +36,7 @@ class ChoicesBody(GenerationBody, SamplingFields):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat | None = None
     return_token_ids: bool = False
+    return_rounds: bool = False
     prompt_logprobs: int | None = None
 
     def choice_sampling(self, *, max_tokens: int | None, logprobs: int | None) -> dict[str, Any]:
@@ -58,6 +59,7 @@ class ChoicesWriter(Writer):
     def __init__(self, plan: Plan, usage: Usage, body: ChoicesBody) -> None:
         super().__init__(plan, usage)
         self.return_token_ids = body.return_token_ids
+        self._return_rounds = body.return_rounds
         self._options = body.stream_options
         self._logprobs = plan.prompts[0].request.params.logprobs is not None
         self._head = {
@@ -67,7 +69,7 @@ class ChoicesWriter(Writer):
         }
         self._chunk_head = f"data: {encode({**self._head, 'object': self.chunk_object})[:-1]},"
         # Benchmarks count token ids only on chunks with text, so other tokens wait for one.
-        self._waiting: list[list[Token]] = [[] for _ in range(plan.choices)]
+        self._waiting: list[list[Step]] = [[] for _ in range(plan.choices)]
 
     @abstractmethod
     def message(self, step: Step) -> dict[str, Any]:
@@ -84,17 +86,19 @@ class ChoicesWriter(Writer):
         return {
             **self._head,
             "object": self.whole_object,
-            "choices": [self._choice(step, step.tokens, self.message(step)) for step in choices],
+            "choices": [self._choice(step, self.message(step)) for step in choices],
             **self._totals(),
+            **guard_report({step.choice: step.ending for step in choices}),
         }
 
     def step(self, step: Step) -> str:
-        tokens = self._waiting[step.choice]
-        tokens += step.tokens
+        steps = self._waiting[step.choice]
+        steps.append(step)
         if not step.ending and not any(part.text for part in step.parts):
             return ""
         self._waiting[step.choice] = []
-        return self.chunk(self._choice(step, tokens, self.delta(step)))
+        choice = self._choice(whole_choices(steps)[0] if steps[1:] else step, self.delta(step))
+        return self.chunk(choice, **guard_report({step.choice: step.ending}))
 
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
@@ -120,17 +124,19 @@ class ChoicesWriter(Writer):
     def _frame(self, members: dict[str, Any]) -> str:
         return f"{self._chunk_head}{encode(members)[1:]}\n\n"
 
-    def _choice(self, step: Step, tokens: Sequence[Token], text: dict[str, Any]) -> dict[str, Any]:
+    def _choice(self, step: Step, text: dict[str, Any]) -> dict[str, Any]:
         choice = {
             "index": step.choice,
             **text,
-            "logprobs": self.logprobs(step.choice, tokens) if self._logprobs else None,
+            "logprobs": self.logprobs(step.choice, step.tokens) if self._logprobs else None,
             "finish_reason": step.ending and step.ending.reason,
         }
         if step.ending:
             choice["stop_reason"] = step.ending.finish.stop_reason
         if self.return_token_ids:
-            choice["token_ids"] = [token.id for token in tokens]
+            choice["token_ids"] = [token.id for token in step.tokens]
+        if self._return_rounds:
+            choice["rounds"] = list(map(round_figures, step.rounds))
         return choice
 
     def _totals(self) -> dict[str, Any]:

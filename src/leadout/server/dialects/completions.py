@@ -52,6 +52,7 @@ class CompletionBody(ChoicesBody):
             n=self.n,
             stream=self.stream,
             reuse_cached_prefix=self.cache_prompt,
+            guard=self.guard(),
             without_effect=list(self.unknown()),
         )
 

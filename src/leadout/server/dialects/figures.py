@@ -1,12 +1,14 @@
-"""Speculation figures and log-probabilities, as replies carry them."""
+"""Speculation figures, the guard's events and log-probabilities, as replies carry them."""
 
 import re
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.interface import Token
-from leadout.server.job import Plan, Usage
+from leadout.server.job import Ending, Plan, Round, Usage
 
 # JSON has no infinity; OpenAI writes this for a token that cannot occur.
 _LOWEST_LOGPROB = -9999.0
@@ -51,6 +53,28 @@ def speculation_metrics(plan: Plan, usage: Usage) -> dict[str, Any]:
         ],
     }
     return {"metrics": {"speculative_decoding": figures}}
+
+
+def round_figures(verified: Round) -> dict[str, Any]:
+    """A round's depth, and for each token its origin and the text that it released, by kind."""
+    tokens = []
+    for token, parts in verified.tokens:
+        figures: dict[str, str] = {"origin": token.origin}
+        for kind, text in parts:
+            if kind in ("reasoning", "content", "arguments"):
+                figures[kind] = figures.get(kind, "") + text
+        tokens.append(figures)
+    return {"drafted": verified.drafted, "tokens": tokens}
+
+
+def guard_report(endings: Mapping[int, Ending | None]) -> dict[str, Any]:
+    """The `loop_guard` member of a reply, given its choices; nothing if nothing happened."""
+    events = [
+        {"choice": choice, **asdict(event)}
+        for choice, ending in endings.items()
+        for event in (ending.events if ending else ())
+    ]
+    return {"loop_guard": events} if events else {}
 
 
 def token_logprobs(tokenizer: Tokenizer, token: Token) -> dict[str, Any]:

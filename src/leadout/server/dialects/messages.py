@@ -17,8 +17,9 @@ from leadout.chat.parts import Kind
 from leadout.server.dialects.base import Fields, GenerationBody, Writer, new_id
 from leadout.server.dialects.blocks import BlockWriter, Event
 from leadout.server.dialects.errors import anthropic_error
-from leadout.server.dialects.figures import speculation_metrics
+from leadout.server.dialects.figures import guard_report, speculation_metrics
 from leadout.server.dialects.options import (
+    Budget,
     Items,
     Messages,
     OutputFormat,
@@ -113,6 +114,7 @@ class MessagesToolChoice(Fields):
 
 class Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Budget | None = None
 
 
 class OutputConfig(Fields):
@@ -134,6 +136,7 @@ class MessagesBody(GenerationBody, SamplingFields):
 
     def job(self) -> Job:
         hosted = [f"tools.type={tool.type}" for tool in self.tools if tool.type != "custom"]
+        budget = self.thinking.budget_tokens if self.thinking else None
         return Job(
             model=self.model,
             input=self._conversation(),
@@ -145,6 +148,7 @@ class MessagesBody(GenerationBody, SamplingFields):
             stream=self.stream,
             reuse_cached_prefix=self.cache_prompt,
             reasoning_effort=self.output_config.effort,
+            guard=self.guard({"thinking.budget_tokens": budget}),
             without_effect=[*self.unknown(), *hosted],
         )
 
@@ -243,4 +247,7 @@ class _MessagesWriter(BlockWriter):
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion_tokens,
         }
-        return {"usage": counts, **(speculation_metrics(self.plan, usage) if self.ending else {})}
+        if not self.ending:
+            return {"usage": counts}
+        report = guard_report({0: self.ending})
+        return {"usage": counts, **speculation_metrics(self.plan, usage), **report}

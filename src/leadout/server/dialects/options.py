@@ -8,14 +8,17 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 from pydantic_core import from_json
 
+from leadout.engine.interface import GuardMode
 from leadout.errors import RequestError
 from leadout.sampling.params import Grammar, SamplingParams
 from leadout.server.dialects.base import Fields
+from leadout.server.job import GuardWishes
 from leadout.server.limits import MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOOLS
 
 T = TypeVar("T")
 
 _TEXT_TYPES = frozenset({"text", "input_text", "output_text", "reasoning_text", "summary_text"})
+_BUDGET_FIELDS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
 
 
 def _bounded(value: T) -> T:
@@ -41,6 +44,10 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) and value else value or []
 
 
+def _switch_as_mode(value: object) -> object:
+    return ("on" if value else "off") if isinstance(value, bool) else value
+
+
 # Stops at the first bad item: describing each of a million would take the machine's memory.
 Items = Annotated[tuple[T, ...], Field(fail_fast=True)]
 Messages = Annotated[tuple[T, ...], Field(fail_fast=True, max_length=MAX_MESSAGES)]
@@ -50,6 +57,7 @@ Pattern = Annotated[str, AfterValidator(_bounded)]
 JsonSchema = Annotated[Schema, BeforeValidator(_decoded)]
 Options = Annotated[Items[str], Field(min_length=1), AfterValidator(_bounded)]
 Stops = Annotated[Items[str], BeforeValidator(_listed)]
+Budget = Annotated[StrictInt, Field(ge=-1)]
 
 
 class TextPart(Fields):
@@ -145,11 +153,29 @@ class SamplingFields(Fields):
     # llama.cpp's switch for reading the prefix cache.
     cache_prompt: bool = True
 
+    loop_guard: Annotated[GuardMode, BeforeValidator(_switch_as_mode)] | None = None
+    loop_nudge: bool | None = None
+    thinking_token_budget: Budget | None = None
+    # llama.cpp's two names for the same.
+    reasoning_budget_tokens: Budget | None = None
+    thinking_budget_tokens: Budget | None = None
+
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonSchema | None = None
     guided_regex: Pattern | None = None
     guided_choice: Options | None = None
     guided_grammar: Pattern | None = None
+
+    def guard(self, other_budgets: Mapping[str, int | None] | None = None) -> GuardWishes:
+        """`other_budgets` are a dialect's own, by their fields."""
+        named = {name: getattr(self, name) for name in _BUDGET_FIELDS} | dict(other_budgets or {})
+        budgets = {name: value for name, value in named.items() if value is not None}
+        if len(set(budgets.values())) > 1:
+            raise RequestError(f"{' and '.join(budgets)} set different thinking budgets; keep one")
+        name, budget = next(iter(budgets.items()), ("", None))
+        return GuardWishes(
+            mode=self.loop_guard, nudge=self.loop_nudge, budget=budget, budget_field=name
+        )
 
     def sampling(self, output: OutputFormat | None, **others: object) -> dict[str, Any]:
         """The arguments of `SamplingParams` that are set here or in `others`."""

@@ -122,6 +122,7 @@ class ResponsesBody(GenerationBody, SamplingFields):
             stream=self.stream,
             reuse_cached_prefix=self.cache_prompt,
             reasoning_effort=self.reasoning.effort,
+            guard=self.guard(),
             without_effect=without_effect,
         )
 

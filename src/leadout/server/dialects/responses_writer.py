@@ -9,7 +9,7 @@ from leadout.chat.parts import Kind
 from leadout.server.dialects.base import new_id
 from leadout.server.dialects.blocks import BlockWriter, Event
 from leadout.server.dialects.errors import openai_error
-from leadout.server.dialects.figures import speculation_metrics
+from leadout.server.dialects.figures import guard_report, speculation_metrics
 from leadout.server.failures import Failure
 from leadout.server.job import Plan, Usage
 
@@ -87,7 +87,7 @@ class ResponsesWriter(BlockWriter):
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.total_tokens,
             }
-            response |= speculation_metrics(self.plan, usage)
+            response |= speculation_metrics(self.plan, usage) | guard_report({0: self.ending})
         return response
 
     def open(self, kind: Kind, name: str) -> list[Event]:

@@ -1,0 +1,117 @@
+"""Ending a reasoning that loops or runs over its budget, so that an answer follows.
+
+The guard sees committed tokens only, one at a time, so speculation and preemption change nothing.
+"""
+
+from collections import deque
+from typing import Literal
+
+from leadout.engine.interface import GuardCause, GuardEvent, Request
+from leadout.engine.repetition import Detector, Loop
+
+# An output limit under this is the caller's wish for a short reply, and is left alone.
+_SHORTEST_GUARDED_LIMIT = 2048
+_ANSWER_SHARE = 4
+_MOST_ANSWER_TOKENS = 8192
+# A budget that leaves this much of the limit is obeyed in place of the answer's share.
+_FEWEST_ANSWER_TOKENS = 512
+
+
+class LoopGuard:
+    """One request's guard. While `forced` is not `None`, that is the next token."""
+
+    def __init__(self, request: Request, output_limit: int) -> None:
+        self._reasoning = reasoning = request.reasoning
+        self._mode = "off" if request.params.ignore_eos else request.guard.mode
+        self._min_tokens = request.params.min_tokens
+        self._budget = budget = request.guard.thinking_budget
+        # The length of the reply at which the reasoning must end, to leave room for an answer.
+        self._deadline: int | None = None
+        budget_leaves_room = budget is not None and budget + _FEWEST_ANSWER_TOKENS <= output_limit
+        if self._acts and output_limit >= _SHORTEST_GUARDED_LIMIT and not budget_leaves_room:
+            self._deadline = output_limit - min(output_limit // _ANSWER_SHARE, _MOST_ANSWER_TOKENS)
+        self._place: Literal["start", "reasoning", "answer"] = "start" if reasoning else "answer"
+        # The end of the text, as far as it may belong to a tag.
+        self._tail = ""
+        self._tokens = 0
+        self._tokens_before_reasoning = 0
+        self._detector = self._new_detector()
+        self._forced = deque[int]()
+        # Told with the first forced token: a reply that ends before it was never changed.
+        self._closure: GuardEvent | None = None
+        if reasoning and reasoning.is_open:
+            self._place = "reasoning"
+            self._check_length()
+
+    @property
+    def forced(self) -> int | None:
+        return self._forced[0] if self._forced else None
+
+    def see(self, token: int, text: str) -> GuardEvent | None:
+        """Take the next committed token. An event whose action is `stopped` ends the reply."""
+        self._tokens += 1
+        if self._forced:
+            self._forced.popleft()
+            event, self._closure = self._closure, None
+            return event
+        if self._place != "answer":
+            self._follow_tags(token, text)
+        event = None
+        if self._detector and (loop := self._detector.feed(text)):
+            event = self._act_on(loop)
+        if self._place == "reasoning":
+            self._check_length()
+        return event
+
+    @property
+    def _acts(self) -> bool:
+        return self._mode in ("on", "stop")
+
+    def _new_detector(self) -> Detector | None:
+        return None if self._mode == "off" else Detector()
+
+    def _follow_tags(self, token: int, text: str) -> None:
+        """Reads the tags as the reply's parser does. A tag that is a special token has no text."""
+        assert self._reasoning is not None
+        start, end = self._reasoning.start, self._reasoning.end
+        self._tail += (
+            start.text if token == start.token else end.text if token == end.token else text
+        )
+        if self._place == "start":
+            self._tail = self._tail.lstrip()
+            if self._tail.startswith(start.text):
+                self._place, self._tokens_before_reasoning = "reasoning", self._tokens
+            elif not start.text.startswith(self._tail):
+                self._place = "answer"
+        if self._place == "reasoning":
+            if end.text in self._tail:
+                self._begin_answer()
+            self._tail = self._tail[-len(end.text) :]
+
+    def _begin_answer(self) -> None:
+        # Afresh, because a sound answer repeats what the reasoning drafted.
+        self._place, self._detector = "answer", self._new_detector()
+
+    def _act_on(self, loop: Loop) -> GuardEvent | None:
+        self._detector = None
+        if self._place == "reasoning":
+            if not self._acts:
+                return GuardEvent(loop, "reasoning", "reported", self._tokens)
+            self._close(loop)
+            return None
+        stops = self._mode == "stop" and self._tokens >= self._min_tokens
+        return GuardEvent(loop, "answer", "stopped" if stops else "reported", self._tokens)
+
+    def _check_length(self) -> None:
+        if self._tokens - self._tokens_before_reasoning == self._budget:
+            self._close("budget")
+        elif self._tokens == self._deadline:
+            self._close("answer_reserve")
+
+    def _close(self, cause: GuardCause) -> None:
+        assert self._reasoning is not None
+        if self._tokens > self._tokens_before_reasoning:
+            self._forced += self._reasoning.hand_over
+        self._forced += self._reasoning.closing
+        self._closure = GuardEvent(cause, "reasoning", "closed", self._tokens)
+        self._begin_answer()
