@@ -197,8 +197,8 @@ def test_bad_requests_and_the_end_of_the_context(tiny_model, drafting):
     ("options", "message"),
     [
         ({"max_model_len": 5000}, "this model has 4096 positions"),
-        ({"kv_cache_memory_bytes": 700_000}, "a context of 2048 tokens needs .* enough for"),
-        ({"gpu_memory_utilization": 0.0001}, "the weights need"),
+        ({"kv_cache_memory_bytes": 300_000}, "2,048 tokens needs .* with --max-model-len"),
+        ({"gpu_memory_utilization": 0.0001}, "may be used"),
     ],
 )
 def test_what_does_not_fit_is_refused_before_loading(tiny_model, options, message):
@@ -247,11 +247,11 @@ def test_an_idle_engine_takes_more_requests_than_its_queue_holds(tiny_model):
 
 def test_a_shortened_context_leaves_room_for_several_requests(tiny_model, caplog):
     with closing(
-        start(tiny_model(), max_model_len=None, kv_cache_memory_bytes=2_000_000)
+        start(tiny_model(), max_model_len=None, kv_cache_memory_bytes=800_000)
     ) as engine:
         assert 1000 < engine.info.max_model_len < 4096
         assert engine._scheduler.cache.slots >= 12
-    assert f"Using --max-model-len {engine.info.max_model_len}" in caplog.text
+    assert f"(--max-model-len {engine.info.max_model_len}" in caplog.text
     assert "not --max-num-seqs 32" in caplog.text
 
 

@@ -1,24 +1,27 @@
-"""Fitting the context and the cache into the memory that may be used."""
+"""The plan that a server runs before it downloads or allocates any weight."""
 
 import logging
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from leadout.checkpoints.source import fetch_weights
+from leadout.engine.fitting import Plan, plan
+from leadout.engine.footprint import MAX_DRAFT_ROWS, Footprint
 from leadout.engine.options import EngineOptions
-from leadout.engine.resolve import Resolved
-from leadout.errors import OptionError
-from leadout.memory.cache_plan import MODEST_ROOM, CacheDemand, CachePlan, page_bytes
+from leadout.engine.refusal import refusal
+from leadout.engine.resolve import Resolved, drafter_is_optional
+from leadout.errors import CheckpointError, OptionError
+from leadout.memory.cache_plan import CachePlan
 from leadout.memory.machine import DeviceMemory, gibibytes
-from leadout.memory.workspace import workspace_bytes
-from leadout.models.precision import matrices
+from leadout.memory.weights import Weights
+
+__all__ = ["MAX_DRAFT_ROWS", "Fitted", "fit", "quantize_command"]
 
 log = logging.getLogger(__name__)
 
-# Drafted rows in one round, over all requests. Each needs a row of logits.
-MAX_DRAFT_ROWS = 128
-
-
-_PREFILL_ROWS = 512
+# Converting this much at each start takes seconds longer than reading the result would.
+_SLOW_CONVERSION_BYTES = 8 * 10**9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,95 +38,75 @@ class Fitted:
 
 
 def fit(options: EngineOptions, resolved: Resolved, memory: DeviceMemory) -> Fitted:
-    """Logs the plan and every change to the weights. `memory` is that of one device."""
-    max_model_len, plan = plan_cache(options, resolved, memory)
-    _announce(resolved, max_model_len, plan)
+    """Plans, logs every step and change to the weights, and only then downloads them.
+
+    `memory` is that of one device. Raises `OptionError` where nothing fits.
+    """
+    made = plan(Footprint.of(options, resolved, memory))
+    if not made.result.fits:
+        raise OptionError(refusal(made))
+    if drafter := made.result.resolved.drafter_source:
+        try:
+            fetch_weights(drafter)
+        except CheckpointError as error:
+            if not drafter_is_optional(options.speculative):
+                raise
+            log.warning("Going on with copy drafting alone. The model's drafter failed: %s.", error)
+            copying = replace(options, speculative=replace(options.speculative, method="ngram"))
+            return fit(copying, resolved.under(copying), memory)
+    _announce(made)
+    fetch_weights(resolved.source)
+    result = made.result
     return Fitted(
-        resolved=resolved,
-        prefill_rows=options.max_num_batched_tokens or _PREFILL_ROWS,
-        max_round_rows=max_round_rows(options),
-        max_model_len=max_model_len,
-        cache=plan,
-        parts={"weights": resolved.loaded_bytes, "cache": plan.nbytes},
+        resolved=result.resolved,
+        prefill_rows=result.prefill_rows,
+        max_round_rows=result.max_round_rows,
+        max_model_len=result.max_model_len,
+        cache=result.cache,
+        parts={**result.fixed_parts, "cache": result.cache.nbytes},
     )
 
 
-def max_round_rows(options: EngineOptions) -> int:
-    return (options.max_num_batched_tokens or _PREFILL_ROWS) + options.max_num_seqs + MAX_DRAFT_ROWS
+def quantize_command(footprint: Footprint) -> str | None:
+    """The command that converts the experts once, where doing so at each start is slow."""
+    resolved, ranks = footprint.resolved, footprint.options.tensor_parallel_size
+    stored = ranks * sum(group.stored_bytes for group in _converted_experts(footprint))
+    if stored < _SLOW_CONVERSION_BYTES:
+        return None
+    words = ["leadout", "quantize", resolved.source.name, "FOLDER"]
+    if resolved.source.commit:
+        words += ["--revision", resolved.source.commit]
+    if resolved.conversion.experts == "8bit":
+        words += ["--format", "fp8"]
+    return shlex.join(words)
 
 
-def plan_cache(
-    options: EngineOptions, resolved: Resolved, memory: DeviceMemory
-) -> tuple[int, CachePlan]:
-    """The context length, and the cache for it."""
-    budget = _cache_budget(options, resolved, memory)
-    layers = [*resolved.layout.layers, *(resolved.drafter.layers if resolved.drafter else ())]
-    demand = CacheDemand(
-        page_bytes=page_bytes(layers, 1 if resolved.fp8_cache else 2),
-        max_model_len=options.max_model_len or resolved.layout.max_positions,
-        max_num_seqs=options.max_num_seqs,
-        max_round_rows=max_round_rows(options),
-        max_draft_tokens=resolved.draft_reach,
-    )
-    longest = demand.longest_context(budget)
-    if longest < (options.max_model_len or 2):
-        raise OptionError(
-            f"a context of {demand.max_model_len} tokens needs {gibibytes(demand.least_bytes)} "
-            f"of cache, and {gibibytes(budget)} is left for it, enough for {longest} tokens; "
-            "lower --max-model-len or use --kv-cache-dtype fp8"
+def _converted_experts(footprint: Footprint) -> list[Weights]:
+    kind = "experts" if footprint.resolved.layout.is_mixture else "mlps"
+    return [group for group in footprint.weights if group.kind == kind and group.converted]
+
+
+def _announce(made: Plan) -> None:
+    result, resolved = made.result, made.result.resolved
+    for step in made.steps:
+        log.warning("To fit the memory: %s (%s)", step.description, step.flag)
+    conversion, experts = resolved.conversion, _converted_experts(result)
+    if experts:
+        what = "routed experts" if resolved.layout.is_mixture else "MLPs"
+        log.info(
+            "Converting the %s to %s (--quantization %s)",
+            what,
+            "NVFP4" if conversion.experts == "nvfp4" else "8 bits",
+            conversion.experts,
         )
-    if not options.max_model_len:
-        length = max(demand.longest_context(budget, MODEST_ROOM), longest // 2, 2)
-        if length < demand.max_model_len:
-            log.warning(
-                "Using --max-model-len %d of the model's %d, as %s is left for the cache.",
-                length,
-                demand.max_model_len,
-                gibibytes(budget),
-            )
-            demand = replace(demand, max_model_len=length)
-    plan = demand.plan(budget, take_all=options.kv_cache_memory_bytes is not None)
-    if plan.max_running < options.max_num_seqs:
-        log.warning(
-            "The cache has windows for %d requests at once, not --max-num-seqs %d; "
-            "a lower --max-model-len leaves room for more.",
-            plan.max_running,
-            options.max_num_seqs,
-        )
-    return demand.max_model_len, plan
-
-
-def _cache_budget(options: EngineOptions, resolved: Resolved, memory: DeviceMemory) -> int:
-    weights, asked = resolved.loaded_bytes, options.kv_cache_memory_bytes
-    workspace = workspace_bytes(
-        resolved.layout,
-        resolved.drafter,
-        max_round_rows(options),
-        options.max_num_seqs + MAX_DRAFT_ROWS,
-    )
-    ceiling = min(int(options.gpu_memory_utilization * memory.total_bytes), memory.available_bytes)
-    if ceiling - weights - workspace < (asked or 1):
-        without_drafter = (
-            ' --speculative-config \'{"method": "ngram"}\',' if resolved.drafter else ""
-        )
-        raise OptionError(
-            f"the weights need {gibibytes(weights)}, workspaces {gibibytes(workspace)} and the "
-            f"cache {gibibytes(asked) if asked else 'more'}, but only {gibibytes(ceiling)} may be "
-            f"used; try --quantization nvfp4, --dense-precision 8bit,{without_drafter} a lower "
-            "--max-num-batched-tokens or a higher --gpu-memory-utilization"
-        )
-    return asked or ceiling - weights - workspace
-
-
-def _announce(resolved: Resolved, max_model_len: int, plan: CachePlan) -> None:
-    layout, conversion = resolved.layout, resolved.conversion
-    converted = {role for matrix, role in matrices(layout) if conversion.target(matrix, role)}
-    if "experts" in converted:
-        what = "routed experts" if layout.is_mixture else "MLPs"
-        log.info("Converting the %s to NVFP4 (--quantization nvfp4)", what)
     elif conversion.experts:
-        log.warning("--quantization nvfp4 has no effect: no weights are left that it converts.")
-    if "dense" in converted:
+        log.warning(
+            "--quantization %s has no effect: no weights are left that it converts.",
+            conversion.experts,
+        )
+    if command := quantize_command(result):
+        log.info("This slows every start. To do it once: %s", command)
+    if any(group.converted and group not in experts for group in result.weights):
         log.info(
             "Converting attention, shared MLPs and the head to %s (--dense-precision %s; "
             "`checkpoint` keeps them as stored)",
@@ -136,11 +119,18 @@ def _announce(resolved: Resolved, max_model_len: int, plan: CachePlan) -> None:
             '"none" in --speculative-config keeps it as stored)',
             precision,
         )
+    if result.cache.max_running < result.options.max_num_seqs:
+        log.warning(
+            "The cache has windows for %d requests at once, not --max-num-seqs %d; "
+            "a lower --max-model-len leaves room for more.",
+            result.cache.max_running,
+            result.options.max_num_seqs,
+        )
     log.info(
-        "Memory: weights %s, %s cache up to %s; context %d tokens, %d requests at once",
-        gibibytes(resolved.loaded_bytes),
+        "Memory: %s, %s cache up to %s; context %d tokens, %d requests at once",
+        ", ".join(f"{name} {gibibytes(size)}" for name, size in result.fixed_parts.items()),
         "FP8" if resolved.fp8_cache else "BF16",
-        gibibytes(plan.nbytes),
-        max_model_len,
-        plan.max_running,
+        gibibytes(result.cache.nbytes),
+        result.max_model_len,
+        result.cache.max_running,
     )

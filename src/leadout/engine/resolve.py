@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from leadout.checkpoints.config import Config
-from leadout.checkpoints.files import read_json
+from leadout.checkpoints.remote import peek_headers
 from leadout.checkpoints.source import Source, locate
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.options import EngineOptions
@@ -29,6 +29,7 @@ class Resolved:
     source: Source
     layout: ModelLayout
     conversion: Conversion
+    drafter_source: Source | None
     drafter: DrafterLayout | None
     drafter_conversion: Conversion
     max_draft_tokens: int
@@ -36,6 +37,9 @@ class Resolved:
     tokenizer: Tokenizer
     generation_config: Mapping[str, Any]
     end_tokens: frozenset[int]
+    # Every tensor of the target, whether or not it is used.
+    tensor_count: int
+    checkpoint_bytes: int
 
     @property
     def draft_reach(self) -> int:
@@ -57,43 +61,65 @@ class Resolved:
             for matrix, role in matrices(layout)
         )
 
+    def under(self, options: EngineOptions) -> "Resolved":
+        """The same files with other precisions, or with copy drafting in place of the drafter."""
+        drafts = options.speculative.method != "ngram"
+        drafter = self.drafter if drafts else None
+        return replace(
+            self,
+            conversion=Conversion.choose(
+                self.layout, options.quantization, options.dense_precision
+            ),
+            fp8_cache=_fp8_cache(options, self.layout),
+            drafter_source=self.drafter_source if drafts else None,
+            drafter=drafter,
+            max_draft_tokens=_max_draft_tokens(options.speculative, drafter),
+        )
+
 
 def resolve(options: EngineOptions) -> Resolved:
+    """Downloads no weights: the layouts name the paths that they will have."""
     source = locate(options.model, options.revision)
     log.info("Model: %s", source)
-    # What can be refused without the weights is refused before they are downloaded.
-    config, generation_config = Config.load(source.folder), _generation_config(source)
+    config, generation_config = source.config(), checked_generation_config(source)
     check_model(config)
-    tokenizer = Tokenizer.load(source.folder)
+    tokenizer = source.tokenizer()
     if (options.max_model_len or 0) > (positions := config.count("max_position_embeddings")):
         raise OptionError(
             f"max_model_len is {options.max_model_len}, but this model has {positions} positions"
         )
-    layout = describe_model(source)
+    headers = peek_headers(source)
+    layout = describe_model(source, headers)
     speculative = options.speculative
-    drafter = _drafter(speculative, source, layout, generation_config)
-    scaled = any(layer.attention.cache_scales for layer in layout.layers)
+    drafter_source, drafter = _drafter(speculative, source, layout, generation_config)
     return Resolved(
         source=source,
         layout=layout,
         conversion=Conversion.choose(layout, options.quantization, options.dense_precision),
+        drafter_source=drafter_source,
         drafter=drafter,
         drafter_conversion=Conversion(
             dense=None if speculative.quantization == "none" else speculative.quantization
         ),
         max_draft_tokens=_max_draft_tokens(speculative, drafter),
-        fp8_cache=scaled if options.kv_cache_dtype == "auto" else "fp8" in options.kv_cache_dtype,
+        fp8_cache=_fp8_cache(options, layout),
         tokenizer=tokenizer,
         generation_config=generation_config.values,
-        end_tokens=_end_tokens(config, layout)
-        | _end_tokens(generation_config, layout)
-        | _named_end_token(source, tokenizer),
+        end_tokens=end_tokens(config, layout.vocab_size)
+        | end_tokens(generation_config, layout.vocab_size)
+        | named_end_token(source, tokenizer),
+        tensor_count=len(headers),
+        checkpoint_bytes=sum(tensor.nbytes for tensor in headers.values()),
     )
 
 
-def _generation_config(source: Source) -> Config:
-    path = source.folder / "generation_config.json"
-    config = Config(read_json(path, optional=True), str(path))
+def drafter_is_optional(config: SpeculativeConfig) -> bool:
+    """Whether nobody asked for it, so that the server may start without it."""
+    return not (config.model or config.method or config.revision)
+
+
+def checked_generation_config(source: Source) -> Config:
+    config = source.generation_config()
     try:
         SamplingParams().with_defaults(config.values)
     except RequestError as error:
@@ -101,44 +127,50 @@ def _generation_config(source: Source) -> Config:
     return config
 
 
-def _end_tokens(config: Config, layout: ModelLayout) -> frozenset[int]:
+def end_tokens(config: Config, vocab_size: int) -> frozenset[int]:
     named = config.values.get("eos_token_id", [])
     tokens = named if isinstance(named, list) else [named]
-    if not all(type(token) is int and 0 <= token < layout.vocab_size for token in tokens):
+    if not all(type(token) is int and 0 <= token < vocab_size for token in tokens):
         raise config.fault(f"eos_token_id must hold token ids, not {named!r}")
     return frozenset(tokens)
 
 
-def _named_end_token(source: Source, tokenizer: Tokenizer) -> frozenset[int]:
+def named_end_token(source: Source, tokenizer: Tokenizer) -> frozenset[int]:
     """Some fine-tunes name the end of their turn only in the tokenizer's config."""
-    named = read_json(source.folder / "tokenizer_config.json", optional=True).get("eos_token")
+    named = source.tokenizer_config().get("eos_token")
     text = named.get("content") if isinstance(named, dict) else named
     token = tokenizer.token_id(text) if isinstance(text, str) else None
     return frozenset(() if token is None else (token,))
 
 
+def _fp8_cache(options: EngineOptions, layout: ModelLayout) -> bool:
+    if options.kv_cache_dtype == "auto":
+        return any(layer.attention.cache_scales for layer in layout.layers)
+    return "fp8" in options.kv_cache_dtype
+
+
 def _drafter(
     config: SpeculativeConfig, target: Source, layout: ModelLayout, generation_config: Config
-) -> DrafterLayout | None:
+) -> tuple[Source, DrafterLayout] | tuple[None, None]:
     if config.method in ("ngram", "none") or config.num_speculative_tokens == 0:
-        return None
+        return None, None
     paired = paired_drafter(target, layout, generation_config.values)
     name, revision = (config.model, None) if config.model else paired or (None, None)
     if name is None:
         if config.method == "dflash":
             raise OptionError('this model names no drafter; give "model" in --speculative-config')
-        return None
+        return None, None
     try:
         source = locate(name, config.revision or revision)
-        drafter = describe_drafter(source, layout)
+        drafter = describe_drafter(source, layout, peek_headers(source))
     except CheckpointError as error:
-        if config.model or config.method:
+        if not drafter_is_optional(config):
             raise
         log.warning("Going on with copy drafting alone. The model's drafter failed: %s.", error)
-        return None
+        return None, None
     log.info("Drafter: %s", source)
     warn_of_bad_pair(target, layout, source)
-    return drafter
+    return source, drafter
 
 
 def _max_draft_tokens(config: SpeculativeConfig, drafter: DrafterLayout | None) -> int:

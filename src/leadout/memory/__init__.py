@@ -1,1 +1,1 @@
-"""How much memory there is, and how much of it the cache may take."""
+"""How much memory there is, and how much a model needs, from its headers alone."""

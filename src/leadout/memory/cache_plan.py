@@ -1,6 +1,6 @@
 """How many pages each kind of layer gets. Only full-attention layers grow with the context."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from leadout.backends.interface import PAGE_TOKENS
@@ -20,13 +20,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def page_bytes(layers: Iterable[LayerLayout], element_bytes: int) -> dict[int | None, int]:
-    """By window, the bytes of one page over all the layers that have that window."""
-    sizes: dict[int | None, int] = {}
-    for attention in (layer.attention for layer in layers):
-        size = 2 * attention.key.shape[0] * PAGE_TOKENS * element_bytes
-        sizes[attention.settings.window] = sizes.get(attention.settings.window, 0) + size
-    return sizes
+def page_bytes(layer: LayerLayout, element_bytes: int, ranks: int = 1) -> int:
+    """One page of one layer, on a rank that holds its share of the KV heads."""
+    head_dim = layer.attention.settings.head_dim
+    heads = -(-layer.attention.key.shape[0] // (head_dim * ranks))
+    return 2 * heads * head_dim * PAGE_TOKENS * element_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +38,7 @@ class CachePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class CacheDemand:
+    # By window, the bytes of one page over all the layers that have that window.
     page_bytes: Mapping[int | None, int]
     max_model_len: int
     max_num_seqs: int
@@ -50,6 +49,11 @@ class CacheDemand:
     def least_bytes(self) -> int:
         """What one request of full length needs."""
         return self._plan(0).nbytes
+
+    @property
+    def growing_bytes(self) -> int:
+        """The part of `least_bytes` that full-attention layers take."""
+        return self._plan(0).pages.get(None, 0) * self.page_bytes.get(None, 0)
 
     def longest_context(self, budget_bytes: int, room: float = 0) -> int:
         """The largest `max_model_len`, up to the present one, that fits; 0 if none does."""

@@ -1,16 +1,18 @@
 """Which matrices are converted at load, and what they then weigh."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from leadout.checkpoints.catalog import StoredMatrix
 from leadout.checkpoints.formats import INT8_BLOCK, Precision
-from leadout.models.layout import DrafterLayout, LayerLayout, ModelLayout
+from leadout.models.layout import DrafterLayout, ModelLayout
 
 # "experts" are the routed experts, or a dense model's MLPs. "dense" is attention, the other MLPs
 # and the head. Routers, attention gates and embeddings are "kept".
 Role = Literal["experts", "dense", "kept"]
+# What a matrix is for, as a memory plan shows it.
+Kind = Literal["experts", "attention", "mlps", "routers", "embedding", "head"]
 
 _BYTES_PER_WEIGHT = {"nvfp4": 1 / 2 + 1 / 16, "8bit": 1 + 2 / 32}
 
@@ -31,19 +33,23 @@ class Conversion:
     ) -> "Conversion":
         if dense_precision != "auto":
             return cls(quantization, None if dense_precision == "checkpoint" else dense_precision)
-        stored = any(matrix.is_nvfp4 and role == "experts" for matrix, role in matrices(layout))
-        return cls(quantization, "8bit" if quantization == "nvfp4" or stored else None)
+        if layout.is_mixture:
+            mlps = [layer.experts.mlps[0] for layer in layout.layers if layer.experts]
+        else:
+            mlps = [layer.shared for layer in layout.layers if layer.shared]
+        four_bit = quantization == "nvfp4" or any(mlp.up.is_four_bit for mlp in mlps)
+        return cls(quantization, "8bit" if four_bit else None)
 
     def target(self, matrix: StoredMatrix, role: Role) -> Precision | None:
         """What this matrix becomes. Quantised ones are never quantised again."""
-        if role == "kept" or matrix.is_nvfp4 or matrix.shape[1] % INT8_BLOCK:
+        if role == "kept" or matrix.is_quantized or matrix.shape[1] % INT8_BLOCK:
             return None
         return self.experts if role == "experts" else self.dense
 
     def loaded_bytes(self, matrix: StoredMatrix, role: Role) -> int:
         if precision := self.target(matrix, role):
             return int(matrix.shape[0] * matrix.shape[1] * _BYTES_PER_WEIGHT[precision])
-        return matrix.nbytes
+        return matrix.memory_bytes
 
 
 def shared_role(layout: ModelLayout | DrafterLayout) -> Role:
@@ -52,26 +58,28 @@ def shared_role(layout: ModelLayout | DrafterLayout) -> Role:
 
 
 def matrices(layout: ModelLayout | DrafterLayout) -> Iterator[tuple[StoredMatrix, Role]]:
+    return ((matrix, role) for matrix, role, _ in matrices_by_kind(layout))
+
+
+def matrices_by_kind(
+    layout: ModelLayout | DrafterLayout,
+) -> Iterator[tuple[StoredMatrix, Role, Kind]]:
     if layout.embedding:
-        yield layout.embedding, "kept"
+        yield layout.embedding, "kept", "embedding"
     if layout.head:
-        yield layout.head, "dense"
+        yield layout.head, "dense", "head"
     if isinstance(layout, DrafterLayout):
-        yield layout.fuse, "dense"
-    yield from _layer_matrices(layout.layers, shared_role(layout))
-
-
-def _layer_matrices(
-    layers: Sequence[LayerLayout], shared: Role
-) -> Iterator[tuple[StoredMatrix, Role]]:
-    for layer in layers:
+        yield layout.fuse, "dense", "mlps"
+    shared = shared_role(layout)
+    for layer in layout.layers:
         attention = layer.attention
         for matrix in (attention.query, attention.key, attention.value, attention.output):
-            yield matrix, "dense"
+            yield matrix, "dense", "attention"
         if attention.gate:
-            yield attention.gate, "kept"
+            yield attention.gate, "kept", "attention"
         for matrix in layer.shared or ():
-            yield matrix, shared
+            yield matrix, shared, "mlps"
         if layer.experts:
-            yield layer.experts.router, "kept"
-            yield from ((matrix, "experts") for mlp in layer.experts.mlps for matrix in mlp)
+            yield layer.experts.router, "kept", "routers"
+            for mlp in layer.experts.mlps:
+                yield from ((matrix, "experts", "experts") for matrix in mlp)

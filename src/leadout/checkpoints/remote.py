@@ -1,0 +1,118 @@
+"""Reading a checkpoint's headers without downloading its weights."""
+
+import gc
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+import huggingface_hub
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+)
+
+from leadout.checkpoints.files import MAX_JSON_BYTES
+from leadout.checkpoints.source import Source
+from leadout.checkpoints.tensors import StoredTensor, parse_header, read_header, shard_names
+from leadout.errors import CheckpointError
+
+_CONNECTIONS = 8
+_TIMEOUT_SECONDS = 30
+# Most headers end within this, which saves a second request.
+_FIRST_BYTES = 2**19
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Laguna's headers make a million objects and no cycle; looking for one takes a second."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
+def peek_headers(source: Source) -> dict[str, StoredTensor]:
+    """Every tensor, at the path that it has or will have once `fetch_weights` has run."""
+    names = [] if source.is_gguf else shard_names(source.folder)
+    if not any(is_remote(source, name) for name in names):
+        return source.headers()
+    tensors: dict[str, StoredTensor] = {}
+    with ThreadPoolExecutor(_CONNECTIONS) as pool:
+        for shard in pool.map(partial(peek_shard, source), names):
+            if twice := min(shard.keys() & tensors.keys(), default=None):
+                raise CheckpointError(
+                    f"{twice} is in both {tensors[twice].path.name} and {shard[twice].path.name} "
+                    f"of {source}"
+                )
+            tensors.update(shard)
+    return tensors
+
+
+def is_remote(source: Source, name: str) -> bool:
+    return source.commit is not None and not (source.folder / name).exists()
+
+
+def peek_shard(source: Source, name: str) -> dict[str, StoredTensor]:
+    if not is_remote(source, name):
+        return read_header(source.folder / name)
+    data, file_bytes = read_range(source, name, 0, _FIRST_BYTES)
+    end = 8 + int.from_bytes(data[:8], "little")
+    if end > min(MAX_JSON_BYTES, file_bytes):
+        raise CheckpointError(f"{name} of {source} is not a safetensors file")
+    if end > len(data):
+        data += read_range(source, name, len(data), end - len(data))[0]
+    tensors = parse_header(source.folder / name, data[8:end])
+    if file_bytes < (needed := max((t.offset + t.nbytes for t in tensors.values()), default=0)):
+        raise CheckpointError(
+            f"{name} of {source} is truncated: it has {file_bytes:,} bytes and needs {needed:,}; "
+            "use another revision"
+        )
+    return tensors
+
+
+def read_range(source: Source, name: str, start: int, size: int) -> tuple[bytes, int]:
+    """Up to `size` bytes of a file on the Hub, and the length of the whole file."""
+    url = huggingface_hub.hf_hub_url(source.name, name, revision=source.commit)
+    wanted = {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}
+    try:
+        with http_stream_backoff(
+            "GET",
+            url,
+            headers=build_hf_headers() | wanted,
+            follow_redirects=True,
+            timeout=_TIMEOUT_SECONDS,
+            max_retries=2,
+        ) as response:
+            if response.status_code == 404:
+                raise CheckpointError(
+                    f"{source} has no {name}; the weights must be complete and in safetensors"
+                )
+            if response.status_code in (401, 403):
+                raise CheckpointError(
+                    f"you may not read {name} of {source.name}; "
+                    "accept its terms on the Hub and run `hf auth login`"
+                )
+            hf_raise_for_status(response)
+            if response.status_code == 206:
+                skip, file_bytes = 0, int(response.headers["Content-Range"].rpartition("/")[2])
+            else:  # a mirror that ignores ranges sends the whole file, which is left unfinished
+                skip, file_bytes = start, int(response.headers["Content-Length"])
+            if skip > MAX_JSON_BYTES:
+                raise CheckpointError(f"the server of {source.name} does not send parts of files")
+            data = bytearray()
+            for piece in response.iter_bytes():
+                data += piece
+                if len(data) >= skip + size:
+                    break
+    except CheckpointError:
+        raise
+    except Exception as error:  # the Hub's HTTP client has its own hierarchy of errors
+        problem = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"cannot read {name} of {source}: {problem}") from None
+    return bytes(data[skip : skip + size]), file_bytes
