@@ -131,3 +131,11 @@ def test_bad_settings_are_refused(settings, cause):
 def test_settings_load_without_the_heavy_libraries():
     code = "import sys, leadout.server.settings; print({'torch', 'fastapi'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_model_from_the_hub_is_listed_with_its_id_and_commit(tmp_path):
+    folder = tmp_path / "models--poolside--Laguna-S-2.1" / "snapshots" / "07614121"
+    folder.mkdir(parents=True)
+    with serving(ScriptedEngine(folder)) as http:
+        [card] = http.get("/v1/models").json()["data"]
+    assert (card["root"], card["revision"]) == ("poolside/Laguna-S-2.1", "07614121")

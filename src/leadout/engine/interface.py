@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.repetition import Loop
-from leadout.errors import LeadoutError
+from leadout.errors import LeadoutError, RequestError
 from leadout.sampling.params import SamplingParams
 from leadout.speculation.stats import Source, SpeculationStats
 
@@ -37,6 +37,14 @@ class GuardSettings:
     mode: GuardMode = "on"
     # The most tokens of its own that the model may think, whatever the mode.
     thinking_budget: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.mode not in get_args(GuardMode):
+            modes = ", ".join(get_args(GuardMode))
+            raise RequestError(f"loop_guard must be one of {modes}, not {self.mode!r}")
+        budget = self.thinking_budget
+        if budget is not None and (type(budget) is not int or budget < 0):
+            raise RequestError(f"a thinking budget must be 0 or more tokens, not {budget!r}")
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ class RoundRunner:
         batch = self.buffer.fill(segments)
         logits = self.decoder(batch)
         if self.drafter:
-            self.drafter.write_context(batch.spans)
+            self.drafter.write_context(batch)
         return logits
 
     def _commit(self, steps: Sequence[Step], segments: Sequence[Segment], logits: Tensor) -> None:

@@ -151,12 +151,17 @@ class _Routes:
         self._metrics.count(event)
 
     def _card(self, name: str) -> dict[str, Any]:
+        # The Hub's cache keeps a commit in models--OWNER--NAME/snapshots/COMMIT.
+        folder = self._engine.info.folder
+        repository = folder.parent.parent.name
+        from_hub = folder.parent.name == "snapshots" and repository.startswith("models--")
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "leadout",
-            "root": self._names[0],
+            "root": "/".join(repository.split("--")[1:]) if from_hub else self._names[0],
+            "revision": folder.name if from_hub else None,
             "max_model_len": self._engine.info.max_model_len,
         }
 

@@ -1,0 +1,146 @@
+"""The loop guard's false alarms, the real loops that it finds, and its cost.
+
+python benchmarks/loop_guard.py alarms [FILE...]    healthy texts, and any of your own
+python benchmarks/loop_guard.py smollm              greedy replies of SmolLM2-135M-Instruct
+python benchmarks/loop_guard.py cost                beside rounds of Granite in NVFP4
+"""
+
+import argparse
+import statistics
+import time
+from contextlib import closing
+from itertools import pairwise
+from pathlib import Path
+from unittest import mock
+
+import loop_texts
+from harness import granite_folder, print_table
+from leadout.chat.template import ChatTemplate
+from leadout.engine.blocking import updates
+from leadout.engine.interface import Request
+from leadout.engine.loading import load_engine
+from leadout.engine.loop_guard import LoopGuard
+from leadout.engine.options import EngineOptions
+from leadout.engine.repetition import Detector
+from leadout.sampling.params import SamplingParams
+from leadout.speculation.config import SpeculativeConfig
+from workloads import WORKLOADS
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LONG_TASKS = (
+    "Write a very long story about a lighthouse keeper.",
+    "List 100 uses for a paperclip.",
+    "Think step by step: is 1001 a prime number? Check every case.",
+    "Write a long poem about rain.",
+    "Write unit tests for a function that counts vowels. Cover every case.",
+    "Name 80 animals, with a sentence on each.",
+    "Prove that the square root of 2 is irrational, and then check your proof.",
+    "Write a dialogue in which two friends cannot agree on where to eat.",
+    "A snail climbs 3 m each day and slips 2 m each night. When does it leave a 30 m well?",
+    "Write a song with many verses about a train.",
+    "Describe each month of the year in great detail.",
+    "Write a Python class for a thread-safe cache, and explain every line.",
+    "Solve x^3 - 6x^2 + 11x - 6 = 0, showing all your work.",
+    "List 60 tips for sleeping well.",
+    "Erzähle eine lange Geschichte über einen Bäcker.",
+    "Make a table of 50 countries and their capitals.",
+)
+_TAIL_TOKENS, _GRAM = 400, 8
+
+
+def alarms(files):
+    sources = loop_texts.installed()
+    sources["generated"] = {
+        f"{kind} {seed}": text for seed in range(1, 6) for kind, text in loop_texts.generated(seed)
+    }
+    if files:
+        sources["given files"] = loop_texts.read(files)
+    rows = []
+    for source, texts in sources.items():
+        flagged = {name: loop for name, text in texts.items() if (loop := Detector().feed(text))}
+        for name, loop in flagged.items():
+            print(f"{loop}: {name}")
+        rows.append([source, len(texts), f"{sum(map(len, texts.values())):,}", len(flagged)])
+    print_table("False alarms", ["Texts", "Count", "Characters", "Flagged"], rows)
+
+
+def greedy(engine, task, max_tokens):
+    text = ChatTemplate.load(engine.info.folder).render([{"role": "user", "content": task}])
+    prompt = engine.info.tokenizer.encode(text, add_special_tokens=False)
+    params = SamplingParams(temperature=0, max_tokens=max_tokens)
+    return updates(engine, Request(prompt=prompt, params=params))
+
+
+def loop_start(ids):
+    """Where a reply's last new 8 tokens end, if 400 follow. It shares nothing with the guard."""
+    first_seen = {}
+    for at in range(_GRAM, len(ids) + 1):
+        first_seen.setdefault(tuple(ids[at - _GRAM : at]), at)
+    start = max(first_seen.values(), default=0)
+    return start if len(ids) - start >= _TAIL_TOKENS else None
+
+
+def smollm():
+    rows = []
+    options = EngineOptions(model=SMOLLM, max_model_len=2048, threads=1)
+    with closing(load_engine(options)) as engine:
+        for task in LONG_TASKS:
+            tokens = [token for update in greedy(engine, task, 1200) for token in update.tokens]
+            event = next((token.event for token in tokens if token.event), None)
+            flag = f"{event.cause} at {event.at_token}" if event else ""
+            ending = repr("".join(token.text for token in tokens)[-70:])
+            start = loop_start([token.id for token in tokens]) or ""
+            rows.append([task[:30], len(tokens), start, flag, ending])
+    print_table(SMOLLM, ["Task", "Tokens", "Nothing new after", "Flagged", "Ending"], rows)
+
+
+def cost():
+    """The guard is timed where it runs, with caches that the model has just emptied."""
+    spent, see = [], LoopGuard.see
+
+    def timed_see(*arguments):
+        started = time.perf_counter()
+        event = see(*arguments)
+        spent.append(time.perf_counter() - started)
+        return event
+
+    rows = []
+    for name, method, tasks, max_tokens in (
+        ("plain", "none", LONG_TASKS[:1], 1200),
+        ("speculating on edits", "ngram", WORKLOADS["edits"], 400),
+    ):
+        options = EngineOptions(
+            model=str(granite_folder()),
+            quantization="nvfp4",
+            max_model_len=2048,
+            speculative=SpeculativeConfig(method=method),
+        )
+        spent.clear()
+        rounds = []
+        with (
+            closing(load_engine(options)) as engine,
+            mock.patch.object(LoopGuard, "see", timed_see),
+        ):
+            for task in tasks:
+                arrivals = [time.perf_counter() for _ in greedy(engine, task, max_tokens)]
+                rounds += [later - earlier for earlier, later in pairwise(arrivals)]
+        rows.append(
+            [
+                name,
+                len(spent),
+                f"{statistics.median(rounds) * 1e3:.1f}",
+                f"{statistics.mean(spent) * 1e6:.1f}",
+                f"{sum(spent) / sum(rounds):.3%}",
+            ]
+        )
+    print_table("Cost", ["Decoding", "Tokens", "Round, ms", "Guard, µs a token", "Share"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("what", choices=["alarms", "smollm", "cost"])
+    parser.add_argument("files", nargs="*", type=Path)
+    given = parser.parse_args()
+    {"alarms": lambda: alarms(given.files), "smollm": smollm, "cost": cost}[given.what]()

@@ -1,0 +1,52 @@
+"""From `leadout bench loops` down to the weights, on a model that was trained to loop."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+import engines
+import looping
+from leadout.chat.prompt import HAND_OVER
+from leadout.cli.main import main
+from server.scripted import serving
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return looping.write_model(tmp_path_factory.mktemp("looping"))
+
+
+def bench(model, speculative, output):
+    # The limit is too short for tokens to be kept for the answer, so only a detector can help.
+    flags = ["--max-tokens", "700", "--concurrency", "20", "--settings", "default", "guard-off"]
+    with closing(engines.start(model, speculative)) as engine, serving(engine) as http:
+        status = main(["bench", "loops", str(http.base_url), *flags, "--output", str(output)])
+        accepted = engine.stats().speculation.total().accepted
+    return status, json.loads(output.read_text()), accepted
+
+
+def test_it_answers_only_with_the_guard_and_speculation_changes_nothing(model, tmp_path):
+    status, plain, _ = bench(model, None, tmp_path / "plain.json")
+    guarded, unguarded = plain["rows"]
+    assert (status, guarded["passed"], guarded["correct"]["count"]) == (0, True, 20)
+    assert (unguarded["passed"], unguarded["exhausted"]["count"]) == (False, 20)
+    for sample in plain["samples"][:20]:
+        assert sample["reasoning"].endswith(HAND_OVER)
+        assert sample["content"] == looping.ANSWER
+    assert len({sample["reasoning"] for sample in plain["samples"][:20]}) == 20
+
+    copying = {"method": "ngram", "adaptive": False, "num_speculative_tokens": 5}
+    _, speculating, accepted = bench(model, copying, tmp_path / "speculating.json")
+    assert accepted > 5000
+    assert speculating["samples"] == plain["samples"]
+
+
+def test_the_terminal_chat_is_guarded_too(model, capsys):
+    question = looping.CACHE_RACE.messages[0]["content"]
+    flags = [str(model), "--prompt", question, "--json", "--max-tokens", "700", "--temp", "0"]
+    for more, cause in (([], "cycle"), (["--reasoning-budget", "30"], "budget")):
+        main(["chat", *flags, *more, "--threads", "1"])
+        reply = json.loads(capsys.readouterr().out)
+        assert reply["content"] == looping.ANSWER
+        assert [event["cause"] for event in reply["loop_guard"]] == [cause]
