@@ -1,6 +1,6 @@
-"""Quantising a matrix, in plain PyTorch. The CPU back end's own code gives the same bytes.
+"""Quantising a matrix, in plain PyTorch. A back end's own code gives the same bytes.
 
-NVFP4 follows compressed-tensors step for step, since every step decides some ties.
+NVFP4 and FP8 follow compressed-tensors step for step, since every step decides some ties.
 """
 
 import math
@@ -47,3 +47,10 @@ def to_int8(matrix: FloatMatrix) -> BlockMatrix:
     divisors = torch.where(scales == 0, 1, scales).float()
     codes = (blocks / divisors[..., None]).clamp(-127, 127).round().to(torch.int8)
     return BlockMatrix("8bit", codes.flatten(1), scales)
+
+
+def to_fp8(matrix: FloatMatrix) -> tuple[torch.Tensor, torch.Tensor]:
+    """E4M3 codes, and a scale for each row. The arithmetic stays in the matrix's own type."""
+    scales = matrix.values.abs().amax(-1, keepdim=True) / E4M3_MAX
+    scales[scales == 0] = torch.finfo(scales.dtype).eps
+    return (matrix.values / scales).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn), scales

@@ -1,0 +1,1 @@
+"""Writing quantised checkpoints, and comparing two checkpoints."""

@@ -1,0 +1,107 @@
+"""How far one model's predictions are from another's, on a text."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from leadout.backends.interface import Backend
+from leadout.checkpoints.formats import Precision
+from leadout.checkpoints.source import Source
+from leadout.conversion.sweep import Display, Sweep
+from leadout.conversion.text import DEFAULT_CONTEXT, Text
+from leadout.errors import CheckpointError, OptionError
+from leadout.models.describe import describe_model
+from leadout.models.layout import ModelLayout
+from leadout.models.precision import Conversion, matrices
+
+log = logging.getLogger(__name__)
+
+_LOGIT_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Side:
+    """A checkpoint, and what is done to it at load. By default that is nothing."""
+
+    source: Source
+    quantization: Precision | None = None
+    dense_precision: Precision | Literal["auto", "checkpoint"] = "checkpoint"
+    kv_cache_dtype: Literal["bfloat16", "fp8"] = "bfloat16"
+
+
+@dataclass(frozen=True)
+class Divergence:
+    # Those that were predicted, which is all but each sequence's first.
+    tokens: int
+    # KL(A || B) at each of them, in nats.
+    kl: float
+    kl_p99: float
+    top1_agreement: float
+    perplexity_a: float
+    perplexity_b: float
+
+
+@torch.inference_mode()
+def measure(
+    a: Side, b: Side, text: Text, context: int | None, backend: Backend, display: Display
+) -> Divergence:
+    """Only each model's last residual stream is kept; logits would be 30 times larger."""
+    layouts = describe_model(a.source), describe_model(b.source)
+    sequences = _sequences(a.source, b.source, layouts, text, context)
+    log.info("Running %d tokens on the %s", sum(map(len, sequences)), backend.description)
+    streams, heads = [], []
+    for name, side, layout in zip("AB", (a, b), layouts, strict=True):
+        conversion = Conversion.choose(layout, side.quantization, side.dense_precision)
+        if side.quantization and all(
+            matrix.is_quantized for matrix, role in matrices(layout) if role == "experts"
+        ):
+            log.warning("--quantization-%s has no effect: the experts are quantised.", name.lower())
+        cache_dtype = torch.float8_e4m3fn if side.kv_cache_dtype == "fp8" else torch.bfloat16
+        with display(f"Running {name}") as progress:
+            sweep = Sweep(layout, sequences, backend, progress, conversion, cache_dtype)
+            for layer in layout.layers:
+                sweep.attend(layer)
+                sweep.feed_forward(layer)
+            streams.append(torch.split(sweep.hidden, _LOGIT_ROWS))
+            heads.append(sweep.head())
+    following = torch.tensor([token for tokens in sequences for token in (*tokens[1:], -1)])
+    rows = []
+    for ours, theirs, targets in zip(*streams, torch.split(following, _LOGIT_ROWS), strict=True):
+        p = heads[0](ours).double().log_softmax(-1)
+        q = heads[1](theirs).double().log_softmax(-1)
+        for side, predictions in ((a, p), (b, q)):
+            if not predictions.isfinite().all():
+                raise CheckpointError(
+                    f"{side.source} gives logits that are not finite; see `leadout doctor`"
+                )
+        right = torch.arange(len(targets)), targets
+        columns = (p.exp() * (p - q)).sum(-1), p.argmax(-1) == q.argmax(-1), -p[right], -q[right]
+        rows.append(torch.stack(columns, 1).cpu()[targets >= 0])
+    table = torch.cat(rows)
+    kl, agreement, *losses = table.mean(0).tolist()
+    perplexities = (math.exp(min(loss, 700)) for loss in losses)
+    return Divergence(len(table), kl, float(table[:, 0].quantile(0.99)), agreement, *perplexities)
+
+
+def _sequences(
+    a: Source, b: Source, layouts: Sequence[ModelLayout], text: Text, context: int | None
+) -> list[list[int]]:
+    positions = min(layout.max_positions for layout in layouts)
+    if context is not None and not 2 <= context <= positions:
+        raise OptionError(f"--max-model-len must be from 2 to {positions}, not {context}")
+    ours, theirs = a.tokenizer(), b.tokenizer()
+    sequences = text.sequences(ours, context or min(DEFAULT_CONTEXT, positions))
+    if all(len(tokens) < 2 for tokens in sequences):
+        raise OptionError("the text is a single token, which leaves nothing to predict")
+    if layouts[0].vocab_size != layouts[1].vocab_size or any(
+        ours.decode(tokens) != theirs.decode(tokens) for tokens in sequences
+    ):
+        raise CheckpointError(
+            f"{a} and {b} have different vocabularies, so their predictions cannot be compared; "
+            "leave out --text"
+        )
+    return sequences
