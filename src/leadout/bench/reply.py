@@ -118,6 +118,10 @@ class Reply:
         return details.cached_tokens if details else self._timing("cache_n")
 
     @property
+    def first_token_ms(self) -> float | None:
+        return None if self.first_token_at is None else 1000 * self.first_token_at
+
+    @property
     def stream_rate(self) -> float | None:
         return self._decode_rate(self.last_token_at)
 

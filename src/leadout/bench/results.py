@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
 
 from leadout.bench.reply import GuardEvent
 
@@ -13,6 +14,12 @@ VERSION = 1
 Count = Annotated[int, Field(ge=0, le=2**53)]
 Figure = Annotated[float, Field(ge=0, le=2**53)]
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def problem(error: ValidationError) -> str:
+    """The first fault and its place, without the value, which may be long or secret."""
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}"
 
 
 class Record(BaseModel):
@@ -113,3 +120,103 @@ class LoopsResult(Result):
     passed: bool | None = None
     rows: list[LoopRow] = Field(default_factory=list)
     samples: list[LoopSample] = Field(default_factory=list)
+
+
+class Drafts(Record):
+    """What speculation did during a request."""
+
+    counts_from: Literal["request", "timings", "metrics"] | None = None
+    drafted: Count | None = None
+    # Without the token that the target adds in each round.
+    accepted: Count | None = None
+    rounds: Count | None = None
+    # The rounds that drafted, and that accepted, each position of a draft.
+    drafted_per_position: list[Count] | None = None
+    accepted_per_position: list[Count] | None = None
+    # Whether the server generated for others meanwhile. None if it does not say.
+    disturbed: bool | None = None
+
+    @property
+    def is_sound(self) -> bool:
+        return self.drafted is not None and not (self.disturbed and self.counts_from == "metrics")
+
+
+class SpecRow(Drafts, Sample):
+    prompt: str
+    depth: Count
+    first_token_ms: Figure | None = None
+    effective_tokens_per_second: Figure | None = None
+    stream_tokens_per_second: Figure | None = None
+    acceptance: Share | None = None
+    waste: Share | None = None
+    accepted_length_with_bonus: Figure | None = None
+    accepted_length_without_bonus: Figure | None = None
+    window: Figure | None = None
+
+
+class SpecResult(Result):
+    kind: Literal["spec"] = "spec"
+    findings: list[str] = Field(default_factory=list)
+    rows: list[SpecRow] = Field(default_factory=list)
+
+
+class SpeedSample(Sample):
+    prompt: str
+    concurrency: Count
+    cached_tokens: Count | None = None
+    first_token_ms: Figure | None = None
+    decode_tokens_per_second: Figure | None = None
+    prefill_tokens_per_second: Figure | None = None
+    total_tokens_per_second: Figure | None = None
+    drafts: Drafts = Field(default_factory=Drafts)
+    # Of the user's turn, which holds no nonce; and of the reasoning followed by the content.
+    prompt_sha256: str
+    output_sha256: str | None = None
+
+
+class Spread(Record):
+    median: Figure
+    mean: Figure
+    min: Figure
+    max: Figure
+    samples: Count
+
+
+class SpeedRow(Record):
+    concurrency: Count
+    requests: Count
+    first_token_ms: Spread | None
+    decode_tokens_per_second: Spread | None
+    prefill_tokens_per_second: Spread | None
+    total_tokens_per_second: Spread | None
+    # All generated tokens over the time from the first request to the end of the last.
+    throughput_tokens_per_second: Figure | None = None
+
+
+class Hardware(Record):
+    """The leaderboard's description, which spells these names in camel case."""
+
+    model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True)
+
+    hw_class: str | None = None
+    chip_vendor: str | None = None
+    chip_family: str | None = None
+    chip_variant: str | None = None
+    unified_memory_gb: Figure | None = None
+    gpu_name: str | None = None
+    gpu_count: Count | None = None
+    vram_gb: Figure | None = None
+    cpu: str | None = None
+    ram_gb: Figure | None = None
+    os: str | None = None
+
+
+class SpeedResult(Result):
+    kind: Literal["speed"] = "speed"
+    # These three are known only of a server on this machine, or from --submission.
+    hardware: Hardware | None = None
+    command: str | None = None
+    lowest_available_bytes: Count | None = None
+    submission_file: str | None = None
+    rows: list[SpeedRow] = Field(default_factory=list)
+    samples: list[SpeedSample] = Field(default_factory=list)

@@ -11,7 +11,7 @@ from leadout.bench.client import Client
 from leadout.bench.reply import Reply
 from leadout.bench.results import Result, Sample
 from leadout.bench.sizing import Messages, Sizer
-from leadout.bench.text import printable
+from leadout.bench.text import ends_in_cycle, printable
 
 R = TypeVar("R", bound=Result)
 T = TypeVar("T")
@@ -73,6 +73,14 @@ class Session(Generic[R]):
 
     def save(self) -> None:
         files.write(self.path, files.as_json(self.result.model_dump()))
+
+
+def reply_notes(reply: Reply) -> list[str]:
+    """What makes a reply's decode rate unknown, or not to be trusted."""
+    notes = [f"No decode rate: {reply.why_no_rate}"] if reply.why_no_rate else []
+    if ends_in_cycle(reply.reasoning + reply.content):
+        notes.append("The reply fell into a cycle, which flatters speculation")
+    return notes
 
 
 def overlaid(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

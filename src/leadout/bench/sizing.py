@@ -40,6 +40,13 @@ class Sizer:
         self._can_tokenize = False
         return None
 
+    async def padding(self, prompt: Callable[[int], Messages], tokens: int) -> int:
+        """The words that make `prompt` longer by `tokens`."""
+        bare = await self.count(prompt(0))
+        if bare is None:
+            return int(tokens / (await self._calibrate(prompt, tokens))[1])
+        return (await self.fit(prompt, bare + tokens))[0]
+
     async def fit(self, prompt: Callable[[int], Messages], tokens: int) -> tuple[int, int]:
         """The most words of padding with which `prompt` has at most `tokens`, and its length then.
 
@@ -66,6 +73,12 @@ class Sizer:
         return words, length
 
     async def _estimate(self, prompt: Callable[[int], Messages], tokens: int) -> tuple[int, int]:
+        bare, tokens_per_word = await self._calibrate(prompt, tokens)
+        words = max(0, int((tokens - bare) / tokens_per_word))
+        return words, bare + int(words * tokens_per_word)
+
+    async def _calibrate(self, prompt: Callable[[int], Messages], tokens: int) -> tuple[int, float]:
+        """The tokens of the prompt without padding, and of a word of padding."""
         probe_words = max(1, min(_PROBE_WORDS, tokens // 2))
         bare, padded = await self._usage(prompt(0)), await self._usage(prompt(probe_words))
         if bare and padded and padded > bare:
@@ -76,8 +89,7 @@ class Sizer:
             bare = round(tokens_per_word * sum(len(m["content"].split()) for m in prompt(0)))
             method = f"{_TOKENS_PER_WORD} tokens a word"
         self._note(f"The server has no /tokenize, so prompt sizes are estimated from {method}.")
-        words = max(0, int((tokens - bare) / tokens_per_word))
-        return words, bare + round(words * tokens_per_word)
+        return bare, tokens_per_word
 
     async def _usage(self, messages: Messages) -> int | None:
         body = {"model": self._server.model, "messages": messages, "max_tokens": 1}

@@ -32,9 +32,7 @@ def masked(value: Any, secrets: Iterable[str] = ()) -> Any:
     """A JSON value without the known `secrets`, or anything that is named or shaped like one."""
     if isinstance(value, dict):
         return {
-            key: MASK
-            if isinstance(item, str) and SECRET_NAME.search(key)
-            else masked(item, secrets)
+            key: MASK if item and SECRET_NAME.search(key) else masked(item, secrets)
             for key, item in value.items()
         }
     if isinstance(value, list):

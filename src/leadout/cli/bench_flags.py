@@ -31,13 +31,14 @@ def listed(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return lambda text: [read(item) for item in values.comma_separated(text) or [text]]
 
 
-def temperature(text: str) -> float:
+def _temperature(text: str) -> float:
     if not 0 <= (value := values.number(text)) <= 2:
         raise ValueError(f"must be from 0 to 2, not {text}")
     return value
 
 
 URL = Flag("URL", help="the server, such as http://localhost:8000, with or without /v1")
+TEMPERATURE = Flag("--temperature", _temperature, "for every request (default 0)")
 SHARED = {
     "server": (
         Flag("--model", help="the served name (default: the first that the server lists)"),

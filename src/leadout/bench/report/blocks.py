@@ -1,6 +1,6 @@
 """What a report is made of. Every string is plain text, which each renderer escapes its way."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from leadout.bench.results import Result, Sample
@@ -85,3 +85,10 @@ def caveats(result: Result, samples: Iterable[tuple[str, Sample]]) -> list[str]:
 
 def prefixed(name: str, lines: Iterable[str], runs: int) -> list[str]:
     return [f"{name}: {line}" if runs > 1 else line for line in lines]
+
+
+def unlike(results: Collection[Result], options: Iterable[str]) -> list[str]:
+    """A warning, if the runs were not asked for the same thing."""
+    asked = [{**result.options, "extra_body": result.extra_body} for result in results]
+    names = [n for n in (*options, "extra_body") if any(a.get(n) != asked[0].get(n) for a in asked)]
+    return [f"These runs differ in {', '.join(names)}: they are not like for like."] * bool(names)

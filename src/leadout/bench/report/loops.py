@@ -11,6 +11,7 @@ from leadout.bench.report.blocks import (
     caveats,
     number,
     prefixed,
+    unlike,
 )
 from leadout.bench.results import LoopRow, LoopsResult, Proportion
 
@@ -65,6 +66,7 @@ def section(runs: Mapping[str, LoopsResult], colours: Mapping[str, int]) -> Sect
     for run, result in runs.items():
         samples = ((f"{s.case}, {s.setting}, seed {s.seed}", s) for s in result.samples)
         report.notes += prefixed(run, caveats(result, samples), len(runs))
+    report.notes[:0] = unlike(runs.values(), ("max_tokens",))
     return report
 
 

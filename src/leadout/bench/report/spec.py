@@ -1,0 +1,87 @@
+"""Results of the speculation benchmark."""
+
+from collections.abc import Iterator, Mapping
+
+from leadout.bench.report.blocks import (
+    Bar,
+    BarPlot,
+    Line,
+    LinePlot,
+    Section,
+    Table,
+    caveats,
+    number,
+    percent,
+    prefixed,
+    unlike,
+)
+from leadout.bench.results import SpecResult, SpecRow
+
+_HEADER = ("Prompt", "Depth", "Effective", "Stream", "Acceptance", "Waste", "Length", "Window")
+_CAPTION = (
+    "Effective and stream are tok/s. Length is the accepted length with the bonus token; take 1 "
+    "off to compare with a table that leaves it out. Window is drafts a round."
+)
+
+
+def section(runs: Mapping[str, SpecResult], colours: Mapping[str, int]) -> Section:
+    many = len(runs) > 1
+    kinds = list(dict.fromkeys(row.prompt for result in runs.values() for row in result.rows))
+    rows = sorted(
+        ((run, row) for run, result in runs.items() for row in result.rows),
+        key=lambda entry: (kinds.index(entry[1].prompt), entry[1].depth),
+    )
+    table = Table(
+        ("Run",) * many + _HEADER,
+        [(run,) * many + _cells(row) for run, row in rows],
+        text_columns=1 + many,
+        caption=_CAPTION,
+    )
+    bars = [
+        Bar(
+            ", ".join([f"{row.prompt} at {row.depth:,}"] + [run] * many),
+            colours[run],
+            row.effective_tokens_per_second,
+            number(row.effective_tokens_per_second, 1),
+        )
+        for run, row in rows
+    ]
+    report = Section("Speculation", [table], [BarPlot("Effective tok/s", bars)])
+    for run, result in runs.items():
+        report.plots += _plots(result, kinds, f": {run}" * many)
+        report.findings += prefixed(run, result.findings, len(runs))
+        samples = ((f"{row.prompt} at depth {row.depth:,}", row) for row in result.rows)
+        report.notes += prefixed(run, caveats(result, samples), len(runs))
+    report.notes[:0] = unlike(runs.values(), ("max_tokens", "temperature", "prompts_version"))
+    return report
+
+
+def _cells(row: SpecRow) -> tuple[str, ...]:
+    return (
+        row.prompt,
+        number(row.depth),
+        number(row.effective_tokens_per_second, 1),
+        number(row.stream_tokens_per_second, 1),
+        percent(row.acceptance),
+        percent(row.waste),
+        number(row.accepted_length_with_bonus, 2),
+        number(row.window, 1),
+    )
+
+
+def _plots(result: SpecResult, kinds: list[str], suffix: str) -> Iterator[LinePlot]:
+    by_depth, by_position = [], []
+    for series, kind in enumerate(kinds):
+        rows = sorted((r for r in result.rows if r.prompt == kind), key=lambda row: row.depth)
+        if points := [(r.depth, r.acceptance) for r in rows if r.acceptance is not None]:
+            by_depth.append(Line(kind, series, points))
+        for row in [row for row in rows if row.accepted_per_position and row.rounds][:1]:
+            shares = (
+                min(count / (row.rounds or 1), 1) for count in row.accepted_per_position or []
+            )
+            by_position.append(Line(f"{kind} at {row.depth:,}", series, list(enumerate(shares, 1))))
+    if any(len(line.points) > 1 for line in by_depth):
+        yield LinePlot(f"Acceptance by depth{suffix}", "tokens of context", by_depth, shares=True)
+    if by_position:
+        title = f"Rounds that accept each position{suffix}"
+        yield LinePlot(title, "position in the draft", by_position, shares=True)
