@@ -1,6 +1,8 @@
 """A checkpoint's chat template, rendered in Jinja's sandbox."""
 
 import json
+import logging
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -13,8 +15,13 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from leadout.checkpoints.files import read_json
+from leadout.checkpoints.gguf.container import read_gguf
+from leadout.checkpoints.gguf.vocabulary import tokenizer_config
 from leadout.errors import CheckpointError, OptionError, RequestError
 
+log = logging.getLogger(__name__)
+
+_INCLUDE = re.compile(r"\s*\{%-?\s*include\s[^%]*%\}\s*")
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
 
@@ -39,9 +46,12 @@ class ChatTemplate:
 
     @classmethod
     def load(cls, folder: Path, override: str | None = None) -> "ChatTemplate":
-        """`override` is the text of a template to use in place of the checkpoint's."""
-        config = read_json(folder / "tokenizer_config.json", optional=True)
-        token_map = read_json(folder / "special_tokens_map.json", optional=True)
+        """`folder` may be a GGUF file. `override` is a template's text, to use in its place."""
+        if folder.is_file():
+            config, token_map = tokenizer_config(read_gguf(folder)), {}
+        else:
+            config = read_json(folder / "tokenizer_config.json", optional=True)
+            token_map = read_json(folder / "special_tokens_map.json", optional=True)
         source = _stored_source(folder, config) if override is None else override
         try:
             return cls(source, _special_tokens(token_map) | _special_tokens(config))
@@ -113,6 +123,13 @@ def _stored_source(folder: Path, config: Mapping[str, Any]) -> str:
         raise CheckpointError(
             f"chat_template in {folder} must be text, or a list with a template named 'default'"
         )
+    if _INCLUDE.fullmatch(stored):
+        log.warning(
+            "The chat template in %s only names a file that is not there. "
+            "Pass the model's chat_template.jinja with --chat-template.",
+            folder,
+        )
+        return ""
     return stored
 
 

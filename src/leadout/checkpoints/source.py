@@ -1,7 +1,9 @@
-"""Finding a checkpoint: a folder as it is, or a Hub repository in the local cache."""
+"""Finding a checkpoint: a folder, a GGUF file, or a Hub repository in the local cache."""
 
 import logging
+import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from huggingface_hub import errors as hub_errors
 
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.files import read_json
+from leadout.checkpoints.gguf import names, settings, vocabulary
+from leadout.checkpoints.gguf.container import GgufFile, read_gguf
 from leadout.checkpoints.tensors import StoredTensor, read_headers, shard_names
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import CheckpointError
@@ -28,6 +32,7 @@ _SMALL_FILES = [
     "chat_template.json",
     "model.safetensors.index.json",
 ]
+_GGUF_ON_HUB = "For GGUF from the Hub, run `hf download REPOSITORY FILE` and give the file's path"
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Source:
     name: str
     # A folder, or a GGUF file, which holds all that a folder does.
     folder: Path
-    # `None` for a folder.
+    # `None` for a local path.
     commit: str | None
 
     def __str__(self) -> str:
@@ -45,43 +50,65 @@ class Source:
     def is_gguf(self) -> bool:
         return self.folder.is_file()
 
+    @cached_property
+    def gguf(self) -> GgufFile:
+        """The file's own keys and tensors, where `is_gguf`."""
+        return read_gguf(self.folder)
+
     def config(self) -> Config:
+        if self.is_gguf:
+            return settings.model_config(self.gguf)
+        if not (self.folder / "config.json").exists():
+            self._suggest_gguf()
         return Config.load(self.folder)
 
     def generation_config(self) -> Config:
+        if self.is_gguf:
+            return settings.generation_config(self.gguf)
         path = self.folder / "generation_config.json"
         return Config(read_json(path, optional=True), str(path))
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.folder)
+        return vocabulary.read_tokenizer(self.gguf) if self.is_gguf else Tokenizer.load(self.folder)
 
     def tokenizer_config(self) -> dict[str, Any]:
+        if self.is_gguf:
+            return vocabulary.tokenizer_config(self.gguf)
         return read_json(self.folder / "tokenizer_config.json", optional=True)
 
     def headers(self) -> dict[str, StoredTensor]:
         """This downloads the weights that are missing."""
+        if self.is_gguf:
+            return names.stored_tensors(self.gguf, self.config())
         fetch_weights(self)
         return read_headers(self.folder)
+
+    def _suggest_gguf(self) -> None:
+        if self.commit is not None:
+            raise CheckpointError(f"{self} has no config.json. {_GGUF_ON_HUB}")
+        if found := min(self.folder.glob("*.gguf"), default=None):
+            raise CheckpointError(f"{self} has no config.json; name a GGUF file, such as {found}")
 
 
 def locate(model: str, revision: str | None = None) -> Source:
     """Resolve `model` and fetch all but its weights, so that a bad config fails before them."""
     path = Path(model).expanduser()
-    if path.is_dir():
+    if path.is_dir() or path.is_file():
         if revision is not None:
-            log.warning("The revision %s has no effect, as %s is a folder.", revision, model)
+            log.warning("The revision %s has no effect, as %s is a local path.", revision, model)
         return Source(model, path, None)
-    if path.exists():
-        raise CheckpointError(f"{model} is a file; give a folder of safetensors or a Hub id")
-    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+    if model.endswith(".gguf") or re.fullmatch(r"[\w.-]+/[\w.-]+:\w+", model):
+        raise CheckpointError(f"there is no file {model}. {_GGUF_ON_HUB}")
+    if path.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise CheckpointError(f"there is no folder {model}")
     folder = download(model, revision, _SMALL_FILES)
     return Source(model, folder, folder.name)
 
 
 def fetch_weights(source: Source) -> None:
-    missing = [name for name in shard_names(source.folder) if not (source.folder / name).exists()]
-    if missing and source.commit is not None:
+    if source.commit is None:
+        return
+    if missing := [n for n in shard_names(source.folder) if not (source.folder / n).exists()]:
         download(source.name, source.commit, missing)
 
 

@@ -31,7 +31,8 @@ def bounding_scales(
 
 
 def _output_bound(matrix: Matrix, gain: Tensor) -> float:
-    return math.sqrt(len(gain)) * float((matrix.dequantize() * gain).square().sum(1).max().sqrt())
+    weights = matrix.dequantize().cpu() * gain
+    return math.sqrt(len(gain)) * float(weights.square().sum(1).max().sqrt())
 
 
 def _scale_for(bound: float) -> float:

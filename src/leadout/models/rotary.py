@@ -36,6 +36,11 @@ def read_rotary(section: Config, config: Config, head_dim: int) -> Rotary:
             frequencies, amplitude = _yarn(periods, theta, section, config)
         case other:
             raise section.fault(f"the rotary type {other!r} is not supported")
+    # GGUF's form of `llama3`.
+    divisors = section.items("frequency_divisors", float, [1.0] * len(periods))
+    if len(divisors) != len(periods) or min(divisors) <= 0:
+        raise section.fault(f"there must be {len(periods)} positive frequency divisors")
+    frequencies = frequencies / torch.tensor(divisors)
     return Rotary(tuple(frequencies.tolist()), amplitude)
 
 

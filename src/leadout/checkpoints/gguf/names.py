@@ -1,0 +1,151 @@
+"""A GGUF file's tensors, under the names that a safetensors checkpoint gives them."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+
+from leadout.checkpoints.config import MAX_LAYERS, Config
+from leadout.checkpoints.ggml import BLOCK_TYPES
+from leadout.checkpoints.gguf.container import GgufFile, TensorInfo
+from leadout.checkpoints.gguf.matrices import GgufTensor, TokenMap
+from leadout.checkpoints.tensors import StoredTensor
+from leadout.errors import CheckpointError
+
+TAP_NORMS = "enc.aux_norm.weight"
+# The config holds this one.
+ROTARY_DIVISORS = "rope_freqs.weight"
+
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_TARGET = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_DRAFTER = {
+    "token_embd": "embed_tokens",
+    "output_norm": "norm",
+    "output": "lm_head",
+    "enc.output_norm": "hidden_norm",
+    "fc": "fc",
+}
+_LAYER = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_gate": "self_attn.g_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+}
+_STACKS = {"ffn_gate_exps": "gate_proj", "ffn_up_exps": "up_proj", "ffn_down_exps": "down_proj"}
+# The module of the experts, and its router.
+_MIXTURES = {"laguna": ("mlp", "gate"), "granitemoe": ("block_sparse_moe", "router.layer")}
+# NVFP4's sibling tensors follow ModelOpt's convention.
+_SUFFIXES = {"scale": "weight_scale_2"}
+_NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(.+)\.([^.]+)")
+
+Named = Iterator[tuple[str, StoredTensor]]
+
+
+def stored_tensors(file: GgufFile, config: Config) -> dict[str, StoredTensor]:
+    """One that has no counterpart keeps its own name, which nothing will claim."""
+    readable = [*_FLOATS, *map(str.upper, BLOCK_TYPES)]
+    if others := [t for t in file.tensors.values() if t.kind not in readable and not _is_map(t)]:
+        raise CheckpointError(
+            f"{file.path} holds tensors in {' and '.join(sorted({t.kind for t in others}))}, such "
+            f"as {others[0].name}; use a file with only these types: {', '.join(readable)}"
+        )
+    names, tensors = _Names(file.architecture, config), dict[str, StoredTensor]()
+    for info in file.tensors.values():
+        for name, tensor in names.of(info):
+            if name in tensors:
+                raise CheckpointError(
+                    f"{file.path} holds both {tensors[name].name} and {info.name}, which overlap"
+                )
+            tensors[name] = tensor
+    return tensors
+
+
+def _is_map(info: TensorInfo) -> bool:
+    return (info.name, info.kind) == ("d2t", "I64")
+
+
+class _Names:
+    def __init__(self, architecture: str, config: Config) -> None:
+        self._architecture, self._config = architecture, config
+        drafter = architecture == "dflash"
+        self._outer: Mapping[str, str] = _DRAFTER if drafter else _TARGET
+        self._root = "" if drafter else "model."
+        self._experts = config.count("num_experts", config.values.get("num_local_experts", 1))
+
+    def of(self, info: TensorInfo) -> Named:
+        if _is_map(info):
+            yield info.name, TokenMap(info.name, info.path, torch.int64, info.shape, info.offset)
+            return
+        tensor, parsed = stored_tensor(info), _NAME.fullmatch(info.name)
+        if info.name == TAP_NORMS and len(info.shape) == 2 and info.shape[0] <= MAX_LAYERS:
+            for index, row in enumerate(_pieces(tensor)):
+                yield f"aux_hidden_norms.{index}.weight", row
+        elif parsed and parsed[1]:
+            layer = f"{self._root}layers.{parsed[1]}"
+            for name, part in self._in_layer(parsed[2], parsed[3], tensor):
+                yield f"{layer}.{name}", part
+        elif parsed and parsed[2] in self._outer:
+            yield f"{self._outer[parsed[2]]}.{_SUFFIXES.get(parsed[3], parsed[3])}", tensor
+        elif info.name != ROTARY_DIVISORS:
+            yield info.name, tensor
+
+    def _in_layer(self, module: str, suffix: str, tensor: GgufTensor) -> Named:
+        suffix = _SUFFIXES.get(suffix, suffix)
+        mixture, router = _MIXTURES.get(self._architecture, ("", ""))
+        if mixture and module in _STACKS:
+            # A stack of matrices, or a scale for each expert.
+            for expert, part in enumerate(self._unstacked(tensor, 3 if suffix == "weight" else 1)):
+                yield f"{mixture}.experts.{expert}.{_STACKS[module]}.{suffix}", part
+        elif mixture and module == "ffn_gate_inp":
+            yield f"{mixture}.{router}.{suffix}", tensor
+        elif mixture and (module, suffix) == ("exp_probs_b", "bias"):
+            yield f"{mixture}.experts.e_score_correction_bias", tensor
+        elif (module, suffix) == ("attn_qkv", "weight") and len(tensor.shape) == 2:
+            width = self._config.count("num_key_value_heads") * self._config.count("head_dim")
+            end = tensor.shape[0]
+            edges = (0, max(end - 2 * width, 0), max(end - width, 0), end)
+            for name, start, stop in zip("qkv", edges, edges[1:], strict=False):
+                yield from self._in_layer(f"attn_{name}", suffix, tensor.rows(start, stop))
+        else:
+            rotated = module in ("attn_q", "attn_k") and suffix == "weight"
+            if rotated and self._architecture in ("llama", "granitemoe"):
+                tensor = replace(tensor, interleaved=self._config.count("head_dim"))
+            yield f"{_LAYER.get(module, module)}.{suffix}", tensor
+
+    def _unstacked(self, tensor: GgufTensor, dimensions: int) -> list[GgufTensor]:
+        if tensor.shape[0] != self._experts or len(tensor.shape) != dimensions:
+            raise CheckpointError(
+                f"{tensor.name} in {tensor.path} has shape {list(tensor.weight_shape)}, "
+                f"but its config implies {self._experts} experts"
+            )
+        return _pieces(tensor)
+
+
+def stored_tensor(info: TensorInfo) -> GgufTensor:
+    if info.kind in _FLOATS:
+        return GgufTensor(info.name, info.path, _FLOATS[info.kind], info.shape, info.offset)
+    shape = (*info.shape[:-1], info.row_bytes)
+    return GgufTensor(info.name, info.path, torch.uint8, shape, info.offset, info.kind.lower())
+
+
+def _pieces(whole: GgufTensor) -> list[GgufTensor]:
+    """Along the first dimension."""
+    count, shape = whole.shape[0], whole.shape[1:]
+    size = math.prod(shape) * whole.dtype.itemsize
+    return [
+        GgufTensor(whole.name, whole.path, whole.dtype, shape, whole.offset + i * size, whole.kind)
+        for i in range(count)
+    ]
