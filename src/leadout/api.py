@@ -7,10 +7,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypedDict, Unpack
 
+from leadout.chat.parser import thinking_after
+from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
 from leadout.engine.blocking import updates
-from leadout.engine.interface import Engine, Request, Update
+from leadout.engine.interface import Engine, GuardMode, GuardSettings, Reasoning, Request, Update
 from leadout.engine.options import EngineOptions
+from leadout.errors import RequestError
 from leadout.sampling.params import SamplingParams
 from leadout.speculation.config import SpeculativeConfig
 
@@ -34,6 +37,8 @@ class SamplingOptions(TypedDict, total=False):
     seed: int
     stop: str | Sequence[str]
     ignore_eos: bool
+    loop_guard: GuardMode
+    thinking_token_budget: int
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Completion:
     token_ids: tuple[int, ...]
     # `None` on all but the last part of a stream.
     finish_reason: Literal["stop", "length"] | None
+    # What the loop guard saw and did, a sentence each.
+    loop_guard: tuple[str, ...] = ()
 
 
 class Model:
@@ -52,7 +59,9 @@ class Model:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._close = weakref.finalize(self, engine.close)
-        self._template = ChatTemplate.load(engine.info.folder)
+        info = engine.info
+        self._template = ChatTemplate.load(info.folder)
+        self._format = ChatFormat(self._template, info.tokenizer, info.generation_config)
 
     def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Completion:
         parts = list(self.stream(prompt, **options))
@@ -60,6 +69,7 @@ class Model:
             "".join(part.text for part in parts),
             tuple(token for part in parts for token in part.token_ids),
             parts[-1].finish_reason,
+            tuple(event for part in parts for event in part.loop_guard),
         )
 
     def stream(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Iterator[Completion]:
@@ -69,7 +79,15 @@ class Model:
         }
         stop = settings.get("stop", ())
         settings["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
-        request = Request(prompt=self._encode(prompt), params=SamplingParams(**settings))
+        guard = GuardSettings(
+            mode=settings.pop("loop_guard", "on"),
+            thinking_budget=settings.pop("thinking_token_budget", None),
+        )
+        tokens, reasoning = self._encode(prompt)
+        if guard.thinking_budget is not None and reasoning is None:
+            raise RequestError("thinking_token_budget needs chat messages and a model that thinks")
+        params = SamplingParams(**settings)
+        request = Request(prompt=tokens, params=params, guard=guard, reasoning=reasoning)
         with closing(updates(self._engine, request)) as rounds:
             yield from map(_completion, rounds)
 
@@ -83,16 +101,17 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode(self, prompt: Prompt) -> Sequence[int]:
+    def _encode(self, prompt: Prompt) -> tuple[Sequence[int], Reasoning | None]:
         tokenizer = self._engine.info.tokenizer
         if isinstance(prompt, str):
-            return tokenizer.encode(prompt, add_special_tokens=True)
+            return tokenizer.encode(prompt, add_special_tokens=True), None
         items: list[Any] = list(prompt)
         if not any(isinstance(item, Mapping) for item in items):
-            return items
+            return items, None
         defaults = self._engine.info.generation_config.get("default_chat_template_kwargs")
         text = self._template.render(items, template_kwargs=defaults)
-        return tokenizer.encode(text, add_special_tokens=False)
+        reasoning = self._format.reasoning(thinking_after(text))
+        return tokenizer.encode(text, add_special_tokens=False), reasoning
 
 
 def _completion(update: Update) -> Completion:
@@ -100,6 +119,7 @@ def _completion(update: Update) -> Completion:
         "".join(token.text for token in update.tokens),
         tuple(token.id for token in update.tokens),
         update.finish.reason if update.finish else None,
+        tuple(str(token.event) for token in update.tokens if token.event),
     )
 
 

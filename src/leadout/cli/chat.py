@@ -104,6 +104,8 @@ def _answer(dialogue: Dialogue, text: str) -> None:
     finally:
         if open_line:
             write(open_line, "\n")
+    for event in reply.loop_guard:
+        log.warning("%s", event)
     aside.out(_figures(reply))
 
 
@@ -116,6 +118,7 @@ def _figures(reply: Reply) -> str:
     ]
     if reply.drafted_tokens:
         figures.append(f"{reply.accepted_tokens} of {reply.drafted_tokens} drafts accepted")
-    if reply.finish_reason == "length":
+    stopped = any(event.action == "stopped" for event in reply.loop_guard)
+    if reply.finish_reason == "length" and not stopped:
         figures.append("stopped at the length limit")
     return f"[{'; '.join(figures)}]"
