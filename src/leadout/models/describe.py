@@ -7,6 +7,7 @@ from leadout.checkpoints.catalog import Catalog
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.source import Source
 from leadout.checkpoints.tensors import StoredTensor
+from leadout.models.drafter_gguf.keys import key_faults
 from leadout.models.families import dflash, granitemoe, laguna, llama, qwen3
 from leadout.models.layout import DrafterLayout, ModelLayout
 from leadout.models.parts import Parts
@@ -58,8 +59,31 @@ def describe_model(source: Source, headers: Headers | None = None) -> ModelLayou
 def describe_drafter(
     source: Source, target: ModelLayout, headers: Headers | None = None
 ) -> DrafterLayout:
-    config = source.config()
+    config = _drafter_config(source)
     dflash.check_config(config, target)
+    return _drafter(source, config, target, headers)
+
+
+def describe_lone_drafter(source: Source) -> DrafterLayout:
+    config = _drafter_config(source)
+    dflash.check_kind(config)
+    return _drafter(source, config, None, None)
+
+
+def _drafter_config(source: Source) -> Config:
+    is_file = source.is_gguf and source.gguf.architecture == "dflash"
+    if is_file and (faults := key_faults(source.gguf)):
+        log.warning(
+            "%s lacks keys, so its drafts may be poor: %s. Mend it with `leadout gguf repair`.",
+            source,
+            "; ".join(map(str, faults)),
+        )
+    return source.config()
+
+
+def _drafter(
+    source: Source, config: Config, target: ModelLayout | None, headers: Headers | None
+) -> DrafterLayout:
     catalog = _catalog(source, config, headers)
     layout = dflash.describe(Parts(config, catalog, root=""), target)
     catalog.finish()

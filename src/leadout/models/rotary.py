@@ -10,9 +10,12 @@ from leadout.checkpoints.config import Config
 
 
 def flat_rotary(config: Config, head_dim: int) -> Rotary:
+    return read_rotary(flat_section(config), config, head_dim)
+
+
+def flat_section(config: Config) -> Config:
     """For a model with one table: `rope_parameters`, or `rope_theta` with `rope_scaling`."""
-    key = "rope_parameters" if "rope_parameters" in config else "rope_scaling"
-    return read_rotary(config.section(key), config, head_dim)
+    return config.section("rope_parameters" if "rope_parameters" in config else "rope_scaling")
 
 
 def read_rotary(section: Config, config: Config, head_dim: int) -> Rotary:

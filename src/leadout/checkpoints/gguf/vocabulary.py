@@ -34,6 +34,8 @@ _TEKKEN = (
 )
 _SPACE = "\u2581"
 _LONGEST_PIECE = 512  # SentencePiece allows no more
+# Every splitting cuts this differently.
+_PROBE = "It'S  12345 camelCase():\n\n  a/\r\n/ $3.5 \n"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 # A file has room for few end tokens, so these end a reply wherever they are control tokens.
 _ENDINGS = {
@@ -136,6 +138,16 @@ def end_tokens(file: GgufFile) -> list[int]:
         for index, (token, kind) in enumerate(zip(tokens, kinds, strict=True))
         if index in named or (token in _ENDINGS and kind == TokenType.CONTROL)
     ]
+
+
+def splitting_name(tokenizer: Tokenizer) -> str:
+    """The name of the rules that cut text as this byte-level tokenizer does."""
+    cut = tokenizer.inner.pre_tokenizer
+    pieces = cut.pre_tokenize_str(_PROBE) if cut else None
+    alike = (
+        n for n, s in SPLITTINGS.items() if s.pre_tokenizer().pre_tokenize_str(_PROBE) == pieces
+    )
+    return next(alike, "default")
 
 
 def _tokens(file: GgufFile) -> tuple[list[str], list[int]]:

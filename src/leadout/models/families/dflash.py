@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import torch
 
-from leadout.checkpoints.config import Config
+from leadout.backends.interface import AttentionSettings
+from leadout.checkpoints.config import MAX_LAYERS, Config
 from leadout.models.families.laguna import is_gated, layer_rotary
 from leadout.models.layout import DrafterLayout, ModelLayout
 from leadout.models.parts import Parts
 
 MAX_BLOCK_SIZE = 64
+# These keys count layer inputs, which is one more than the layer whose output it is.
+_INPUT_TAPS = ("eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids")
 
 
 def is_drafter(config: Config) -> bool:
@@ -17,16 +20,24 @@ def is_drafter(config: Config) -> bool:
     return "dflash_config" in config or any("DFlash" in name for name in architectures)
 
 
-def check_config(config: Config, target: ModelLayout) -> None:
-    """The faults that show without the weights."""
+def is_laguna(config: Config) -> bool:
+    return config.text("model_type", "qwen3") == "laguna"
+
+
+def check_kind(config: Config) -> None:
     kinds = " ".join(config.items("architectures", str, []))
     if "DFlash2" in kinds or "DSpark" in kinds or not is_drafter(config):
         raise config.fault(
             f"{kinds or 'this model'} is not supported as a drafter; use a DFlash drafter"
         )
     config.expect("model_type", "qwen3", "laguna")
-    settings = _settings(config)
-    settings.expect("final_logit_softcapping", 0)
+    own_settings(config).expect("final_logit_softcapping", 0)
+
+
+def check_config(config: Config, target: ModelLayout) -> None:
+    """The faults that show without the weights."""
+    check_kind(config)
+    settings = own_settings(config)
     for key, wanted in [
         ("hidden_size", target.hidden_size),
         ("vocab_size", target.vocab_size),
@@ -39,25 +50,20 @@ def check_config(config: Config, target: ModelLayout) -> None:
             )
 
 
-def describe(parts: Parts, target: ModelLayout) -> DrafterLayout:
+def describe(parts: Parts, target: ModelLayout | None) -> DrafterLayout:
+    """Without a target, the drafter's own config says what that is like."""
     config, catalog, hidden = parts.config, parts.catalog, parts.hidden_size
-    settings, laguna = _settings(config), config.text("model_type", "qwen3") == "laguna"
-    windows = parts.windows([config.flag("use_sliding_window", laguna)] * len(parts.layer_names))
+    settings, laguna = own_settings(config), is_laguna(config)
+    vocab_size = target.vocab_size if target else config.count("vocab_size")
     layers = []
-    for name, window in zip(parts.layer_names, windows, strict=True):
-        rotary = layer_rotary(parts, window) if laguna else None
-        causal = settings.flag("is_causal", settings.flag("causal", laguna or window is not None))
-        attention = parts.attention(
-            name,
-            replace(parts.settings(window, rotary), causal=causal),
-            head_norms=True,
-            gated=laguna and is_gated(parts, name),
-        )
+    for name, layer in zip(parts.layer_names, layer_settings(parts), strict=True):
+        gated = laguna and is_gated(parts, name)
+        attention = parts.attention(name, layer, head_norms=True, gated=gated)
         layers.append(parts.layer(name, attention))
 
-    taps = _taps(settings, len(layers), len(target.layers))
-    columns = config.count("draft_vocab_size", target.vocab_size, most=target.vocab_size)
-    reduced = columns < target.vocab_size or "d2t" in catalog
+    taps = tapped_layers(parts, len(target.layers) if target else None)
+    columns = config.count("draft_vocab_size", vocab_size, most=vocab_size)
+    reduced = columns < vocab_size or "d2t" in catalog
     own_embedding = catalog.has_matrix("embed_tokens")
     own_head = reduced or catalog.has_matrix("lm_head")
     catalog.discard("t2d")
@@ -71,13 +77,11 @@ def describe(parts: Parts, target: ModelLayout) -> DrafterLayout:
         normalizes_context=laguna,
         layers=layers,
         final_norm=parts.norm("norm"),
-        block_size=settings.count("block_size", 16, least=2, most=MAX_BLOCK_SIZE),
-        mask_token=settings.count("mask_token_id", least=0, most=target.vocab_size - 1),
+        block_size=block_size(config),
+        mask_token=settings.count("mask_token_id", least=0, most=vocab_size - 1),
         embedding_scale=settings.number("input_embedding_scale", 1.0),
         logit_scale=settings.number("output_multiplier", 1.0),
-        embedding=catalog.embedding("embed_tokens", target.vocab_size, hidden)
-        if own_embedding
-        else None,
+        embedding=catalog.embedding("embed_tokens", vocab_size, hidden) if own_embedding else None,
         head=catalog.matrix("lm_head", columns, hidden) if own_head else None,
         token_offsets=(
             catalog.tensor("d2t", columns, dtypes=(torch.int64, torch.int32)) if reduced else None
@@ -85,14 +89,34 @@ def describe(parts: Parts, target: ModelLayout) -> DrafterLayout:
     )
 
 
-def _settings(config: Config) -> Config:
+def layer_settings(parts: Parts) -> list[AttentionSettings]:
+    config = parts.config
+    settings, laguna = own_settings(config), is_laguna(config)
+    windows = parts.windows([config.flag("use_sliding_window", laguna)] * len(parts.layer_names))
+    return [
+        replace(
+            parts.settings(window, layer_rotary(parts, window) if laguna else None),
+            causal=settings.flag("is_causal", settings.flag("causal", laguna or bool(window))),
+        )
+        for window in windows
+    ]
+
+
+def block_size(config: Config) -> int:
+    return own_settings(config).count("block_size", 16, least=2, most=MAX_BLOCK_SIZE)
+
+
+def own_settings(config: Config) -> Config:
     """DFlash's own keys stand in `dflash_config` or at the top level."""
     return Config(config.values | config.section("dflash_config").values, config.origin)
 
 
-def _taps(settings: Config, layers: int, target_layers: int) -> list[int]:
-    # These keys count layer inputs, which is one more than the layer whose output it is.
-    for key in ("eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids"):
+def tapped_layers(parts: Parts, target_layers: int | None) -> list[int]:
+    settings, layers = own_settings(parts.config), len(parts.layer_names)
+    if target_layers is None:
+        listed = any(key in settings for key in ("target_layer_ids", *_INPUT_TAPS))
+        target_layers = settings.count("num_target_layers", MAX_LAYERS if listed else None)
+    for key in _INPUT_TAPS:
         if key in settings:
             default = [index - 1 for index in settings.items(key, int)]
             if settings.items("target_layer_ids", int, default) != default:

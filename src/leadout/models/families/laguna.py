@@ -1,9 +1,10 @@
 """poolside's Laguna: full and window layers with their own heads and rotary; gated attention."""
 
 from leadout.backends.interface import Rotary, Routing
+from leadout.checkpoints.config import Config
 from leadout.models.layout import ExpertsLayout, ModelLayout
 from leadout.models.parts import Parts
-from leadout.models.rotary import flat_rotary, read_rotary
+from leadout.models.rotary import flat_section, read_rotary
 
 
 def describe(parts: Parts) -> ModelLayout:
@@ -41,16 +42,20 @@ def is_gated(parts: Parts, layer: str) -> bool:
 
 
 def layer_rotary(parts: Parts, window: int | None) -> Rotary:
+    return read_rotary(rotary_section(parts.config, window), parts.config, parts.head_dim)
+
+
+def rotary_section(config: Config, window: int | None) -> Config:
     sliding = window is not None
-    config, kind = parts.config, "sliding_attention" if sliding else "full_attention"
+    kind = "sliding_attention" if sliding else "full_attention"
     tables = config.section("rope_parameters")
     if kind in tables:
-        return read_rotary(tables.section(kind), config, parts.head_dim)
+        return tables.section(kind)
     if sliding and "swa_rope_parameters" in config:
-        return read_rotary(config.section("swa_rope_parameters"), config, parts.head_dim)
+        return config.section("swa_rope_parameters")
     if "rope_theta" not in tables and "rope_theta" not in config:
         raise tables.fault(f"there are no rotary settings for {kind} layers")
-    return flat_rotary(config, parts.head_dim)
+    return flat_section(config)
 
 
 def _experts(parts: Parts, module: str) -> ExpertsLayout:
