@@ -1,4 +1,4 @@
-"""A tiny Laguna, trained in seconds to doubt for ever, and to answer once its reasoning is closed."""
+"""A tiny Laguna, trained in seconds to doubt for ever, and to answer once it is made to stop."""
 
 import random
 

@@ -26,6 +26,7 @@ from leadout.server.job import Job, Plan
 from leadout.server.limits import MAX_BODY_BYTES
 from leadout.server.metrics import Metrics
 from leadout.server.notices import DROPPED_REASONING_HEADER, WITHOUT_EFFECT_HEADER, Notices
+from leadout.server.page import FILES, STATUS_PATH, Page
 from leadout.server.planner import Planner
 from leadout.server.reply import Reply
 from leadout.server.settings import ServerSettings
@@ -51,6 +52,8 @@ def create_app(settings: ServerSettings, engine: Engine) -> FastAPI:
         ("GET", "/health", routes.health),
         ("GET", "/metrics", routes.metrics),
         ("GET", "/version", routes.version),
+        ("GET", STATUS_PATH, routes.page.status),
+        *(("GET", path, routes.page.file) for path in FILES),
     ):
         app.add_route(path, handler, [method])
     app.add_exception_handler(HTTPException, _no_such_route)
@@ -65,7 +68,7 @@ def create_app(settings: ServerSettings, engine: Engine) -> FastAPI:
             expose_headers=[WITHOUT_EFFECT_HEADER, DROPPED_REASONING_HEADER],
         )
     if settings.log_requests:
-        app.add_middleware(AccessLog, quiet_paths=settings.quiet_paths)
+        app.add_middleware(AccessLog, quiet_paths={STATUS_PATH, *settings.quiet_paths})
     return app
 
 
@@ -76,6 +79,7 @@ class _Routes:
         self._planner = Planner(settings, engine.info)
         self._metrics = Metrics(engine, self._names[0])
         self._notices = Notices()
+        self.page = Page(engine, self._names[0])
         self._created = int(time.time())
 
     def generator(self, dialect: type[GenerationBody]) -> Handler:
@@ -147,8 +151,12 @@ class _Routes:
             return json_response({"version": "unknown"})
 
     def _report(self, event: GuardEvent) -> None:
-        log.warning("%s", event)
         self._metrics.count(event)
+        if event.cause == "budget":  # someone asked for it, so it is no cause for alarm
+            log.info("%s", event)
+        else:
+            log.warning("%s", event)
+            self.page.note(event)
 
     def _card(self, name: str) -> dict[str, Any]:
         # The Hub's cache keeps a commit in models--OWNER--NAME/snapshots/COMMIT.

@@ -13,9 +13,10 @@ from leadout.server.access_log import NOTE
 from leadout.server.dialects.base import json_response
 from leadout.server.dialects.errors import anthropic_error, openai_error
 from leadout.server.failures import Failure
+from leadout.server.page import FILES
 from leadout.server.settings import ServerSettings
 
-_OPEN_PATHS = frozenset({"/health"})
+_OPEN_PATHS = frozenset({"/health", *FILES})
 _FAILURE_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 

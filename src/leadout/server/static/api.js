@@ -1,0 +1,67 @@
+// Requests to the server. Addresses are relative, so the page also works behind a proxy's prefix.
+
+const KEY_ITEM = "leadout.key";
+
+export class KeyNeeded extends Error {}
+
+export class Api {
+  key = stored(() => sessionStorage.getItem(KEY_ITEM)) ?? "";
+
+  setKey(key) {
+    this.key = key;
+    stored(() => sessionStorage.setItem(KEY_ITEM, key));
+  }
+
+  async status() {
+    return (await this.#fetch("page/status", { signal: AbortSignal.timeout(10_000) })).json();
+  }
+
+  /** Yields the chunks of a chat completion. */
+  async *chat(body, signal) {
+    const response = await this.#fetch("v1/chat/completions", {
+      method: "POST",
+      body: JSON.stringify({ ...body, stream: true, return_rounds: true }),
+      signal,
+    });
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    const cut = (error) => {
+      throw signal.aborted ? error : new Error("The connection ended before the reply did.");
+    };
+    let unread = "";
+    for (;;) {
+      const { value, done } = await reader.read().catch(cut);
+      if (done) cut();
+      const lines = (unread + value).split("\n");
+      unread = lines.pop();
+      for (const line of lines.filter((each) => each.startsWith("data: "))) {
+        if (line === "data: [DONE]") return;
+        const chunk = JSON.parse(line.slice("data: ".length));
+        if (chunk.error) throw new Error(chunk.error.message);
+        yield chunk;
+      }
+    }
+  }
+
+  async #fetch(path, options) {
+    // A header holds bytes, and the server compares them with its key's UTF-8.
+    const key = String.fromCharCode(...new TextEncoder().encode(this.key));
+    const headers = { "content-type": "application/json" };
+    if (key) headers.authorization = `Bearer ${key}`;
+    const response = await fetch(path, { ...options, headers }).catch((error) => {
+      throw error.name === "AbortError" ? error : new Error("The server does not answer.");
+    });
+    if (response.ok) return response;
+    if (response.status === 401) throw new KeyNeeded("The server needs an API key.");
+    const body = await response.json().catch(() => null);
+    throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+  }
+}
+
+/** A browser may forbid storage. The key then lasts until the page is reloaded. */
+function stored(use) {
+  try {
+    return use();
+  } catch {
+    return null;
+  }
+}

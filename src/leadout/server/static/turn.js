@@ -1,0 +1,217 @@
+// One reply: what has arrived of it, and how that is shown.
+
+import { element, notice } from "./dom.js";
+import { Markdown } from "./markdown.js";
+
+const FINDINGS = {
+  cycle: "repeated itself word for word",
+  repetition: "repeated a few sentences",
+  rumination: "kept starting over",
+  budget: "reached its budget",
+  answer_reserve: "reached the tokens that are kept for the answer",
+  repeated_call: "has the same call and result again and again",
+};
+const ACTIONS = {
+  reported: ".",
+  closed: ", so the loop guard closed it.",
+  stopped: ", so the loop guard stopped it.",
+  nudged: ", so the model was told.",
+};
+
+export function userTurn(text) {
+  const markdown = new Markdown();
+  markdown.show(text);
+  return element("article", { className: "user", ariaLabel: "You" }, markdown.node);
+}
+
+/** A text that grows, and knows the origin of each character. */
+class TracedText {
+  text = "";
+  // Runs of one origin, each with the offset at which it ends.
+  #runs = [];
+
+  add(text, origin) {
+    this.text += text;
+    if (this.#runs.at(-1)?.origin !== origin) this.#runs.push({ origin });
+    this.#runs.at(-1).end = this.text.length;
+  }
+
+  /** The nodes for a piece of the text that starts at offset `at`. */
+  paint(text, at) {
+    const nodes = new DocumentFragment();
+    let done = 0;
+    for (let index = this.#runAt(at); done < text.length; index += 1) {
+      const { origin, end } = this.#runs[index];
+      nodes.append(element("span", { className: origin }, text.slice(done, end - at)));
+      done = end - at;
+    }
+    return nodes;
+  }
+
+  #runAt(offset) {
+    let [low, high] = [0, this.#runs.length];
+    while (low < high) {
+      const middle = (low + high) >> 1;
+      if (this.#runs[middle].end > offset) high = middle;
+      else low = middle + 1;
+    }
+    return low;
+  }
+}
+
+/** Text that is folded away under a summary. */
+class Fold extends TracedText {
+  summary = element("summary");
+  #body;
+  #shown = 0;
+
+  constructor(className, tag) {
+    super();
+    this.#body = element(tag);
+    this.node = element("details", { className }, this.summary, this.#body);
+  }
+
+  show() {
+    this.#body.append(this.paint(this.text.slice(this.#shown), this.#shown));
+    this.#shown = this.text.length;
+  }
+}
+
+export class Reply {
+  // Each has `drafted`, `accepted`, `source`, `tokens` and `time`.
+  rounds = [];
+  askedAt = performance.now();
+  finishReason = null;
+  #events = [];
+  #reasoning = new Fold("reasoning", "div");
+  #reasoningTokens = 0;
+  #content = new TracedText();
+  #markdown = new Markdown((text, at) => this.#content.paint(text, at));
+  #calls = [];
+  #footer = element("footer", {}, "Reading the prompt…");
+  node = element("article", { className: "reply", ariaLabel: "Reply", ariaBusy: "true" });
+
+  constructor() {
+    this.#reasoning.node.hidden = true;
+    this.node.append(this.#reasoning.node, this.#markdown.node, this.#footer);
+  }
+
+  take(chunk) {
+    this.#events.push(...(chunk.loop_guard ?? []));
+    const [{ delta, rounds = [], finish_reason: reason }] = chunk.choices;
+    this.finishReason = reason;
+    for (const { drafted, tokens } of rounds) {
+      const drafts = tokens.filter(({ origin }) => origin === "dflash" || origin === "ngram");
+      this.rounds.push({
+        drafted,
+        accepted: drafts.length,
+        source: drafts[0]?.origin ?? "target",
+        tokens: tokens.length,
+        time: performance.now(),
+      });
+      for (const { origin, reasoning, content } of tokens) {
+        if (reasoning) this.#reasoning.add(reasoning, origin);
+        if (content) this.#content.add(content, origin);
+        this.#reasoningTokens += Boolean(reasoning);
+      }
+    }
+    this.#takeCalls(delta.tool_calls ?? [], rounds.flatMap(({ tokens }) => tokens));
+  }
+
+  /** Only the delta says which call a piece belongs to, and only the tokens where it came from. */
+  #takeCalls(deltas, tokens) {
+    const pieces = tokens.filter((token) => token.arguments).map((token) => ({ ...token }));
+    for (const { index, id, function: { name, arguments: text = "" } } of deltas) {
+      if (id) {
+        const fold = new Fold("call", "pre");
+        fold.summary.append("Calls ", element("code", {}, name));
+        this.#footer.before(fold.node);
+        this.#calls[index] = { id, name, fold };
+      }
+      for (let left = text.length; left > 0; ) {
+        const part = pieces[0].arguments.slice(0, left);
+        this.#calls[index].fold.add(part, pieces[0].origin);
+        pieces[0].arguments = pieces[0].arguments.slice(part.length);
+        if (!pieces[0].arguments) pieces.shift();
+        left -= part.length;
+      }
+    }
+  }
+
+  get tokens() {
+    return this.rounds.reduce((sum, round) => sum + round.tokens, 0);
+  }
+
+  /** Tokens a second since a time. The first round's tokens took the prompt's time. */
+  speed(since = 0) {
+    const start = this.rounds.findLast((round) => round.time <= since) ?? this.rounds[0];
+    const later = this.rounds.filter((round) => round.time > start.time);
+    const seconds = later.length ? (later.at(-1).time - start.time) / 1000 : 0;
+    return seconds ? later.reduce((sum, round) => sum + round.tokens, 0) / seconds : null;
+  }
+
+  /** As the next request replays it. Without its reasoning, a model tends to stop thinking. */
+  get message() {
+    return {
+      role: "assistant",
+      content: this.#content.text,
+      reasoning: this.#reasoning.text,
+      tool_calls: this.#calls.map(({ id, name, fold }) => ({
+        id,
+        type: "function",
+        function: { name, arguments: fold.text },
+      })),
+    };
+  }
+
+  show() {
+    this.#reasoning.node.hidden = !this.#reasoning.text.trim();
+    this.#reasoning.summary.textContent = `Reasoning · ${counted(this.#reasoningTokens)}`;
+    this.#reasoning.show();
+    this.#markdown.show(this.#content.text);
+    for (const { fold } of this.#calls) fold.show();
+    if (this.rounds.length) this.#writeFooter();
+  }
+
+  #writeFooter(...remarks) {
+    const speed = this.speed();
+    const figures = [counted(this.tokens), speed && `${speed.toFixed(1)} tok/s`, ...remarks];
+    this.#footer.textContent = figures.filter(Boolean).join(" · ");
+  }
+
+  end() {
+    this.show();
+    for (const { cause, where, action } of this.#events) {
+      this.#footer.before(notice(`The ${where} ${FINDINGS[cause]}${ACTIONS[action]}`));
+    }
+    const guardStopped = this.#events.some(({ action }) => action === "stopped");
+    this.#writeFooter(
+      this.finishReason === "length" && !guardStopped && "reached the output limit",
+      !this.finishReason && "unfinished",
+    );
+    this.node.ariaBusy = "false";
+  }
+
+  /** The page runs no tools, so its user writes their results. */
+  askForResults(send) {
+    const fields = this.#calls.map(() => element("textarea", { rows: 1 }));
+    const labels = this.#calls.map(({ name }, index) =>
+      element("label", {}, `Result of ${name}`, fields[index]),
+    );
+    const form = element("form", { className: "results" }, ...labels);
+    form.append(element("button", {}, "Send results"));
+    form.addEventListener("submit", (event) => {
+      event.preventDefault();
+      send(
+        this.#calls.map(({ id }, index) => ({
+          role: "tool",
+          tool_call_id: id,
+          content: fields[index].value,
+        })),
+      );
+    });
+    this.#footer.before(form);
+  }
+}
+
+const counted = (tokens) => `${tokens.toLocaleString("en")} token${tokens === 1 ? "" : "s"}`;
