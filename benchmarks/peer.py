@@ -18,6 +18,8 @@ import llama_cpp
 
 Experts = Literal["nvfp4", "q4_0"]
 Dense = Literal["q8_0", "q4_0", "bf16"]
+# The types of the experts and of the rest, or llama.cpp's own mixture.
+Formats = tuple[Experts, Dense] | Literal["q4_k_m"]
 CacheType = Literal["f16", "bf16", "q8_0"]
 
 # Identifiers of ggml's tensor types.
@@ -44,21 +46,21 @@ runpy.run_module("convert_hf_to_gguf", run_name="__main__")
 """
 
 
-def prepare(model_folder: Path, work_folder: Path, experts: Experts, dense: Dense) -> Path:
+def prepare(model_folder: Path, work_folder: Path, formats: Formats) -> Path:
     """The model as a GGUF file in these formats, made on first use and kept in `work_folder`.
 
     Experts that the checkpoint stores in NVFP4 keep their codes and scales.
     """
     work_folder.mkdir(parents=True, exist_ok=True)
-    stem = _fingerprint(model_folder)
-    gguf = work_folder / f"{stem}-{experts}-{dense}.gguf"
+    name = formats if isinstance(formats, str) else "-".join(formats)
+    gguf = work_folder / f"{_fingerprint(model_folder)}-{name}.gguf"
     if gguf.exists():
         return gguf
     with tempfile.TemporaryDirectory(dir=work_folder) as scratch:
         converted, quantised = Path(scratch, "converted.gguf"), Path(scratch, "quantised.gguf")
         command = [sys.executable, "-c", _CONVERT, _converter(work_folder), model_folder]
         _run("llama.cpp's converter", [*command, "--outtype", "bf16", "--outfile", converted])
-        _quantise(converted, quantised, experts, dense)
+        _quantise(converted, quantised, formats)
         quantised.replace(gguf)
     return gguf
 
@@ -174,18 +176,23 @@ def _converter(work_folder: Path) -> Path:
     return folder
 
 
-def _quantise(source: Path, destination: Path, experts: Experts, dense: Dense) -> None:
+def _quantise(source: Path, destination: Path, formats: Formats) -> None:
     llama_cpp.llama_log_set(_log_errors, None)
-    override = llama_cpp.llama_model_tensor_override
-    # The first matching pattern wins, and a null pattern ends the list.
-    overrides = (override * 3)(override(b"_exps", _TYPES[experts]), override(b".", _TYPES[dense]))
     params = llama_cpp.llama_model_quantize_default_params()
-    # Overrides apply only under a quantised file type. Which one is immaterial, as they cover all.
-    params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
-    params.tt_overrides = overrides
+    if formats == "q4_k_m":
+        params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    else:
+        override, (experts, dense) = llama_cpp.llama_model_tensor_override, formats
+        # The first matching pattern wins, and a null pattern ends the list.
+        overrides = (override * 3)(
+            override(b"_exps", _TYPES[experts]), override(b".", _TYPES[dense])
+        )
+        params.tt_overrides = overrides
+        # Overrides apply only under a quantised file type. Which is immaterial, as they cover all.
+        params.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
     paths = os.fsencode(source), os.fsencode(destination)
     if llama_cpp.llama_model_quantize(*paths, ctypes.byref(params)):
-        raise RuntimeError(f"llama.cpp cannot quantise to {experts} experts and {dense} elsewhere")
+        raise RuntimeError(f"llama.cpp cannot quantise to {formats}")
 
 
 def _run(step: str, command: list[str | Path]) -> None:

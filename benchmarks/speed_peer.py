@@ -12,12 +12,12 @@ from leadout.engine.interface import Request
 from leadout.sampling.params import SamplingParams
 from peer import Peer, prepare
 
-# Model, our dense precision, the peer's experts and dense weights, and the prompt's length.
+# Model, our dense precision, the peer's formats, and the prompt's length.
 ROWS = {
-    "Granite, NVFP4 experts, 8-bit dense": ("granite", "8bit", "nvfp4", "q8_0", 512),
-    "Granite, all NVFP4": ("granite", "nvfp4", "q4_0", "q4_0", 512),
-    "Slice, NVFP4 experts, BF16 dense": ("slice", "checkpoint", "nvfp4", "bf16", 256),
-    "Slice, NVFP4 experts, 8-bit dense": ("slice", "8bit", "nvfp4", "q8_0", 256),
+    "Granite, NVFP4 experts, 8-bit dense": ("granite", "8bit", ("nvfp4", "q8_0"), 512),
+    "Granite, all NVFP4": ("granite", "nvfp4", ("q4_0", "q4_0"), 512),
+    "Slice, NVFP4 experts, BF16 dense": ("slice", "checkpoint", ("nvfp4", "bf16"), 256),
+    "Slice, NVFP4 experts, 8-bit dense": ("slice", "8bit", ("nvfp4", "q8_0"), 256),
 }
 DECODE_TOKENS = 32
 DECODE_PROMPT = 16
@@ -37,8 +37,8 @@ def against_best(ours, by_setting):
     return f"{median(ours):.1f}", f"{median(theirs):.1f}", f"{median_ratio(ours, theirs):.2f}"
 
 
-def peer_row(bench, model, dense, peer_experts, peer_dense, length):
-    gguf = prepare(bench.folder(model), bench.work_folder / "peer", peer_experts, peer_dense)
+def peer_row(bench, model, dense, peer_formats, length):
+    gguf = prepare(bench.folder(model), bench.work_folder / "peer", peer_formats)
     prompt = bench.tokens(model, length)
     with ExitStack() as stack:
         engine = stack.enter_context(closing(bench.engine(model, dense_precision=dense)))
@@ -83,7 +83,7 @@ def peer_tables(bench):
 
 def long_tables(bench):
     """Each sample prefills new text at the same depth, and then decodes."""
-    gguf = prepare(bench.folder("granite"), bench.work_folder / "peer", "nvfp4", "q8_0")
+    gguf = prepare(bench.folder("granite"), bench.work_folder / "peer", ("nvfp4", "q8_0"))
     text, context = bench.tokens("granite", DEPTH + 5 * DEEP_PREFILL), DEPTH + 512
     past, params = text[:DEPTH], SamplingParams(max_tokens=17, temperature=0, ignore_eos=True)
     peers = {

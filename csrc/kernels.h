@@ -9,11 +9,28 @@
 
 namespace leadout {
 
-enum class Format : int { kNvfp4, kInt8, kBfloat16, kFloat16, kFloat32 };
-constexpr int kFormats = 5;
+enum class Format : int {
+  kNvfp4,
+  kInt4,        // an FP16 scale for 32 weights
+  kInt8,        // the same
+  kAffineInt4,  // an FP32 scale and offset for 32 weights
+  kAffineInt8,  // the same for 16
+  kQ4K,
+  kQ5K,
+  kQ6K,
+  kFp8By32,  // an FP32 scale for so many weights
+  kFp8By128,
+  kBfloat16,
+  kFloat16,
+  kFloat32,
+};
+constexpr int kFormats = int(Format::kFloat32) + 1;
 
-// Matrices and buffers are padded to this many columns: whole vectors and whole activation
-// blocks on every instruction set.
+// Whether a format is plain floating-point values, with no scales.
+constexpr bool is_plain(Format format) { return format >= Format::kBfloat16; }
+
+// Matrices and buffers are padded to this many columns: whole vectors and whole steps of
+// activations on every instruction set.
 constexpr int kColumnStep = 32;
 constexpr int kMaxTileRows = 16;
 constexpr int kPageTokens = 32;
@@ -26,8 +43,8 @@ struct Product {
   const uint8_t* weights;
   const uint8_t* next;  // the weights that this thread will read afterwards
   int panels;
-  int blocks;           // along the input dimension
-  const uint8_t* tile;  // [blocks][rows] encoded blocks
+  int steps;            // along the input dimension
+  const uint8_t* tile;  // [steps][rows] encoded activations
   int rows;
   bool accumulate;
   float* out[kMaxTileRows];
@@ -35,14 +52,15 @@ struct Product {
 };
 
 struct FormatKernels {
-  int block_values;  // inputs in a block
-  int block_bytes;   // of one row's encoded activations
-  int weight_bytes;  // of one output row's codes and scale
+  int step_values;   // activations that are encoded together
+  int step_bytes;    // once encoded
+  int block_values;  // weights in a block, which is a whole number of steps
+  int code_bytes;    // of one output's block
   int scale_bytes;
   int tile_rows;
   // Interleaves one panel. `rows` may be too few to fill it; the rest is left zero.
   void (*pack)(const uint8_t* codes, const uint8_t* scales, int rows, int blocks, uint8_t* panel);
-  void (*encode)(const float* values, int blocks, uint8_t* out, size_t block_stride);
+  void (*encode)(const float* values, int steps, uint8_t* out, size_t step_stride);
   void (*multiply)(const Product&);
 };
 

@@ -8,17 +8,18 @@ namespace leadout {
 Matrix::Matrix(Runtime& runtime, Format format, int outputs, int inputs, const uint8_t* codes,
                const uint8_t* scales, float scale)
     : format(format), outputs(outputs), inputs(inputs), scale(scale) {
-  require(outputs > 0 && inputs > 0 && inputs % kColumnStep == 0,
-          "a matrix's inputs must be a multiple of 32");
   const FormatKernels& kernels = runtime.kernels_for(format);
+  require(
+      outputs > 0 && inputs > 0 && inputs % kColumnStep == 0 && inputs % kernels.block_values == 0,
+      "a matrix's inputs must be whole blocks, and a multiple of 32");
   const int panel = runtime.kernels.panel_outputs, blocks = inputs / kernels.block_values;
-  output_bytes = size_t(blocks) * kernels.weight_bytes;
+  output_bytes = size_t(blocks) * (kernels.code_bytes + kernels.scale_bytes);
   data = runtime.weights.take(padded_outputs() * output_bytes);
   runtime.pool.run(divide_up(outputs, kColumnStep), [&](int step, int) {
     const int end = std::min((step + 1) * kColumnStep, outputs);
     for (int row = step * kColumnStep; row < end; row += panel) {
       const size_t first_block = size_t(row) * blocks;
-      kernels.pack(codes + first_block * (kernels.weight_bytes - kernels.scale_bytes),
+      kernels.pack(codes + first_block * kernels.code_bytes,
                    scales + first_block * kernels.scale_bytes, std::min(panel, end - row), blocks,
                    data.get() + row * output_bytes);
     }
@@ -29,9 +30,9 @@ Operand::Operand(Runtime& runtime, Format format, int rows, int width)
     : kernels_(&runtime.kernels_for(format)),
       panel_outputs_(runtime.kernels.panel_outputs),
       rows_(rows),
-      blocks_(width / kernels_->block_values),
+      steps_(width / kernels_->step_values),
       tiles_(divide_up(rows, kernels_->tile_rows)) {
-  data_ = runtime.workspace.take<uint8_t>(size_t(rows) * blocks_ * kernels_->block_bytes);
+  data_ = runtime.workspace.take<uint8_t>(size_t(rows) * steps_ * kernels_->step_bytes);
 }
 
 Operand Operand::untiled(Runtime& runtime, Format format, int rows, int width) {
@@ -41,19 +42,19 @@ Operand Operand::untiled(Runtime& runtime, Format format, int rows, int width) {
 }
 
 void Operand::encode(int tile, int offset, const float* values, int column, int count) const {
-  const size_t stride = size_t(height(tile)) * kernels_->block_bytes;
-  uint8_t* out = tile_data(tile) + column / kernels_->block_values * stride;
-  kernels_->encode(values, count / kernels_->block_values, out + offset * kernels_->block_bytes,
+  const size_t stride = size_t(height(tile)) * kernels_->step_bytes;
+  uint8_t* out = tile_data(tile) + column / kernels_->step_values * stride;
+  kernels_->encode(values, count / kernels_->step_values, out + offset * kernels_->step_bytes,
                    stride);
 }
 
 void Operand::copy_row(int tile, int offset, const Operand& untiled, int row) const {
-  const int bytes = kernels_->block_bytes, blocks = blocks_;
+  const int bytes = kernels_->step_bytes, steps = steps_;
   const size_t stride = size_t(height(tile)) * bytes;
   const uint8_t* from = untiled.tile_data(row);
   uint8_t* to = tile_data(tile) + offset * bytes;
-  for (int block = 0; block < blocks; ++block, from += bytes, to += stride) {
-    // Blocks are 24 bytes or more; copies of a constant size compile to plain moves.
+  for (int step = 0; step < steps; ++step, from += bytes, to += stride) {
+    // Steps are 24 bytes or more; copies of a constant size compile to plain moves.
     for (int i = 0; i + 16 < bytes; i += 16) std::memcpy(to + i, from + i, 16);
     std::memcpy(to + bytes - 16, from + bytes - 16, 16);
   }
@@ -63,7 +64,7 @@ void Operand::multiply(int tile, const Matrix& matrix, int column, int count,
                        Product& product) const {
   product.weights = matrix.from(column);
   product.panels = count / panel_outputs_;
-  product.blocks = blocks_;
+  product.steps = steps_;
   product.tile = tile_data(tile);
   product.rows = height(tile);
   kernels_->multiply(product);

@@ -6,7 +6,8 @@
 namespace leadout {
 
 struct Matrix {
-  // `codes` and `scales` are row-major, as in a checkpoint. Floating formats have no scales.
+  // `codes` and `scales` are row-major, as in a checkpoint. An offset follows its scale. Plain
+  // formats have no scales, and K-quants have theirs among the codes.
   Matrix(Runtime& runtime, Format format, int outputs, int inputs, const uint8_t* codes,
          const uint8_t* scales, float scale);
 
@@ -45,14 +46,14 @@ class Operand {
 
  private:
   uint8_t* tile_data(int tile) const {
-    return data_ + size_t(first_row(tile)) * blocks_ * kernels_->block_bytes;
+    return data_ + size_t(first_row(tile)) * steps_ * kernels_->step_bytes;
   }
 
   const FormatKernels* kernels_ = nullptr;
   uint8_t* data_ = nullptr;
   int panel_outputs_ = 0;
   int rows_ = 0;
-  int blocks_ = 0;
+  int steps_ = 0;
   int tiles_ = 0;
 };
 

@@ -33,19 +33,11 @@ using PickFields = std::tuple<size_t, float, int, float, float, uint64_t, std::o
                               std::optional<Array<const float, 2>>, std::optional<Indices>>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-int bits_per_value(Format format) {
-  constexpr int kBits[kFormats] = {4, 8, 16, 16, 32};
-  return kBits[int(format)];
-}
-
-int width_of(Format format, const ByteRows& codes) {
-  return int(codes.shape(1) * 8 / bits_per_value(format));
-}
-
 FloatRows float_rows(Format format, const ByteRows& values) {
-  require(bits_per_value(format) >= 16 && width_of(format, values) % kColumnStep == 0,
+  const int width = int(values.shape(1) / (format == Format::kFloat32 ? 4 : 2));
+  require(is_plain(format) && width % kColumnStep == 0,
           "expected floating-point rows whose width is a multiple of 32");
-  return {format, values.data(), int(values.shape(0)), width_of(format, values)};
+  return {format, values.data(), int(values.shape(0)), width};
 }
 
 Round round_of(const Rows& hidden, const Spans& spans, int width) {
@@ -79,7 +71,15 @@ Pick read_pick(const Logits& logits, const PickFields& fields) {
 void bind_weights(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
       .value("NVFP4", Format::kNvfp4)
+      .value("INT4", Format::kInt4)
       .value("INT8", Format::kInt8)
+      .value("AFFINE_INT4", Format::kAffineInt4)
+      .value("AFFINE_INT8", Format::kAffineInt8)
+      .value("Q4_K", Format::kQ4K)
+      .value("Q5_K", Format::kQ5K)
+      .value("Q6_K", Format::kQ6K)
+      .value("FP8_BY_32", Format::kFp8By32)
+      .value("FP8_BY_128", Format::kFp8By128)
       .value("BFLOAT16", Format::kBfloat16)
       .value("FLOAT16", Format::kFloat16)
       .value("FLOAT32", Format::kFloat32);
@@ -102,13 +102,13 @@ void bind_weights(nb::module_& module) {
       "pack",
       [](Runtime& runtime, Format format, const ByteRows& codes,
          const std::optional<ByteRows>& scales, float scale) {
-        const int outputs = int(codes.shape(0)), inputs = width_of(format, codes);
-        // Both quantised formats have a byte of scale for every 16 weights.
-        require(bits_per_value(format) >= 16 ||
-                    (scales && scales->size() == size_t(outputs) * inputs / 16),
+        const FormatKernels& kernels = runtime.kernels_for(format);
+        const size_t outputs = codes.shape(0), blocks = codes.shape(1) / kernels.code_bytes;
+        require(codes.shape(1) == blocks * kernels.code_bytes &&
+                    (scales ? scales->size() : 0) == outputs * blocks * kernels.scale_bytes,
                 "the scales do not fit the codes");
-        return Matrix(runtime, format, outputs, inputs, codes.data(),
-                      scales ? scales->data() : nullptr, scale);
+        return Matrix(runtime, format, int(outputs), int(blocks * kernels.block_values),
+                      codes.data(), scales ? scales->data() : nullptr, scale);
       },
       "runtime"_a, "format"_a, "codes"_a, "scales"_a.none(), "scale"_a, Unlocked());
   module.def(
@@ -123,7 +123,8 @@ void bind_weights(nb::module_& module) {
          const Array<uint8_t, 2>& codes, const Array<uint8_t, 2>& scales) {
         const FloatRows source = float_rows(format, values);
         const size_t count = size_t(source.rows) * source.width;
-        require(bits_per_value(target) < 16 && codes.size() * 8 == count * bits_per_value(target) &&
+        require((target == Format::kNvfp4 || target == Format::kInt8) &&
+                    codes.size() == (target == Format::kNvfp4 ? count / 2 : count) &&
                     scales.size() == count / 16,
                 "the outputs do not fit the matrix");
         if (target == Format::kNvfp4) {

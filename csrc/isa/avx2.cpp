@@ -9,8 +9,12 @@ namespace {
 
 constexpr const char* kName = "avx2";
 constexpr int kLanes = 8;
-constexpr int kIntegerTileRows = 8;
-constexpr int kFloatTileRows = 6;
+// A short step's codes fit the 16 registers, and any number of rows can pass by them. A long
+// step's do not, so four rows' sums stay and the codes pass by.
+constexpr int kShortStepTileRows = 16, kLongStepTileRows = 4, kUnrolledIntegerRows = 4;
+// Each is the tallest tile whose sums do not spill.
+constexpr int kFloatTileRows = 5, kAttentionTileRows = 6;
+constexpr bool kFusedRoundsOnce = true;
 constexpr int kNibbleBias = 12;
 constexpr int kByteBias = 0;
 
@@ -68,25 +72,41 @@ LEADOUT_INLINE Ints add_pairs(__m256i shorts) {
   return Ints(_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)));
 }
 
-// Eight products of at most 24 * 127 fit 16 bits, so one widening serves the whole block.
-LEADOUT_INLINE Ints dot_nibbles(Ints sum, const Ints (&codes)[4], const uint8_t* x) {
-  __m256i shorts = _mm256_maddubs_epi16(__m256i(codes[0]), broadcast(x));
-  LEADOUT_UNROLL
-  for (int i = 1; i < 4; ++i) {
-    shorts =
-        _mm256_add_epi16(shorts, _mm256_maddubs_epi16(__m256i(codes[i]), broadcast(x + 4 * i)));
-  }
-  return sum + add_pairs(shorts);
-}
+// Holds a sum in its register at this point. The compiler would otherwise reorder the additions
+// of a whole tile, and spill their terms.
+LEADOUT_INLINE void settle(__m256i& sum) { asm volatile("" : "+x"(sum)); }
 
-// Biased codes would saturate the 16-bit pair sums, so their signs move to the activations.
-LEADOUT_INLINE Ints dot_bytes(Ints sum, const Ints (&codes)[8], const uint8_t* x) {
+template <int kLargest, int kRows, int kVectors, class Start, class Finish>
+LEADOUT_INLINE void add_dots(const Ints (&codes)[2][kVectors], const uint8_t* x, int stride,
+                             const Start& start, const Finish& finish) {
+  // Small codes are summed in 16 bits for as long as that cannot overflow.
+  constexpr int kRun = kLargest == kAnyByte ? 1 : 32767 / (2 * 127 * kLargest);
+  __m256i sums[kRows][2], shorts[kRows][2];
   LEADOUT_UNROLL
-  for (int i = 0; i < 8; ++i) {
-    const __m256i signed_x = _mm256_sign_epi8(broadcast(x + 4 * i), __m256i(codes[i]));
-    sum += add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(codes[i])), signed_x));
+  for (int i = 0; i < kVectors; ++i) {
+    LEADOUT_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const __m256i inputs = broadcast(x + row * stride + 4 * i);
+      LEADOUT_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const __m256i code = __m256i(codes[half][i]);
+        // Biased bytes would saturate a pair's sum, so their signs move to the activations.
+        const __m256i pairs =
+            kLargest == kAnyByte
+                ? _mm256_maddubs_epi16(_mm256_abs_epi8(code), _mm256_sign_epi8(inputs, code))
+                : _mm256_maddubs_epi16(code, inputs);
+        __m256i &run = shorts[row][half], &sum = sums[row][half];
+        run = i % kRun ? _mm256_add_epi16(run, pairs) : pairs;
+        if ((i + 1) % kRun && i + 1 < kVectors) {
+          settle(run);
+          continue;
+        }
+        sum = __m256i((i < kRun ? start(row) : Ints(sum)) + add_pairs(run));
+        settle(sum);
+        if (i + 1 == kVectors) finish(row, half, Ints(sum));
+      }
+    }
   }
-  return sum;
 }
 
 #include "kernels/table.h"

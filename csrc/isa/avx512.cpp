@@ -14,8 +14,9 @@ namespace {
 
 constexpr const char* kName = "avx512-vnni";
 constexpr int kLanes = 16;
-constexpr int kIntegerTileRows = 16;
-constexpr int kFloatTileRows = 12;
+constexpr int kShortStepTileRows = 16, kLongStepTileRows = 16, kUnrolledIntegerRows = 16;
+constexpr int kFloatTileRows = 12, kAttentionTileRows = 12;
+constexpr bool kFusedRoundsOnce = true;
 constexpr int kNibbleBias = 12;
 constexpr int kByteBias = 128;
 
@@ -57,10 +58,7 @@ LEADOUT_INLINE Ints dot_bytes(Ints sum, const Ints (&codes)[kCount], const uint8
   return sum;
 }
 
-LEADOUT_INLINE Ints dot_nibbles(Ints sum, const Ints (&codes)[4], const uint8_t* x) {
-  return dot_bytes(sum, codes, x);
-}
-
+#include "kernels/chained_dots.h"
 #include "kernels/table.h"
 
 }  // namespace

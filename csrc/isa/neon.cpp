@@ -11,8 +11,9 @@ constexpr const char* kName = "neon-dotprod";
 constexpr int kLanes = 4;
 // Six rows of sums and a block of decoded NVFP4 weights fill the 32 registers. An 8-bit block is
 // twice as large and spills a little, which takes about as many instructions as a lower tile.
-constexpr int kIntegerTileRows = 6;
-constexpr int kFloatTileRows = 8;
+constexpr int kShortStepTileRows = 6, kLongStepTileRows = 6, kUnrolledIntegerRows = 6;
+constexpr int kFloatTileRows = 8, kAttentionTileRows = 8;
+constexpr bool kFusedRoundsOnce = true;
 constexpr int kNibbleBias = 0;
 constexpr int kByteBias = 0;
 
@@ -63,10 +64,7 @@ LEADOUT_INLINE Ints dot_bytes(Ints sum, const Ints (&codes)[kCount], const uint8
   return sum;
 }
 
-LEADOUT_INLINE Ints dot_nibbles(Ints sum, const Ints (&codes)[4], const uint8_t* x) {
-  return dot_bytes(sum, codes, x);
-}
-
+#include "kernels/chained_dots.h"
 #include "kernels/table.h"
 
 }  // namespace

@@ -7,8 +7,9 @@ namespace {
 
 constexpr const char* kName = "portable";
 constexpr int kLanes = 4;
-constexpr int kIntegerTileRows = 4;
-constexpr int kFloatTileRows = 4;
+constexpr int kShortStepTileRows = 4, kLongStepTileRows = 4, kUnrolledIntegerRows = 4;
+constexpr int kFloatTileRows = 4, kAttentionTileRows = 4;
+constexpr bool kFusedRoundsOnce = false;
 constexpr int kNibbleBias = 0;
 constexpr int kByteBias = 0;
 
@@ -67,10 +68,7 @@ Ints dot_bytes(Ints sum, const Ints (&codes)[kCount], const uint8_t* x) {
   return sum;
 }
 
-LEADOUT_INLINE Ints dot_nibbles(Ints sum, const Ints (&codes)[4], const uint8_t* x) {
-  return dot_bytes(sum, codes, x);
-}
-
+#include "kernels/chained_dots.h"
 #include "kernels/table.h"
 
 }  // namespace

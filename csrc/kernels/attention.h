@@ -17,16 +17,12 @@ struct BfloatCache : BfloatPairs {
   }
 };
 
-struct Fp8Cache {
+struct Fp8Cache : E4m3s {
   using Stored = uint8_t;
-  static constexpr int kBytes = 1;
   static constexpr float kUnit = kE4m3Unit;
   static LEADOUT_INLINE int place(int column) { return column; }
   static LEADOUT_INLINE Stored narrow(float value) {
     return to_e4m3(__builtin_fabsf(value)) | (bits_as<uint32_t>(value) >> 24 & 0x80);
-  }
-  static LEADOUT_INLINE void read(const uint8_t* from, Floats& first, Floats& second) {
-    load_e4m3_pair(from, first, second);
   }
 };
 
@@ -97,7 +93,7 @@ __attribute__((noinline)) void multiply_strip_rows(const StripProduct& product) 
   }
 }
 
-template <class Element, int kRows = kFloatTileRows>
+template <class Element, int kRows = kAttentionTileRows>
 void multiply_strips(StripProduct product, int rows) {
   for (; rows >= kRows; rows -= kRows) {
     multiply_strip_rows<Element, kRows>(product);
@@ -112,7 +108,7 @@ void multiply_strips(StripProduct product, int rows) {
 // With many rows it pays to widen the page once. Widening is exact, so the sums are the same.
 template <class Cache>
 void multiply_page(StripProduct product, int rows, float* widened) {
-  if (rows <= 2 * kFloatTileRows) return multiply_strips<Cache>(product, rows);
+  if (rows <= 2 * kAttentionTileRows) return multiply_strips<Cache>(product, rows);
   for (int i = 0; i < product.strips * product.depth * kStrip; i += kStrip) {
     __builtin_prefetch(product.next + i * Cache::kBytes, 0, 2);
     Floats first, second;

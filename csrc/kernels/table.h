@@ -1,19 +1,29 @@
 // Builds the kernel table from an instruction set's primitives, which the including file defines:
 //
-//   kName, kIntegerTileRows, kFloatTileRows
+//   kName
+//   kShortStepTileRows, kLongStepTileRows   for int8 activations in steps of 16 and of 32
+//   kUnrolledIntegerRows     how many heights of NVFP4 and 8-bit tiles have code of their own
+//   kFloatTileRows, kAttentionTileRows
 //   kNibbleBias, kByteBias   added to weight codes where the dot product wants them unsigned
-//   fused(a, b, c)           a * b + c
+//   fused(a, b, c)           a * b + c; kFusedRoundsOnce says whether it is really fused
 //   sum_lanes, max_lanes     for Floats and Ints
 //   store_narrow             Ints as bytes
 //   load_halves              one vector from FP16
 //   load_e4m3_scales         one vector from non-negative E4M3, divided by kE4m3Unit
 //   load_e4m3_pair           two vectors from signed E4M3, likewise
 //   decode_nibbles           each byte through kDoubledE2m1, plus kNibbleBias
-//   dot_nibbles, dot_bytes   adds, per lane, its four bytes of codes[i] times x[4i .. 4i + 3]
+//   add_dots                 for some rows of int8 and both halves of a step's codes,
+//                            calls finish(row, half, start(row) + their dot product). Unless
+//                            `kLargest` is kAnyByte, the codes lie in [0, kLargest] wherever the
+//                            dot product wants them unsigned. See chained_dots.h.
 
 #include "kernels/rows.h"
 
 #include "kernels/matmul.h"
+
+#include "kernels/float_formats.h"
+#include "kernels/integer_formats.h"
+#include "kernels/k_quants.h"
 
 #include "kernels/attention.h"
 #include "kernels/convert.h"
@@ -22,7 +32,10 @@
 constexpr Kernels kTable = {
     kName,
     kPanelOutputs,
-    {format_kernels<Nvfp4>(), format_kernels<Int8>(), format_kernels<Floating<BfloatPairs>>(),
+    {format_kernels<Nvfp4>(), format_kernels<Int4>(), format_kernels<Int8>(),
+     format_kernels<AffineInt4>(), format_kernels<AffineInt8>(), format_kernels<Q4K>(),
+     format_kernels<Q5K>(), format_kernels<Q6K>(), format_kernels<Fp8<32>>(),
+     format_kernels<Fp8<128>>(), format_kernels<Floating<BfloatPairs>>(),
      format_kernels<Floating<Halves>>(), format_kernels<Floating<Singles>>()},
     cache_kernels<BfloatCache>(),
     cache_kernels<Fp8Cache>(),

@@ -5,7 +5,9 @@
 // for a newer processor and use it everywhere.
 
 #define LEADOUT_INLINE inline __attribute__((always_inline))
+#define LEADOUT_INLINE_LAMBDA __attribute__((always_inline))
 #define LEADOUT_UNROLL _Pragma("GCC unroll 32")
+#define LEADOUT_KEEP_LOOP _Pragma("GCC unroll 1")
 
 constexpr int kVectorBytes = 4 * kLanes;
 typedef float Floats __attribute__((vector_size(kVectorBytes)));
@@ -55,6 +57,9 @@ LEADOUT_INLINE Ints lane_numbers() {
 // a small integer to its bits adds that integer to its value.
 constexpr float kIntegerBase = 12582912.0f;
 constexpr int32_t kIntegerBaseBits = 0x4b400000;
+
+// As the largest of some weight codes, it says that they are any int8 plus kByteBias.
+constexpr int kAnyByte = 255;
 
 // Twice the E2M1 values, which makes them integers.
 constexpr int8_t kDoubledE2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};

@@ -22,11 +22,13 @@ namespace {
 using Floats = std::vector<float>;
 using SharedRuntime = std::shared_ptr<Runtime>;
 
-constexpr const char* kFormatNames[kFormats] = {"NVFP4", "INT8", "BF16", "FP16", "FP32"};
+constexpr const char* kFormatNames[kFormats] = {
+    "NVFP4", "INT4",      "INT8",       "affine INT4", "affine INT8", "Q4_K", "Q5_K",
+    "Q6_K",  "FP8 by 32", "FP8 by 128", "BF16",        "FP16",        "FP32"};
 // Past the tallest tile, so that every height is used and some rows are split between tiles.
 constexpr int kMostRows = kMaxTileRows + 3;
 
-bool is_quantized(Format format) { return format == Format::kNvfp4 || format == Format::kInt8; }
+bool rounds_inputs(Format format) { return format < Format::kFp8By32; }
 
 // One kernel set on one thread and on several, and the portable set to judge it by.
 struct Subject {
@@ -67,18 +69,16 @@ Floats multiply(Runtime& runtime, const Matrix& matrix, const Floats& rows, int 
 
 bool matches_fp64(const Floats& out, const Weights& weights, const Activations& rows) {
   const int stride = round_up(weights.outputs, kColumnStep), inputs = weights.inputs;
-  // The portable set has no fused multiply-add, so a block's integer sum may be off by one.
-  const double tolerance = is_quantized(weights.format) ? 2e-4 : 1e-6;
   for (int row = 0; row < kMostRows; ++row) {
     for (int output = 0; output < weights.outputs; ++output) {
       double sum = 0, size = 0;
       for (int i = 0, at = row * inputs; i < inputs; ++i, ++at) {
-        const double input = is_quantized(weights.format) ? rows.rounded[at] : rows.values[at];
+        const double input = rounds_inputs(weights.format) ? rows.rounded[at] : rows.values[at];
         const double term = input * weights.values[output * inputs + i] * weights.scale();
         sum += term;
         size += std::abs(term);
       }
-      if (!(std::abs(out[row * stride + output] - sum) <= tolerance * size)) return false;
+      if (!(std::abs(out[row * stride + output] - sum) <= 1e-6 * size)) return false;
     }
   }
   return true;
@@ -86,12 +86,13 @@ bool matches_fp64(const Floats& out, const Weights& weights, const Activations& 
 
 void check_products(Subject& subject, Format format) {
   // The outputs end within a panel on every instruction set.
-  constexpr int kOutputs = 77, kInputs = 160;
+  constexpr int kOutputs = 77;
+  const FormatKernels& kernels = subject.single->kernels_for(format);
+  const int inputs = std::max(160, 2 * kernels.block_values);
   const std::string topic = std::string(kFormatNames[int(format)]) + " products";
   Random random;
-  const Weights weights(random, format, kOutputs, kInputs, 15);
-  const Activations rows(random, kMostRows * kInputs,
-                         subject.single->kernels_for(format).block_values);
+  const Weights weights(random, format, kOutputs, inputs, 15);
+  const Activations rows(random, kMostRows * inputs, kernels.step_values);
   const Floats whole =
       multiply(*subject.single, weights.pack(*subject.single), rows.values, kMostRows);
   subject.expect(matches_fp64(whole, weights, rows), topic, "the FP64 result");
@@ -182,26 +183,28 @@ void check_attention(Subject& subject, bool fp8, int window) {
 
 Floats run_feed_forward(const SharedRuntime& runtime, Format format,
                         const std::vector<int>& rounds) {
-  constexpr int kWidth = 64, kInner = 96, kExperts = 6, kRows = 64;
+  constexpr int kExperts = 6, kRows = 64;
+  const int block_values = runtime->kernels_for(format).block_values;
+  const int width = std::max(64, block_values), inner = std::max(96, block_values);
   Random random;
   const auto matrix = [&](Format of, int outputs, int inputs) {
     return Weights(random, of, outputs, inputs).pack(*runtime);
   };
   const auto mlp = [&] {
-    return Mlp{matrix(format, kInner, kWidth), matrix(format, kInner, kWidth),
-               matrix(format, kWidth, kInner)};
+    return Mlp{matrix(format, inner, width), matrix(format, inner, width),
+               matrix(format, width, inner)};
   };
   std::vector<Mlp> experts;
   for (int expert = 0; expert < kExperts; ++expert) experts.push_back(mlp());
   const Mlp shared = mlp();
-  const Router router{matrix(Format::kBfloat16, kExperts, kWidth), {}, 2, false, true, 0, 1.5f};
-  FeedForward block(runtime, random_norm(random, kWidth), router, experts, shared, 1);
-  return run_rounds(block, random.values(kRows * kWidth), 0, rounds);
+  const Router router{matrix(Format::kBfloat16, kExperts, width), {}, 2, false, true, 0, 1.5f};
+  FeedForward block(runtime, random_norm(random, width), router, experts, shared, 1);
+  return run_rounds(block, random.values(kRows * width), 0, rounds);
 }
 
 void check_feed_forward(Subject& subject, Format format) {
   // A difference in the last bit can move an int8 activation by a whole step.
-  const float tolerance = is_quantized(format) ? 5e-3f : 1e-5f;
+  const float tolerance = rounds_inputs(format) ? 5e-3f : 1e-5f;
   check_block(subject, std::string(kFormatNames[int(format)]) + " experts",
               {1, 2, 3, 4, 5, 8, 16, 19}, tolerance,
               [&](const SharedRuntime& runtime, const std::vector<int>& rounds) {
@@ -287,8 +290,11 @@ bool check_set(const std::string& name) {
   for (int index = 0; index < kFormats; ++index) {
     const Format format = Format(index);
     check_products(subject, format);
+    if (is_plain(format)) check_conversion(subject, format);
+  }
+  // One format for each way in which activations are encoded.
+  for (const Format format : {Format::kNvfp4, Format::kInt8, Format::kQ4K, Format::kBfloat16}) {
     check_feed_forward(subject, format);
-    if (!is_quantized(format)) check_conversion(subject, format);
   }
   for (const bool fp8 : {false, true}) {
     for (const int window : {0, 150}) check_attention(subject, fp8, window);

@@ -52,19 +52,15 @@ struct Weights {
   Weights(Random& random, Format format, int outputs, int inputs, int octaves = 1)
       : format(format), outputs(outputs), inputs(inputs) {
     for (int row = 0; row < outputs; ++row) {
-      const int exponent = 14 - row % octaves;
-      if (format == Format::kNvfp4) {
-        add_nvfp4_row(random, exponent);
-      } else if (format == Format::kInt8) {
-        add_int8_row(random, exponent);
-      } else {
-        add_floating_row(random, exponent);
-      }
+      add_row(random, 14 - row % octaves);
     }
   }
 
+  // It brings the weights near 1.
   float scale() const {
-    return format == Format::kNvfp4 ? 0.0007f : format == Format::kInt8 ? 0.007f : 0.7f;
+    constexpr float kScales[kFormats] = {7e-4f, 0.1f,  7e-3f, 0.1f, 7e-3f, 1e-3f, 5e-4f,
+                                         3e-4f, 3e-3f, 3e-3f, 0.7f, 0.7f,  0.7f};
+    return kScales[int(format)];
   }
 
   Matrix pack(Runtime& runtime) const {
@@ -77,6 +73,41 @@ struct Weights {
   std::vector<double> values;  // before `scale()`
 
  private:
+  void add_row(Random& random, int exponent) {
+    switch (format) {
+      case Format::kNvfp4:
+        return add_nvfp4_row(random, exponent);
+      case Format::kInt4:
+        return add_integer_row(random, exponent, 4, 32, false);
+      case Format::kInt8:
+        return add_integer_row(random, exponent, 8, 32, false);
+      case Format::kAffineInt4:
+        return add_integer_row(random, exponent, 4, 32, true);
+      case Format::kAffineInt8:
+        return add_integer_row(random, exponent, 8, 16, true);
+      case Format::kQ4K:
+      case Format::kQ5K:
+        return add_q4_or_q5_row(random, exponent);
+      case Format::kQ6K:
+        return add_q6_row(random, exponent);
+      case Format::kFp8By32:
+        return add_fp8_row(random, exponent, 32);
+      case Format::kFp8By128:
+        return add_fp8_row(random, exponent, 128);
+      default:
+        return add_floating_row(random, exponent);
+    }
+  }
+
+  std::vector<uint8_t> add_codes(Random& random, int count) {
+    for (int i = 0; i < count; ++i) codes.push_back(uint8_t(random.bits(8)));
+    return {codes.end() - count, codes.end()};
+  }
+
+  double add_single(Random& random, int exponent) {
+    return kSingle.append(random, random.bits(1), exponent + 112, scales);
+  }
+
   void add_nvfp4_row(Random& random, int exponent) {
     constexpr double kE2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
     for (int block = 0; block < inputs / 16; ++block) {
@@ -90,12 +121,56 @@ struct Weights {
     }
   }
 
-  void add_int8_row(Random& random, int exponent) {
-    for (int block = 0; block < inputs / 32; ++block) {
-      const double step = kHalf.append(random, false, exponent, scales);
-      for (int i = 0; i < 32; ++i) {
-        codes.push_back(uint8_t(random.bits(8)));
-        values.push_back(step * int8_t(codes.back()));
+  void add_integer_row(Random& random, int exponent, int bits, int block, bool affine) {
+    for (int first = 0; first < inputs; first += block) {
+      const double step = affine ? add_single(random, exponent)
+                                 : kHalf.append(random, random.bits(1), exponent, scales);
+      const double offset = affine ? add_single(random, exponent + 2) : 0;
+      for (const uint8_t byte : add_codes(random, block * bits / 8)) {
+        values.push_back(step * (bits == 8 ? int8_t(byte) : byte % 16 - 8) + offset);
+        if (bits == 4) values.push_back(step * (byte / 16 - 8) + offset);
+      }
+    }
+  }
+
+  void add_q4_or_q5_row(Random& random, int exponent) {
+    for (int first = 0; first < inputs; first += 256) {
+      const double d = kHalf.append(random, false, exponent, codes);
+      const double dmin = kHalf.append(random, false, exponent + 3, codes);
+      const auto head = add_codes(random, 12);
+      const auto fifths = add_codes(random, format == Format::kQ5K ? 32 : 0);
+      const auto nibbles = add_codes(random, 128);
+      for (int i = 0; i < 256; ++i) {
+        const int j = i / 32;
+        const int scale = j < 4 ? head[j] % 64 : head[j + 4] % 16 + head[j - 4] / 64 * 16;
+        const int minimum = j < 4 ? head[j + 4] % 64 : head[j + 4] / 16 + head[j] / 64 * 16;
+        const int low = nibbles[i / 64 * 32 + i % 32] >> (j % 2 * 4) & 15;
+        const int high = fifths.empty() ? 0 : fifths[i % 32] >> j & 1;
+        values.push_back(d * scale * (low + 16 * high) - dmin * minimum);
+      }
+    }
+  }
+
+  void add_q6_row(Random& random, int exponent) {
+    for (int first = 0; first < inputs; first += 256) {
+      const auto nibbles = add_codes(random, 128);
+      const auto pairs = add_codes(random, 64);
+      const auto steps = add_codes(random, 16);
+      const double d = kHalf.append(random, random.bits(1), exponent, codes);
+      for (int i = 0; i < 256; ++i) {
+        const int low = nibbles[i / 128 * 64 + i % 64] >> (i / 64 % 2 * 4) & 15;
+        const int high = pairs[i / 128 * 32 + i % 32] >> (i / 32 % 4 * 2) & 3;
+        values.push_back(d * int8_t(steps[i / 16]) * (low + 16 * high - 32));
+      }
+    }
+  }
+
+  void add_fp8_row(Random& random, int exponent, int block) {
+    for (int first = 0; first < inputs; first += block) {
+      const double step = add_single(random, exponent);
+      for (int i = 0; i < block; ++i) {
+        const bool negative = random.bits(1);
+        values.push_back(step * kE4m3.append(random, negative, random.bits(8) % 15, codes));
       }
     }
   }

@@ -17,10 +17,18 @@ COLUMN_STEP: int
 
 class Format(enum.Enum):
     NVFP4 = 0
-    INT8 = 1
-    BFLOAT16 = 2
-    FLOAT16 = 3
-    FLOAT32 = 4
+    INT4 = 1
+    INT8 = 2
+    AFFINE_INT4 = 3
+    AFFINE_INT8 = 4
+    Q4_K = 5
+    Q5_K = 6
+    Q6_K = 7
+    FP8_BY_32 = 8
+    FP8_BY_128 = 9
+    BFLOAT16 = 10
+    FLOAT16 = 11
+    FLOAT32 = 12
 
 class Runtime:
     experts_read: int

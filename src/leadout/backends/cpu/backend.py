@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.cpu import _native, ops
 from leadout.backends.cpu.cores import default_threads
+from leadout.backends.cpu.packing import as_bytes, check_width, float_rows, pack
 from leadout.backends.interface import (
     PAGE_TOKENS,
     AttentionSettings,
@@ -25,24 +25,12 @@ from leadout.backends.interface import (
     Pick,
     RowNorm,
 )
-from leadout.checkpoints.formats import (
-    INT8_BLOCK,
-    NVFP4_BLOCK,
-    BlockMatrix,
-    FloatMatrix,
-    KQuantMatrix,
-    Matrix,
-)
+from leadout.checkpoints.formats import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
 from leadout.errors import OptionError
 
 MAX_THREADS = 1024
 
-_FLOAT_FORMATS = {
-    torch.bfloat16: _native.Format.BFLOAT16,
-    torch.float16: _native.Format.FLOAT16,
-    torch.float32: _native.Format.FLOAT32,
-}
-_BLOCK_FORMATS = {"nvfp4": _native.Format.NVFP4, "8bit": _native.Format.INT8}
+_CONVERTED_FORMATS = {"nvfp4": _native.Format.NVFP4, "8bit": _native.Format.INT8}
 
 
 def supported_kernels() -> list[str]:
@@ -69,7 +57,7 @@ class CpuBackend:
         return self._runtime.experts_read
 
     def peak_magnitude(self, matrix: FloatMatrix) -> float:
-        return _native.peak_magnitude(self._runtime, *_float_rows(matrix))
+        return _native.peak_magnitude(self._runtime, *float_rows(matrix))
 
     def to_nvfp4(self, matrix: FloatMatrix, global_scale: float) -> BlockMatrix:
         outputs, inputs = matrix.shape
@@ -86,7 +74,7 @@ class CpuBackend:
         return self._fill(BlockMatrix("8bit", codes, scales), matrix, 1.0)
 
     def embedding(self, table: FloatMatrix) -> Embedding:
-        table_format, rows = _float_rows(table)
+        table_format, rows = float_rows(table)
         return ops.Embedding(self._runtime, table_format, rows.copy(), table.shape[1])
 
     def norm(self, norm: Norm | None) -> RowNorm:
@@ -102,7 +90,7 @@ class CpuBackend:
         cache: PagedCache,
         output_scale: float,
     ) -> Block:
-        _check_width(settings.head_dim)
+        check_width(settings.head_dim)
         assert cache.dtype in (torch.bfloat16, torch.float8_e4m3fn)
         packed = _native.AttentionWeights(
             input_norm=_norm(weights.input_norm),
@@ -158,7 +146,14 @@ class CpuBackend:
         return ops.ContextWriter(writer)
 
     def chain(self, blocks: Sequence[Block]) -> Block:
-        return ops.Blocks(_natives(blocks))
+        """Each run of this back end's own blocks is one native call."""
+        steps: list[Block] = []
+        for block in blocks:
+            if steps and isinstance(steps[-1], ops.Blocks) and isinstance(block, ops.Blocks):
+                steps[-1] = ops.Blocks(_natives([steps[-1], block]))
+            else:
+                steps.append(block)
+        return steps[0] if len(steps) == 1 else ops.Steps(steps)
 
     def pick(
         self,
@@ -177,24 +172,16 @@ class CpuBackend:
     def _fill(self, target: BlockMatrix, source: FloatMatrix, global_scale: float) -> BlockMatrix:
         _native.quantize(
             self._runtime,
-            *_float_rows(source),
-            _BLOCK_FORMATS[target.precision],
+            *float_rows(source),
+            _CONVERTED_FORMATS[target.precision],
             global_scale,
-            _bytes(target.codes),
-            _bytes(target.block_scales),
+            as_bytes(target.codes),
+            as_bytes(target.block_scales),
         )
         return target
 
     def _pack(self, matrix: Matrix) -> _native.Matrix:
-        if isinstance(matrix, KQuantMatrix):
-            matrix = matrix.widened()
-        if isinstance(matrix, FloatMatrix):
-            return _native.pack(self._runtime, *_float_rows(matrix), None, 1.0)
-        _check_width(matrix.shape[1])
-        codes, scales = _bytes(matrix.codes), _bytes(matrix.block_scales)
-        return _native.pack(
-            self._runtime, _BLOCK_FORMATS[matrix.precision], codes, scales, matrix.scale
-        )
+        return pack(self._runtime, matrix)
 
     def _mlp(self, mlp: Mlp) -> _native.Mlp:
         return _native.Mlp(self._pack(mlp.gate), self._pack(mlp.up), self._pack(mlp.down))
@@ -218,23 +205,6 @@ def _natives(blocks: Sequence[Block]) -> list[_native.Block]:
         assert isinstance(block, ops.Blocks)
         natives += block.blocks
     return natives
-
-
-def _check_width(width: int) -> None:
-    if width % _native.COLUMN_STEP:
-        raise OptionError(
-            f"the CPU kernels need widths that are multiples of {_native.COLUMN_STEP}, and this "
-            f"model has one of {width}; use --backend reference"
-        )
-
-
-def _bytes(tensor: Tensor) -> NDArray[np.uint8]:
-    return np.ascontiguousarray(tensor.view(torch.uint8).numpy())
-
-
-def _float_rows(matrix: FloatMatrix) -> tuple[_native.Format, NDArray[np.uint8]]:
-    _check_width(matrix.shape[1])
-    return _FLOAT_FORMATS[matrix.values.dtype], _bytes(matrix.values)
 
 
 def _norm(norm: Norm | None) -> _native.Norm:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.cpu import _native
+from leadout.backends.interface import Block
 
 
 class Buffer:
@@ -79,6 +80,16 @@ class Blocks:
 
     def __call__(self, hidden: Tensor, spans: Tensor) -> Tensor:
         _native.run_blocks(self.blocks, hidden.numpy(), spans.numpy())
+        return hidden
+
+
+class Steps:
+    def __init__(self, steps: Sequence[Block]) -> None:
+        self._steps = steps
+
+    def __call__(self, hidden: Tensor, spans: Tensor) -> Tensor:
+        for step in self._steps:
+            hidden = step(hidden, spans)
         return hidden
 
 

@@ -1,0 +1,14 @@
+// `add_dots` for instruction sets that sum bytes straight into 32 bits, and have the registers to
+// hold a step's codes. The including file defines `dot_bytes`, which adds, per lane, its four
+// bytes of codes[i] times x[4i .. 4i + 3].
+
+template <int kLargest, int kRows, int kVectors, class Start, class Finish>
+LEADOUT_INLINE void add_dots(const Ints (&codes)[2][kVectors], const uint8_t* x, int stride,
+                             const Start& start, const Finish& finish) {
+  LEADOUT_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    const Ints first = start(row);
+    finish(row, 0, dot_bytes(first, codes[0], x + row * stride));
+    finish(row, 1, dot_bytes(first, codes[1], x + row * stride));
+  }
+}

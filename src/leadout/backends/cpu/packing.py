@@ -1,0 +1,74 @@
+"""Which of the kernels' formats holds a matrix, and the rows of bytes that it is packed from."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from leadout.backends.cpu import _native
+from leadout.backends.cpu._native import Format
+from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, KQuantMatrix, Matrix
+from leadout.errors import OptionError
+
+_FLOAT_FORMATS = {
+    torch.bfloat16: Format.BFLOAT16,
+    torch.float16: Format.FLOAT16,
+    torch.float32: Format.FLOAT32,
+}
+_K_QUANT_FORMATS = {"q4_k": Format.Q4_K, "q5_k": Format.Q5_K, "q6_k": Format.Q6_K}
+# For FP16 scales without offsets, and for all other scales with the block that these then have.
+_INTEGER_FORMATS = {
+    "int4": (Format.INT4, Format.AFFINE_INT4, 32),
+    "8bit": (Format.INT8, Format.AFFINE_INT8, 16),
+}
+
+
+def pack(runtime: _native.Runtime, matrix: Matrix) -> _native.Matrix:
+    if isinstance(matrix, FloatMatrix):
+        return _native.pack(runtime, *float_rows(matrix), None, 1.0)
+    if isinstance(matrix, KQuantMatrix):
+        blocks = as_bytes(matrix.blocks)
+        return _native.pack(runtime, _K_QUANT_FORMATS[matrix.kind], blocks, None, 1.0)
+    check_width(matrix.shape[1])
+    chosen, scales = _format_and_scales(matrix)
+    return _native.pack(runtime, chosen, as_bytes(matrix.codes), as_bytes(scales), matrix.scale)
+
+
+def float_rows(matrix: FloatMatrix) -> tuple[Format, NDArray[np.uint8]]:
+    check_width(matrix.shape[1])
+    return _FLOAT_FORMATS[matrix.values.dtype], as_bytes(matrix.values)
+
+
+def as_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    """A view if the tensor is contiguous, else a copy."""
+    # Flattened first, since a single column may have any stride.
+    flat = tensor.contiguous().view(-1).view(torch.uint8)
+    return flat.numpy().reshape(len(tensor), -1)
+
+
+def check_width(width: int) -> None:
+    if width % _native.COLUMN_STEP:
+        raise OptionError(
+            f"the CPU kernels need widths that are multiples of {_native.COLUMN_STEP}, and this "
+            f"model has one of {width}; use --backend reference"
+        )
+
+
+def _format_and_scales(matrix: BlockMatrix) -> tuple[Format, Tensor]:
+    scales, offsets = matrix.block_scales, matrix.offsets
+
+    def for_each(block: int, numbers: Tensor) -> Tensor:
+        repeats = matrix.block // block
+        return numbers if repeats == 1 else numbers.repeat_interleave(repeats, 1)
+
+    if matrix.precision == "nvfp4":
+        return Format.NVFP4, scales
+    if matrix.precision == "fp8":
+        if matrix.block % 128:
+            return Format.FP8_BY_32, for_each(32, scales)
+        return Format.FP8_BY_128, for_each(128, scales)
+    compact, affine, block = _INTEGER_FORMATS[matrix.precision]
+    if scales.dtype == torch.float16 and offsets is None and matrix.block == 32:
+        return compact, scales
+    pairs = torch.stack([scales, torch.zeros_like(scales) if offsets is None else offsets], -1)
+    return affine, for_each(block, pairs.float())
