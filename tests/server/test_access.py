@@ -3,19 +3,22 @@ import logging
 import pytest
 
 from leadout.server.app import create_app
+from leadout.server.page import FILES
 from leadout.server.settings import ServerSettings
 from server.scripted import MODEL, ScriptedEngine, serving
 
 PROMPT = {"prompt": "hi"}
 
 
-def test_a_key_guards_every_route_but_health(tmp_path):
+def test_a_key_guards_every_route_but_health_and_the_pages_files(tmp_path):
     engine = ScriptedEngine(tmp_path)
     routes = create_app(ServerSettings(served_model_names=(MODEL,)), engine).routes
     with serving(engine, api_keys=("one", "two")) as http:
         for route in routes:
             response = http.request(min(route.methods), route.path)
-            assert response.status_code == (200 if route.path == "/health" else 401), route.path
+            assert response.status_code == (200 if route.path in ("/health", *FILES) else 401), (
+                route.path
+            )
         assert http.get("/health/../metrics").status_code == 401
         for name, value, status in (
             ("authorization", "Bearer one", 200),
