@@ -54,9 +54,14 @@ def _own(part: Tensor) -> Tensor:
 
 def _paired(packed: Tensor, run: int) -> Tensor:
     """ggml's run of n bytes has weight j low and weight j + n high; ours pairs neighbours."""
-    words = _own(packed).view(torch.int16).view(-1, run // 2)
-    low, high = words & 0x0F0F, words >> 4 & 0x0F0F
-    return torch.cat([(low | low >> 4).to(torch.uint8), (high | high >> 4).to(torch.uint8)], 1)
+    words = _own(packed).view(torch.int16).flatten()
+    # Short runs of bytes are copied slowly, so they are moved as whole integers.
+    unit = torch.int32 if run == 8 else torch.int64
+    paired = packed.new_empty(len(words) * 2 // run, 2, run // 2 // unit.itemsize, dtype=unit)
+    for half, nibbles in enumerate((words & 0x0F0F, (words >> 4).bitwise_and_(0x0F0F))):
+        nibbles |= nibbles >> 4
+        paired[:, half] = nibbles.to(torch.uint8).view(unit).view(len(paired), -1)
+    return paired.view(torch.uint8)
 
 
 def _fields(packed: Tensor, run: int, bits: int) -> Tensor:
@@ -99,10 +104,9 @@ def _q6_k(blocks: Tensor) -> Parts:
 
 
 def _nvfp4(blocks: Tensor) -> Parts:
-    scales = blocks[:, :4] & 0x7F  # unsigned, and ggml reads E4M3's NaN as 0
-    return _paired(blocks[:, 4:], 8), scales.masked_fill(scales == 0x7F, 0).view(
-        torch.float8_e4m3fn
-    )
+    scales = (blocks.view(torch.int32)[:, :1] & 0x7F7F7F7F).view(torch.uint8)  # they are unsigned
+    scales *= scales != 0x7F  # ggml reads E4M3's NaN as 0
+    return _paired(blocks[:, 4:], 8), scales.view(torch.float8_e4m3fn)
 
 
 BLOCK_TYPES: Mapping[str, BlockType] = {
