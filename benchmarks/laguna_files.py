@@ -307,6 +307,7 @@ def _write_target(
     generation = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     generation |= {"do_sample": True, "temperature": 1.0, "top_p": 1.0, "top_k": 20}
     generation |= {"tool_call_parser": "poolside_v1", "reasoning_parser": "poolside_v1"}
+    generation["default_chat_template_kwargs"] = {"enable_thinking": True}
     with _staged(folder) as staging:
         weight_map = {}
         for number, shard in enumerate(shards, start=1):

@@ -18,7 +18,7 @@ from leadout.checkpoints.source import Source
 from leadout.checkpoints.tensors import StoredTensor, parse_header, read_header, shard_names
 from leadout.errors import CheckpointError
 
-_CONNECTIONS = 8
+CONNECTIONS = 8
 _TIMEOUT_SECONDS = 30
 # Most headers end within this, which saves a second request.
 _FIRST_BYTES = 2**19
@@ -43,7 +43,7 @@ def peek_headers(source: Source) -> dict[str, StoredTensor]:
     if not any(is_remote(source, name) for name in names):
         return source.headers()
     tensors: dict[str, StoredTensor] = {}
-    with ThreadPoolExecutor(_CONNECTIONS) as pool:
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
         for shard in pool.map(partial(peek_shard, source), names):
             if twice := min(shard.keys() & tensors.keys(), default=None):
                 raise CheckpointError(

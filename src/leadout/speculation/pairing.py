@@ -13,7 +13,7 @@ from leadout.models.layout import ModelLayout
 
 log = logging.getLogger(__name__)
 
-TARGET = "poolside/Laguna-S-2.1-NVFP4"
+_TARGET = "poolside/Laguna-S-2.1-NVFP4"
 _BF16_DRAFTER = "poolside/Laguna-S-2.1-DFlash"
 _DRAFTER = f"{_BF16_DRAFTER}-NVFP4"
 _ROTATED, _JULY, _AUGUST = "b482b5d5", "07614121", "f8fdfcdc"
@@ -69,17 +69,23 @@ def published_as(source: Source) -> Release:
 
 def better_drafter(target: Source, layout: ModelLayout, drafter: Release) -> Release | None:
     """The target's own drafter, if this one is known to be for other weights."""
-    if not _is_laguna_s(target, layout) or not drafter.name.startswith(_BF16_DRAFTER):
+    # A GGUF file does not tell which release it was made from.
+    if target.is_gguf or not _is_laguna_s(layout) or not drafter.name.startswith(_BF16_DRAFTER):
         return None
     own = Release(_BF16_DRAFTER + _suffix(layout))
-    if own.name != _DRAFTER:
-        return own if drafter.name != own.name else None
     if (release := _release(target, layout)) not in _DRAFTER_COMMITS:
         return own if drafter.name != own.name else None
     # The later two releases share their drafter's weights.
     mixed = (release == _ROTATED) != (drafter.commit == _DRAFTER_COMMITS[_ROTATED])
     wrong = drafter.name != own.name or (mixed and bool(drafter.commit))
     return Release(own.name, _DRAFTER_COMMITS[release]) if wrong else None
+
+
+def drafter_theta(target: Source, layout: ModelLayout) -> float | None:
+    """The rotary base of the target's own drafter, where that is known."""
+    if not _is_laguna_s(layout) or not ((release := _release(target, layout)) or target.is_gguf):
+        return None
+    return 10_000.0 if release == _ROTATED else 500_000.0
 
 
 def warn_of_bad_pair(target: Source, layout: ModelLayout, drafter: Source) -> None:
@@ -89,9 +95,8 @@ def warn_of_bad_pair(target: Source, layout: ModelLayout, drafter: Source) -> No
         )
 
 
-def _is_laguna_s(source: Source, layout: ModelLayout) -> bool:
-    """A GGUF file does not tell which release it was made from."""
-    return not source.is_gguf and layout.model_type == "laguna" and len(layout.layers) == 48
+def _is_laguna_s(layout: ModelLayout) -> bool:
+    return layout.model_type == "laguna" and len(layout.layers) == 48
 
 
 def _suffix(layout: ModelLayout) -> str:
@@ -102,14 +107,14 @@ def _suffix(layout: ModelLayout) -> str:
 def _release(source: Source, layout: ModelLayout) -> str:
     """The commit of Laguna-S in NVFP4 that this is. A folder is known by what it holds."""
     name, commit = published_as(source)
-    if name == TARGET and commit in _DRAFTER_COMMITS:
+    if name == _TARGET and commit in _DRAFTER_COMMITS:
         return commit
-    if not _is_laguna_s(source, layout) or _suffix(layout) != "-NVFP4":
+    if source.is_gguf or not _is_laguna_s(layout) or _suffix(layout) != "-NVFP4":
         return ""
     quantization = source.config().section("quantization_config")
     if quantization.section("transform_config").section("config_groups").values:
         return _ROTATED
-    if name == TARGET:  # a later commit, which may have a later drafter
+    if name == _TARGET:  # a later commit, which may have a later drafter
         return ""
     # Its context tells the later release even once its last experts have been quantised.
     return _AUGUST if layout.max_positions > 262144 else _JULY

@@ -1,0 +1,1 @@
+"""What is wrong with a checkpoint and its drafter, in this engine or another."""

@@ -1,0 +1,96 @@
+"""A Hub on the loopback interface that serves folders, and counts what it sends."""
+
+import hashlib
+import json
+import re
+import threading
+from collections import Counter
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from huggingface_hub import constants
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folders = {}
+        # By (repository, file).
+        self.sent_bytes, self.downloads = Counter(), []
+        self.honours_ranges = True
+        # Repositories whose weights can be peeked at, but not downloaded.
+        self.failing = set()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        api = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/.*)?", path)
+        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/[^/]+/(.+)", path)
+        if not (folder := self.server.folders.get((api or file or [0, 0])[1])):
+            self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif api:
+            listing = [
+                {"type": "file", "path": p.name, "size": p.stat().st_size, "oid": _tag(p)}
+                for p in folder.iterdir()
+            ]
+            siblings = [{"rfilename": entry["path"]} for entry in listing]
+            info = {"id": api[1], "sha": COMMIT, "siblings": siblings}
+            self._send(200, json.dumps(listing if api[2] == "tree" else info).encode())
+        else:
+            self._send_file(file[1], folder / file[2])
+
+    do_HEAD = do_GET
+
+    def _send_file(self, repository, path):
+        if not path.exists():
+            return self._send(404, b"", {"X-Error-Code": "EntryNotFound"})
+        data, headers = path.read_bytes(), {"ETag": f'"{_tag(path)}"', "X-Repo-Commit": COMMIT}
+        status, wanted = 200, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if wanted and self.server.honours_ranges:
+            status, part = 206, data[int(wanted[1]) : int(wanted[2]) + 1]
+            last = int(wanted[1]) + len(part) - 1
+            data, headers["Content-Range"] = part, f"bytes {wanted[1]}-{last}/{len(data)}"
+        if self.command == "GET":
+            self.server.sent_bytes[repository, path.name] += len(data)
+            if not wanted and path.suffix == ".safetensors":
+                if repository in self.server.failing:
+                    return self._send(403, b"")
+                self.server.downloads.append(repository)
+        return self._send(status, data, headers)
+
+    def _send(self, status, body, headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(body)), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        with suppress(ConnectionError):
+            self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+def _tag(path):
+    return hashlib.sha1(bytes(path)).hexdigest()
+
+
+@contextmanager
+def serving(monkeypatch, cache):
+    with Hub() as hub:
+        url = f"http://127.0.0.1:{hub.server_port}"
+        for name, value in {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
