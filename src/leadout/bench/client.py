@@ -1,6 +1,7 @@
 """HTTP. Every failure becomes one message, which holds no secret and no control character."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
@@ -34,7 +35,7 @@ class Client:
         self.endpoint = endpoint
         self._timeout_seconds = timeout_seconds
         # A compressed stream is buffered, and so is timed wrongly.
-        headers = {"Accept-Encoding": "identity"}
+        headers = {"Accept-Encoding": "identity", "Content-Type": "application/json"}
         if endpoint.key:
             headers["Authorization"] = f"Bearer {endpoint.key}"
         self._http = httpx.AsyncClient(
@@ -104,10 +105,10 @@ class Client:
     async def _open(
         self, url: str, body: Mapping[str, Any] | None, seconds: float
     ) -> AsyncIterator[httpx.Response]:
-        method = "GET" if body is None else "POST"
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
         timeout = httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
         try:
-            async with self._http.stream(method, url, json=body, timeout=timeout) as response:
+            async with self._http.stream(method, url, content=content, timeout=timeout) as response:
                 if not response.is_success:
                     raise self._refusal(url, response.status_code, await _read(response))
                 yield response

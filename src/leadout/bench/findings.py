@@ -7,8 +7,9 @@ from typing import NamedTuple
 from leadout.bench.figures import wilson
 from leadout.bench.results import SpecRow
 
-# A shorter window is suggested if it keeps this share of the tokens that a round yields.
+# A shorter window is suggested if it keeps this much of a round's tokens with so few of its drafts.
 _YIELD_KEPT = 0.9
+_WINDOW_KEPT = 2 / 3
 # A longer one, if the last position is accepted in this share of the rounds.
 _LAST_ACCEPTED = 0.5
 _MIN_ROUNDS = 8
@@ -23,7 +24,7 @@ class _Pooled(NamedTuple):
     accepted_at: list[int]
 
 
-def findings(rows: Sequence[SpecRow]) -> list[str]:
+def findings(rows: Sequence[SpecRow], engine: str | None) -> list[str]:
     sound = [row for row in rows if row.is_sound]
     drafted, accepted = sum(r.drafted or 0 for r in sound), sum(r.accepted or 0 for r in sound)
     if not drafted:
@@ -43,11 +44,11 @@ def findings(rows: Sequence[SpecRow]) -> list[str]:
             "A collapse with depth usually means that the drafter runs without its sliding window "
             "or RoPE settings; `leadout doctor` checks them."
         )
-    elif len({row.depth for row in sound}) > 1:
+    elif any(sum((r.drafted or 0) >= _MIN_TOKENS for r in g) > 1 for g in by_kind.values()):
         lines.append("Acceptance shows no collapse with depth.")
     # The rows of a collapse would ask for a short window everywhere.
     for kind, group in by_kind.items():
-        lines += _window(kind, [row for row in group if not _fell(group[0], row)])
+        lines += _window(kind, [row for row in group if not _fell(group[0], row)], engine)
     return lines
 
 
@@ -76,7 +77,7 @@ def _fell(shallow: SpecRow, deep: SpecRow) -> str | None:
     return None
 
 
-def _window(kind: str, rows: Sequence[SpecRow]) -> Iterator[str]:
+def _window(kind: str, rows: Sequence[SpecRow], engine: str | None) -> Iterator[str]:
     """No cost model is assumed: it says how much quicker a shorter round must be to pay."""
     pooled = _pool([row for row in rows if row.accepted_per_position])
     if pooled.rounds < _MIN_ROUNDS:
@@ -100,7 +101,13 @@ def _window(kind: str, rows: Sequence[SpecRow]) -> Iterator[str]:
             f"{kind}: all {window} drafts are accepted in {last:.0%} of the rounds, so a longer "
             "window may be faster, if the drafter has one."
         )
-    elif enough <= mean_window - 1:
+    elif engine == "leadout" and mean_window < window - 1:
+        # Leadout times its rounds, so it knows what these counts cannot tell.
+        yield (
+            f"{kind}: the server varied its window. A round drafts {mean_window:.3g} tokens of "
+            f"at most {window}, and yields {yields[-1]:.2f}."
+        )
+    elif enough <= _WINDOW_KEPT * mean_window:
         saving = 1 - yields[enough] / yields[-1]
         change = f"a window of {enough}" if enough else "no speculation"
         yield (

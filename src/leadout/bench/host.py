@@ -39,7 +39,7 @@ def local_server(endpoint: Endpoint) -> LocalServer | None:
         words = process.cmdline() if process else []
         for at, word in enumerate(words[:3]):
             # From the engine's name on: where its interpreter is installed is nobody's business.
-            if _ENGINE.match(name := Path(word).name):
+            if _ENGINE.match(name := Path(word).name) and any(words[at + 1 :]):
                 lead = ["python", "-m"] if words[at - 1 : at] == ["-m"] else []
                 return LocalServer([*lead, name, *words[at + 1 :]])
     return LocalServer([])
@@ -72,7 +72,7 @@ async def watch_memory(floor_bytes: int, report: Callable[[int], None]) -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def hardware(flags: Mapping[str, str]) -> Hardware | None:
+def hardware(engine: str | None, flags: Mapping[str, str]) -> Hardware | None:
     """None for GPUs that cannot be named here, or are not all alike. `flags` are the server's."""
     ram_gb, cpu, system = round(psutil.virtual_memory().total / GIB), _cpu(), _system()
     query = ("--query-gpu=name,memory.total", "--format=csv,noheader,nounits")
@@ -83,7 +83,9 @@ def hardware(flags: Mapping[str, str]) -> Hardware | None:
     if cpu and cpu.startswith("Apple "):
         family, variant = cpu.split()[1], cpu.removeprefix("Apple ")
         return _unified("Apple", family, variant, ram_gb, system)
-    if on_cpu or not (gpus or any(Path("/dev/dri").glob("render*"))):
+    # Of these engines, only Leadout is known to use no GPU but NVIDIA's.
+    other_gpus = engine != "leadout" and any(Path("/dev/dri").glob("render*"))
+    if on_cpu or not (gpus or other_gpus):
         return Hardware(hw_class="CPU_ONLY", cpu=cpu, ram_gb=ram_gb, os=system)
     if len(set(gpus)) != 1:
         return None

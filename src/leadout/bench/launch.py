@@ -38,18 +38,16 @@ def without_secrets(words: Sequence[str], secrets: Sequence[str]) -> str:
         if in_secret and not (word.startswith("--") or (_FLAG.match(word) and not first_value)):
             clean.append(MASK)
             continue
-        assignment = _ASSIGNMENT.fullmatch(word)
-        name = assignment[1] if assignment else word if _FLAG.match(word) else ""
-        is_secret = bool(SECRET_NAME.search(name))
-        in_secret = is_secret and not assignment
-        if assignment:
-            clean.append(f"{name}={MASK if is_secret else _value(assignment[2], secrets)}")
-        else:
-            clean.append(_value(word, secrets))
+        in_secret = bool(_FLAG.match(word) and "=" not in word and SECRET_NAME.search(word))
+        clean.append(_value(word, secrets))
     return shlex.join(clean)
 
 
 def _value(word: str, secrets: Sequence[str]) -> str:
+    if assignment := _ASSIGNMENT.fullmatch(word):
+        name, value = assignment.groups()
+        hidden = MASK if SECRET_NAME.search(name) else _value(value, secrets)
+        return str(masked(f"{name}={hidden}", secrets))
     if word.lstrip().startswith("{"):
         with suppress(ValueError):
             word = json.dumps(masked(decode(word.encode())), separators=(",", ":"))

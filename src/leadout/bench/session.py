@@ -63,12 +63,13 @@ class Session(Generic[R]):
         if text not in self.result.notes:
             self.result.notes.append(text)
 
-    def record(self, sample: Sample, name: str, outcome: str) -> None:
+    def record(self, sample: Sample, name: str, outcome: str, *, save: bool = True) -> None:
         """Call it once the sample is in the result."""
         self.samples += 1
         self.result.failed_requests += sample.error is not None
         self.first_error = self.first_error or sample.error
-        self.save()
+        if save:
+            self.save()
         self.progress.advance(printable(f"{name}: {sample.error or outcome}"))
 
     def save(self) -> None:

@@ -55,7 +55,7 @@ async def measure(session: Session[SpecResult], options: SpecOptions) -> None:
             change = await drafts.change_since(before, session.client, reply)
             row = _measured(row, reply, drafts.count(reply, change))
         result.rows.append(row)
-        result.findings = findings(result.rows)
+        result.findings = findings(result.rows, result.server.engine)
         session.record(row, name, _outcome(row))
     if not result.rows:
         raise OptionError(f"{result.notes[-1]} Lower --depth or --max-tokens.")

@@ -68,7 +68,7 @@ def _describe(
     else:
         if local.words and not result.command:
             result.command = launch.without_secrets(local.words, session.client.endpoint.secrets)
-        result.hardware = host.hardware(launch.settings(result.command or ""))
+        result.hardware = host.hardware(result.server.engine, launch.settings(result.command or ""))
     if given := stated.get("hardware"):
         found = result.hardware.model_dump(by_alias=True) if result.hardware else {}
         # Under another class, what was found here describes something else.
@@ -134,7 +134,9 @@ class _Run:
             samples.append(sample)
             result.samples.append(sample)
             result.rows[index:] = [_row(concurrency, requests, samples)]
-            session.record(sample, f"{sample.prompt}, concurrency {concurrency}", _outcome(sample))
+            name = f"{sample.prompt}, {concurrency} at once"
+            # Once a wave, since writing the file stalls the streams that are still being timed.
+            session.record(sample, name, _outcome(sample), save=len(samples) % concurrency == 0)
 
         await for_each(jobs, ask, concurrency)
         tokens = [sample.completion_tokens for sample in samples if sample.completion_tokens]

@@ -62,10 +62,12 @@ def identify(server: Server, command: str | None) -> dict[str, str | None]:
     names = [name for name in (server.checkpoint, server.model) if name]
     cached = _IN_HUB_CACHE.search(" ".join(names))
     hub_id = next(filter(_HUB_ID.fullmatch, names), None)
-    named = _QUANTIZATION.findall(" ".join(name.rpartition("/")[2] for name in names))
+    hub_id = f"{cached[1]}/{cached[2]}" if cached else hub_id
+    # A file's name goes before its repository's, which may hold several quantisations.
+    named = _QUANTIZATION.findall(" ".join(n.rpartition("/")[2] for n in (*names, hub_id or "")))
     converted = flags.get("quantization", "")
     return {
-        "hfId": f"{cached[1]}/{cached[2]}" if cached else hub_id,
+        "hfId": hub_id,
         "modelRevision": server.revision or (cached[3] if cached else flags.get("revision")),
         "quantization": next(
             (name.upper() for name in (*_QUANTIZATION.findall(converted), *named)),
@@ -118,7 +120,7 @@ def _speculation(samples: Sequence[SpeedSample]) -> dict[str, Any]:
     if not all(count.is_sound for count in counts):
         return {}
     drafted, accepted = sum(c.drafted or 0 for c in counts), sum(c.accepted or 0 for c in counts)
-    if not drafted:
+    if drafted < len(counts):  # the mean would be no drafts, beside a rate of acceptance
         return {}
     figures = {
         "specDecoding": True,

@@ -37,6 +37,8 @@ def run(words: Sequence[str]) -> None:
     paths = dict.fromkeys(map(Path, given["file"]))
     # `*.json` names a speed result and its submission, which are one run.
     twins = {path.parent / (path.stem + files.SUBMISSION_SUFFIX) for path in paths}
+    for twin in twins.intersection(paths):
+        log.info("Skipped %s, which repeats the result beside it", twin)
     runs = [(path, run) for path in paths if path not in twins for run in reading.read(path)]
     if len(runs) > reading.MAX_RUNS:
         raise OptionError(

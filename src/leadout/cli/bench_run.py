@@ -25,13 +25,16 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 1800
 
+# Takes results by their names, and the names' colours.
+_Report = Callable[[Mapping[str, R], Mapping[str, int]], Section]
+
 
 def conduct(
     given: Mapping[str, Any],
     result_type: type[R],
     options: Mapping[str, Any],
     measure: Callable[[Session[R]], Coroutine[Any, Any, None]],
-    section: Callable[[Mapping[str, R], Mapping[str, int]], Section],
+    section: _Report[R],
     companions: Sequence[str] = (),
 ) -> R:
     """Whatever ends the run, its samples are saved and reported before the failure is raised."""
@@ -62,18 +65,25 @@ def conduct(
             raise
         finally:
             bar.stop()
-            if not session.samples:
-                session.path.unlink(missing_ok=True)
+            if session.samples:
+                _finish(session, None if given.get("json") else section)
             else:
-                if given.get("json"):
-                    print(files.as_json(result.model_dump()), end="")
-                else:
-                    terminal.show([section({server.model: result}, {server.model: 0})])
-                session.save()
-                log.info("The result is in %s", session.path)
+                session.path.unlink(missing_ok=True)
     if failed := result.failed_requests:
         raise LeadoutError(f"{failed} of {session.samples} requests failed: {session.first_error}")
     return result
+
+
+def _finish(session: Session[R], section: _Report[R] | None) -> None:
+    """A full disk does not cost the report, nor a closed pipe the file."""
+    try:
+        session.save()
+        log.info("The result is in %s", session.path)
+    finally:
+        if section:
+            terminal.show([section({"": session.result}, {"": 0})])
+        else:
+            print(files.as_json(session.result.model_dump()), end="")
 
 
 class _Progress:

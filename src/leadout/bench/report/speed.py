@@ -165,7 +165,9 @@ def _sweep(runs: Mapping[str, SpeedResult]) -> list[Table]:
         for row in result.rows
     ]
     caption = "All generated tokens over the whole time, prefill included."
-    return [Table(("Run", "At once", "Throughput tok/s"), rows, caption=caption)] if rows else []
+    header, first = ("Run", "At once", "Throughput tok/s"), int(len(runs) == 1)
+    table = Table(header[first:], [row[first:] for row in rows], 1 - first, caption)
+    return [table] if rows else []
 
 
 def _throughput_lines(
