@@ -27,6 +27,8 @@ def changes(found):
 def test_other_files_with_the_same_content_do_not_differ(tmp_path, tiny_model, report):
     found = report("diff", tiny_model(), tiny.write_model(tmp_path / "b", shard_size="100KB"))
     assert (found["settings"], found["tensors"], found["text"]) == ([], [], None)
+    assert found["identical"] is True
+    assert report("diff", tiny_model(), "b", "--headers-only")["identical"] is None
     assert found["same_tensors"] == len(tiny.load_file(tiny_model() / "model.safetensors"))
 
 
@@ -42,6 +44,7 @@ def test_each_kind_of_change_is_found(tiny_model, copy, report):
 
     tiny.edit_tensors(copy, edit)
     found = report("diff", tiny_model(), copy)
+    assert found["identical"] is False
     in_headers = {
         ("extra", None, "added", 1),
         ("lm_head.weight", None, "shape", 1),

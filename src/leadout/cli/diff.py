@@ -103,6 +103,8 @@ def _compare(given: Mapping[str, Any], text: Text | None) -> dict[str, Any]:
             }
             for side, source, headers in (("a", a, first), ("b", b, second))
         },
+        # Headers can show a difference, but not the lack of one.
+        "identical": False if settings or tensors else whole or None,
         "values_compared": whole,
         "settings": [asdict(setting) for setting in settings],
         "tensors": [asdict(group) for group in tensors],

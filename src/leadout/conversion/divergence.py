@@ -2,11 +2,12 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from leadout.backends.interface import Backend
 from leadout.checkpoints.formats import Precision
@@ -21,6 +22,8 @@ from leadout.models.precision import Conversion, matrices
 log = logging.getLogger(__name__)
 
 _LOGIT_ROWS = 64
+# Its exponential is still a finite number.
+_MAX_LOSS = 700
 
 
 @dataclass(frozen=True)
@@ -53,38 +56,52 @@ def measure(
     layouts = describe_model(a.source), describe_model(b.source)
     sequences = _sequences(a.source, b.source, layouts, text, context)
     log.info("Running %d tokens on the %s", sum(map(len, sequences)), backend.description)
-    streams, heads = [], []
-    for name, side, layout in zip("AB", (a, b), layouts, strict=True):
-        conversion = Conversion.choose(layout, side.quantization, side.dense_precision)
-        if side.quantization and all(
-            matrix.is_quantized for matrix, role in matrices(layout) if role == "experts"
-        ):
-            log.warning("--quantization-%s has no effect: the experts are quantised.", name.lower())
-        cache_dtype = torch.float8_e4m3fn if side.kv_cache_dtype == "fp8" else torch.bfloat16
-        with display(f"Running {name}") as progress:
-            sweep = Sweep(layout, sequences, backend, progress, conversion, cache_dtype)
-            for layer in layout.layers:
-                sweep.attend(layer)
-                sweep.feed_forward(layer)
-            streams.append(torch.split(sweep.hidden, _LOGIT_ROWS))
-            heads.append(sweep.head())
+    predict_a = _run("A", a, layouts[0], sequences, backend, display)
+    predict_b = _run("B", b, layouts[1], sequences, backend, display)
+    # Each row's next token. A sequence's last row has none.
     following = torch.tensor([token for tokens in sequences for token in (*tokens[1:], -1)])
-    rows = []
-    for ours, theirs, targets in zip(*streams, torch.split(following, _LOGIT_ROWS), strict=True):
-        p = heads[0](ours).double().log_softmax(-1)
-        q = heads[1](theirs).double().log_softmax(-1)
-        for side, predictions in ((a, p), (b, q)):
-            if not predictions.isfinite().all():
-                raise CheckpointError(
-                    f"{side.source} gives logits that are not finite; see `leadout doctor`"
-                )
-        right = torch.arange(len(targets)), targets
+    table = torch.empty(len(following), 4, dtype=torch.float64)
+    for start in range(0, len(table), _LOGIT_ROWS):
+        rows = slice(start, start + _LOGIT_ROWS)
+        p, q = predict_a(rows), predict_b(rows)
+        right = torch.arange(len(p)), following[rows]
         columns = (p.exp() * (p - q)).sum(-1), p.argmax(-1) == q.argmax(-1), -p[right], -q[right]
-        rows.append(torch.stack(columns, 1).cpu()[targets >= 0])
-    table = torch.cat(rows)
+        table[rows] = torch.stack(columns, 1)
+    table = table[following >= 0]
     kl, agreement, *losses = table.mean(0).tolist()
-    perplexities = (math.exp(min(loss, 700)) for loss in losses)
+    perplexities = (math.exp(min(loss, _MAX_LOSS)) for loss in losses)
     return Divergence(len(table), kl, float(table[:, 0].quantile(0.99)), agreement, *perplexities)
+
+
+def _run(
+    name: str,
+    side: Side,
+    layout: ModelLayout,
+    sequences: Sequence[Sequence[int]],
+    backend: Backend,
+    display: Display,
+) -> Callable[[slice], Tensor]:
+    """Returns a function from a range of rows to their log-probabilities."""
+    experts = (matrix for matrix, role in matrices(layout) if role == "experts")
+    if side.quantization and all(matrix.is_quantized for matrix in experts):
+        log.warning("--quantization-%s has no effect: the experts are quantised.", name.lower())
+    conversion = Conversion.choose(layout, side.quantization, side.dense_precision)
+    cache_dtype = torch.float8_e4m3fn if side.kv_cache_dtype == "fp8" else torch.bfloat16
+    with display(f"Running {name}") as progress:
+        sweep = Sweep(layout, sequences, backend, progress, conversion, cache_dtype)
+        for layer in layout.layers:
+            sweep.attend(layer)
+            sweep.feed_forward(layer)
+        hidden, head = sweep.hidden, sweep.head()
+
+    def predict(rows: slice) -> Tensor:
+        if not (logits := head(hidden[rows])).isfinite().all():
+            raise CheckpointError(
+                f"{side.source} gives logits that are not finite; see `leadout doctor`"
+            )
+        return logits.double().log_softmax(-1)
+
+    return predict
 
 
 def _sequences(
