@@ -12,6 +12,7 @@ import tracemalloc
 import pytest
 import torch
 
+import laguna_files
 import tiny
 from exports import files_of
 from leadout.conversion import export, shards
@@ -129,6 +130,14 @@ def test_room_is_checked_first(tmp_path, source, refusal, monkeypatch):
     assert not (tmp_path / "new").exists()
 
 
+def test_the_larger_laguna_returns_to_the_size_of_the_smaller(tmp_path, refusal, monkeypatch):
+    """At full size, up to the check of the disk. poolside's 07614121 has 71.92 GB of shards."""
+    laguna_files.write_sparse_target(tmp_path / "a", "f8fdfcdc")
+    usage = shutil.disk_usage(tmp_path)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert "b needs 72.00 GB" in refusal("quantize", "a", "b", "--layers", "40-47")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -146,6 +155,7 @@ def test_room_is_checked_first(tmp_path, source, refusal, monkeypatch):
         ("model.gguf b", "model.gguf is GGUF"),
         ("a b --layers 3-9", "names 5-9, but the layers are 0-4"),
         ("a b --layers 0", "no unquantised experts; they are in 1-4"),
+        ("a b --layers none", "there is nothing to do"),
         ("a b --layers 4-2", "must be numbers and rising ranges"),
         ("a b --layers 1,,2", "must be numbers and rising ranges"),
         ("a b --layers 1-99999999999", "must be numbers and rising ranges"),
@@ -170,7 +180,8 @@ def test_weights_that_cannot_be_quantised_are_named(tmp_path, report, refusal):
     name = "model.layers.1.mlp.experts.2.up_proj.weight"
     source = tiny.write_model(tmp_path / "a")
     report("quantize", "a", "done")
-    assert "is quantised already" in refusal("quantize", "done", "b")
+    assert "there is nothing to do" in refusal("quantize", "done", "b")
+    assert "this checkpoint has none" in refusal("quantize", "done", "b", "--layers", "1")
     tiny.edit_tensors(source, lambda tensors: tensors[name][3, 4].fill_(torch.inf))
     for format in ("nvfp4", "fp8"):
         assert f"{name} in a/model.safetensors" in refusal("quantize", "a", "b", "--format", format)

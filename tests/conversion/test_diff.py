@@ -4,8 +4,10 @@ import shutil
 
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Type
 from tokenizers import processors
 
+import ggufs
 import tiny
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.cli.main import main
@@ -134,6 +136,19 @@ def test_a_written_checkpoint_predicts_as_one_quantised_at_load(tiny_model, repo
     found = report("diff", tiny_model(), "b", *flags)["text"]
     assert (found["kl"], found["top1_agreement"]) == (0, 1)
     assert "--quantization-b has no effect" in report.log
+
+
+def test_gguf_is_compared_under_the_same_names(tmp_path, report, refusal, text_file):
+    """The folder holds the weights that the file stands for."""
+    path = ggufs.convert(tmp_path / "a", "granitemoe", [Type.F32, Type.Q8_0])
+    found = report("diff", "a", path, "--text", text_file, "--max-tokens", 100)
+    assert {(group["change"], group["b"][:4]) for group in found["tensors"]} == {("type", "Q8_0")}
+    assert found["same_tensors"] > 20 and found["text"]["kl"] < 0.01
+    other = ggufs.rewrite(path, tmp_path / "other", {"granitemoe.context_length": 99})
+    found = report("diff", path, other)
+    assert [(s["key"], s["b"]) for s in found["settings"]] == [("granitemoe.context_length", 99)]
+    assert found["tensors"] == []
+    assert "other is GGUF" in refusal("quantize", "other", "b")
 
 
 def test_what_cannot_be_compared_is_refused(tmp_path, tiny_model, copy, refusal, text_file):

@@ -4,17 +4,15 @@ import json
 import shutil
 from collections import defaultdict
 
-import huggingface_hub
 import pytest
 import torch
 from transformers.cache_utils import DynamicCache
 
 import exports
+import mock_hub
 import tiny
 from exports import config_of, tensors_of
-from leadout.checkpoints import remote
 from leadout.checkpoints.tokenizer import Tokenizer
-from leadout.conversion import scales
 from leadout.conversion.calibration import HEADROOM
 from rig import FP8, Rig, relative_error
 
@@ -139,25 +137,39 @@ def test_useless_scales_are_refused(tmp_path, tiny_model, july, refusal):
     assert not (tmp_path / "b").exists()
 
 
-def test_only_the_scales_of_a_hub_revision_are_downloaded(
-    tmp_path, tiny_model, july, report, monkeypatch
+def test_from_the_hub_only_what_is_needed_is_downloaded(
+    tmp_path, tiny_model, july, report, refusal, monkeypatch
 ):
-    snapshot, fetched = tmp_path / ("c0" * 20), []
-    shutil.copytree(july, snapshot, ignore=shutil.ignore_patterns("*.safetensors"))
-
-    def read_range(source, name, start, size):
-        data = (july / name).read_bytes()
-        fetched.append(size if start else 0)
-        return data[start : start + size], len(data)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: str(snapshot))
-    for module in (remote, scales):
-        monkeypatch.setattr(module, "read_range", read_range)
-    flags = ["--scales-from", "lab/moe", "--scales-revision", "july"]
-    lender = report("quantize", tiny_model(), "b", *flags)["recipe"]["scales"]["from"]
-    assert (lender["name"], lender["commit"]) == ("lab/moe", snapshot.name)
+    august = shutil.copytree(tiny_model(), tmp_path / "august")
+    (august / "modeling_laguna.py").write_text("raise SystemExit")
+    words = ["quantize", "lab/august", "b", "--scales-from", "lab/july", "--scales-revision", "v1"]
+    with mock_hub.serving(monkeypatch, tmp_path / "cache") as hub:
+        hub.folders = {"lab/july": july, "lab/august": august}
+        assert "the layers are 0-2" in refusal(*words, "--layers", "40-47")
+        assert not report("diff", "lab/july", "lab/august", "--headers-only")["identical"]
+        assert hub.downloads == []
+        record = report(*words)
+        assert hub.downloads == ["lab/august"]
+        assert report(*words) == record
+    assert record["source"] == {"name": "lab/august", "commit": mock_hub.COMMIT}
+    assert record["recipe"]["scales"]["from"]["commit"] == mock_hub.COMMIT
     assert scales_of(tmp_path / "b") == scales_of(july)
-    assert [size for size in fetched if size] == [4 * len(scales_of(july))]
+    assert (tmp_path / "b" / "modeling_laguna.py").read_text() == "raise SystemExit"
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_kv_scales_can_be_added_alone(tmp_path, tiny_model, july, report, quantized):
+    source, flags = tiny_model(), ["--layers", "none"]
+    if quantized:
+        report("quantize", source, "a")
+        source, flags = tmp_path / "a", []
+    report("quantize", source, "b", "--scales-from", july, *flags)
+    assert scales_of(tmp_path / "b") == {n: s for n, s in scales_of(july).items() if "attn" in n}
+    assert (source / "model.safetensors").read_bytes() in exports.files_of(tmp_path / "b").values()
+    exports.check_config_fits_tensors(tmp_path / "b")
+    model = exports.load(tmp_path / "b", linear_experts=True)
+    assert model.config.quantization_config.quantization_config.kv_cache_scheme.num_bits == 8
+    assert Rig(tmp_path / "b").layout.layers[0].attention.cache_scales
 
 
 def test_calibration_survives_zeros_and_names_damage(tmp_path, report, refusal, text_file):

@@ -159,6 +159,10 @@ def test_formats_mix_on_disk(tmp_path, sharded, report, text_file):
     report("quantize", "b", "c", "--layers", "4", "--format", "fp8")
     check_config_fits_tensors(tmp_path / "c")
     assert len(config_of(tmp_path / "c")["config_groups"]) == 3
+    findings = report("doctor", "c")["findings"]
+    assert [finding for finding in findings if "experts" in json.dumps(finding)] == []
+    figures = report("diff", sharded, "c", "--text", text_file, "--max-tokens", 100)["text"]
+    assert 0 < figures["kl"] < 0.1
 
 
 def test_another_method_is_refused(tmp_path, refusal):

@@ -21,7 +21,7 @@ _RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 
 def _layers(value: str) -> frozenset[int]:
     layers: set[int] = set()
-    for item in value.replace(" ", "").split(","):
+    for item in () if value.lower() == "none" else value.replace(" ", "").split(","):
         match = _RANGE.fullmatch(item)
         if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
             raise ValueError(f"must be numbers and rising ranges, as in 3,40-47, not {value!r}")
@@ -39,7 +39,7 @@ _WEIGHTS = (
         values.choice({"nvfp4": "nvfp4", "fp8": "fp8", "8bit": "fp8"}),
         "nvfp4 (the default) or fp8",
     ),
-    Flag("--layers", _layers, "such as 40-47, counted from 0; all by default"),
+    Flag("--layers", _layers, "such as 40-47, counted from 0, or none; all by default"),
     Flag("--revision", help="SRC's branch, tag or commit on the Hub"),
     Flag("--json", values.boolean, "print the provenance record as JSON"),
 )
@@ -98,8 +98,8 @@ def run(words: Sequence[str]) -> None:
     print(
         f"{folder}: {changes['checkpoint_bytes'] / 1e9:.2f} GB, "
         f"from {changes['source_bytes'] / 1e9:.2f} GB\n"
-        f"  {changes['quantized_matrices']:,} matrices in {recipe.format.upper()}, "
-        f"in layer {record['recipe']['layers']}\n"
+        f"  {changes['quantized_matrices']:,} matrices quantised to {recipe.format.upper()} "
+        f"(layers: {record['recipe']['layers']})\n"
         f"  {changes['copied_tensors']:,} tensors copied byte for byte\n"
         f"  {changes['activation_scales']:,} activation scales and "
         f"{changes['kv_scales']:,} KV scales added"

@@ -23,6 +23,8 @@ Change = Literal["removed", "added", "type", "shape", "values"]
 
 _WIDE_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _MAX_DEPTH = 8
+# Vocabularies and templates are longer, and are given by their digest.
+_MAX_VALUE_BYTES = 1024
 _STACKS = {"input_linear": ("gate_proj", "up_proj"), "output_linear": ("down_proj",)}
 
 
@@ -50,10 +52,19 @@ class TensorGroup:
 
 
 def compare_settings(a: Source, b: Source) -> list[Setting]:
-    ours, theirs = dict(_settings(a)), dict(_settings(b))
+    """A GGUF file beside a folder is compared by the config that its keys amount to."""
+    ours, theirs = (dict(_keys(s) if a.is_gguf and b.is_gguf else _settings(s)) for s in (a, b))
     keys = sorted(ours.keys() | theirs.keys())
     pairs = (Setting(key, ours.get(key), theirs.get(key)) for key in keys)
     return [pair for pair in pairs if pair.a != pair.b]
+
+
+def _keys(source: Source) -> Iterator[tuple[str, Any]]:
+    for key, encoded in source.gguf.encoded.items():
+        if len(encoded) > _MAX_VALUE_BYTES:
+            yield key, _digest(encoded)
+        else:
+            yield from _flatten(key, source.gguf.values.get(key))
 
 
 def _settings(source: Source) -> Iterator[tuple[str, Any]]:
@@ -62,8 +73,12 @@ def _settings(source: Source) -> Iterator[tuple[str, Any]]:
     tokenizer_config = dict(source.tokenizer_config())
     inline = tokenizer_config.pop("chat_template", None)
     yield from _flatten("tokenizer_config", tokenizer_config)
-    yield "chat_template", _digest(source, "chat_template.jinja", inline)
-    yield "tokenizer", _digest(source, "tokenizer.json", None)
+    if (template := source.folder / "chat_template.jinja").is_file():
+        yield "chat_template", _digest(template.read_bytes())
+    elif inline is not None:
+        yield "chat_template", _digest(str(inline).encode(errors="replace"))
+    if (tokenizer := source.folder / "tokenizer.json").is_file():
+        yield "tokenizer.json", _digest(tokenizer.read_bytes())
 
 
 def _flatten(key: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -75,11 +90,7 @@ def _flatten(key: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
         yield key, json.loads(json.dumps(value), parse_constant=str)
 
 
-def _digest(source: Source, name: str, inline: object) -> str | None:
-    path = source.folder / name
-    if not path.is_file() and inline is None:
-        return None
-    data = path.read_bytes() if path.is_file() else str(inline).encode(errors="replace")
+def _digest(data: bytes) -> str:
     return f"sha256:{hashlib.sha256(data).hexdigest()[:16]}"
 
 
@@ -146,7 +157,8 @@ def _group(
 
 
 def _kind(tensor: StoredTensor) -> str:
-    return (isinstance(tensor, GgufTensor) and tensor.kind) or DTYPE_NAMES[tensor.dtype]
+    packed = tensor.kind if isinstance(tensor, GgufTensor) else None
+    return packed.upper() if packed else DTYPE_NAMES[tensor.dtype]
 
 
 def _shape(tensor: StoredTensor) -> tuple[int, ...]:

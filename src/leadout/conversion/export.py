@@ -65,6 +65,11 @@ def export(source: Source, folder: Path, recipe: Recipe, display: Display) -> di
     selection = select(layout, recipe.layers)
     scales, scales_origin = _scales(source, layout, selection, recipe, display)
     wanted = scales.wanted if scales else Wanted({}, {})
+    if not (selection or scales):
+        raise CheckpointError(
+            f"there is nothing to do: {source} has no unquantised experts in these layers, and no "
+            "scales are to be added; to change a format, start from the unquantised model"
+        )
     converted = [module for layer in selection.values() for e in layer for module, _ in e]
 
     config = read_json(source.folder / "config.json")
@@ -86,7 +91,11 @@ def export(source: Source, folder: Path, recipe: Recipe, display: Display) -> di
     record = {
         "version": RECORD_VERSION,
         "source": origin.describe_origin(source),
-        "recipe": {"format": recipe.format, "layers": ranges(selection), "scales": scales_origin},
+        "recipe": {
+            "format": recipe.format,
+            "layers": ranges(selection) or "none",
+            "scales": scales_origin,
+        },
         "changes": {
             "quantized_matrices": len(converted),
             "copied_tensors": len(headers) - len(_consumed(selection)),
@@ -98,7 +107,7 @@ def export(source: Source, folder: Path, recipe: Recipe, display: Display) -> di
     }
     files = [File(name, shard.nbytes, shard.chunks) for name, shard in shards.items()]
     files += [*origin.companions(source), *_index(shards, sum(sizes.values()))]
-    _announce(source, old.section("config_groups").values, recipe, selection, wanted)
+    _announce(source, layout, config["quantization_config"], selection, recipe, wanted)
     _write(source, destination, record, [*files, File.of_json("config.json", config)], display)
     return record
 
@@ -141,7 +150,9 @@ def _scales(
         caches={index: layer for index, layer in layers if not layer.attention.cache_scales},
     )
     if (recipe.scales_from or recipe.calibration) and not (wanted.inputs or wanted.caches):
-        log.warning("No scales are added: FP8 experts need none, and the KV scales are there.")
+        log.warning(
+            "No scales are added: only new NVFP4 experts and a cache without any need them."
+        )
     elif recipe.scales_from:
         wanted, values = borrow(source, layout, wanted, recipe.scales_from)
         lender = origin.identify(recipe.scales_from) | {"sha256": origin.digest(values)}
@@ -211,20 +222,26 @@ def _index(shards: Mapping[str, Shard], total_bytes: int) -> list[File]:
 
 
 def _announce(
-    source: Source, groups: Mapping[str, Any], recipe: Recipe, selection: Selection, wanted: Wanted
+    source: Source,
+    layout: ModelLayout,
+    quantization: Mapping[str, Any],
+    selection: Selection,
+    recipe: Recipe,
+    wanted: Wanted,
 ) -> None:
-    log.info("Quantising layer %s of %s to %s", ranges(selection), source, recipe.format.upper())
-    scaled = any(isinstance(g, dict) and g.get("input_activations") for g in groups.values())
-    if recipe.format == "nvfp4" and scaled and not wanted.inputs:
+    if selection:
+        log.info("Quantising %s to %s (layers: %s)", source, recipe.format, ranges(selection))
+    scaled = any(group.get("input_activations") for group in quantization["config_groups"].values())
+    if selection and recipe.format == "nvfp4" and scaled and not wanted.inputs:
         log.warning(
             "These layers will be weight-only (W4A16), unlike the others, and vLLM will run "
             "them on other kernels. For W4A4, give --scales-from or --calibration-text."
         )
-    expert = next(iter(selection.values()))[0]
-    if expert.is_stacked or (recipe.format == "nvfp4" and ".experts." in expert.module):
-        log.info("The result is for Leadout and vLLM. transformers 5.27 misreads such experts.")
     if wanted.caches:
         log.info(
             "With KV scales, Leadout and vLLM default to an FP8 cache; "
             "--kv-cache-dtype bfloat16 keeps the 16-bit one."
         )
+    stacked = any(experts[0].is_stacked for experts in selection.values())
+    if layout.is_mixture and (stacked or quantization["format"] != "float-quantized"):
+        log.info("The result is for Leadout and vLLM. transformers 5.27 misreads such experts.")

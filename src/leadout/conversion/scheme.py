@@ -63,7 +63,7 @@ def quantization_config(
     if kept and not old.section("config_groups").values:
         raise old.fault(f"{min(kept)} is quantised, but no config group describes it")
     groups = _groups(old, kept, new, _scheme(format, input_scales))
-    formats = {group["format"] for group in groups.values()}
+    formats = {group["format"] for group in groups.values()} or {"dense"}
     updated = {
         "quant_method": _METHOD,
         "quantization_status": "compressed",
@@ -81,7 +81,7 @@ def quantization_config(
 def _groups(
     old: Config, kept: _Names, converted: _Names, scheme: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    stored, groups, covered = old.section("config_groups"), {}, False
+    stored, groups, covered = old.section("config_groups"), {}, not converted
     for name in stored.values if kept else ():
         group = stored.section(name)
         targets = group.items("targets", str)

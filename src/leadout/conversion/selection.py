@@ -83,14 +83,10 @@ def select(layout: ModelLayout, layers: Collection[int] | None) -> Selection:
         for layer, experts in everything.items()
     }
     floating = [layer for layer, quantized in stored.items() if False in quantized]
-    if not floating:
-        raise CheckpointError(
-            "every expert of this checkpoint is quantised already, and quantising twice would add "
-            "up the errors; start from the unquantised model"
-        )
     chosen = [layer for layer in floating if layers is None or layer in layers]
-    if not chosen:
-        raise OptionError(f"--layers names no unquantised experts; they are in {ranges(floating)}")
+    if layers and not chosen:
+        where = f"they are in {ranges(floating)}" if floating else "this checkpoint has none"
+        raise OptionError(f"--layers names no unquantised experts; {where}")
     if mixed := [layer for layer in chosen if True in stored[layer]]:
         raise CheckpointError(
             f"only some experts are quantised in layer {ranges(mixed)}, and a layer must have one "
