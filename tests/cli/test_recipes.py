@@ -57,7 +57,15 @@ def test_a_recipe_resolves_for_one_machine(dry_run):
     assert launch["notes"] == ["The recipe's tensor_parallel of 2 is taken as 1, for one machine."]
 
 
-def test_overrides_apply_with_or_without_a_placeholder(dry_run, refusal):
+def test_a_cluster_keeps_the_recipes_tensor_parallel(dry_run, refusal):
+    cluster = "--nnodes", 2, "--node-rank", 1, "--master-addr", "127.0.0.2"
+    launch = dry_run(*write(RECIPE + "cluster_only: true\n"), *cluster)
+    assert (launch["engine"]["tensor_parallel_size"], launch["notes"]) == (2, [])
+    assert "solo_only" in refusal(*write(RECIPE + "solo_only: true\n"), *cluster)
+    assert "min_nodes 4" in refusal(*write(RECIPE + "min_nodes: 4\n"), *cluster)
+
+
+def test_overrides_apply_with_or_without_a_placeholder(dry_run):
     recipe = write(RECIPE.replace("  port: 8001\n", ""))
     launch = dry_run(*recipe, "--port", 9, "--gpu-mem", 0.5, "--", "--spec-draft-n-max", 3)
     speculative = launch["engine"]["speculative"]

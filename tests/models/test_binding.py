@@ -34,7 +34,7 @@ def test_the_shards_of_a_layer_add_up_to_it(layout, backend):
         return torch.stack([block(HIDDEN.clone(), SPANS) - HIDDEN for block in blocks])
 
     assert relative_error(added(Shard(0, 2)) + added(Shard(1, 2)), added(Shard())) < 1e-5
-    with pytest.raises(OptionError, match="3 ranks cannot share"):
+    with pytest.raises(OptionError, match="3 ranks"):
         added(Shard(0, 3))
 
 

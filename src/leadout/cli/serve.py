@@ -12,6 +12,7 @@ from leadout.cli.launch.parser import Flag, Parser
 from leadout.cli.launch.recipe import API_KEY_VARIABLE
 from leadout.cli.launch.settings import resolve
 from leadout.cli.terminal import load_with_progress
+from leadout.engine.parallel.processes import run_node
 from leadout.errors import OptionError
 
 SUMMARY = "Serve a model over HTTP. Takes the flags of `vllm serve` and of llama-server."
@@ -39,6 +40,9 @@ def run(words: Sequence[str]) -> None:
         print(json.dumps(launch.describe(), indent=2))
     elif given.get("dry_run"):
         print("\n".join(_outline(launch.describe())))
+    elif launch.engine.node_rank:
+        launch.announce()
+        run_node(launch.engine)
     else:
         # Imported late: --help and --dry-run should not wait for the web framework.
         from leadout.server.run import serve

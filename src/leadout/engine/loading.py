@@ -8,82 +8,133 @@ from dataclasses import replace
 
 import torch
 
-from leadout.backends.interface import PAGE_TOKENS, PagedCache
-from leadout.backends.select import create_backend
+from leadout.backends.interface import PAGE_TOKENS, Backend
+from leadout.engine.allocation import Allocation, write_table
 from leadout.engine.budget import MAX_DRAFT_ROWS, Fitted, fit
 from leadout.engine.cache import KvCache, Lease
 from leadout.engine.interface import Engine, EngineInfo, EngineStats
 from leadout.engine.loop import RoundLoop
 from leadout.engine.options import EngineOptions
+from leadout.engine.parallel.identity import identity, rank_backend
+from leadout.engine.parallel.leader import SharedBatchBuffer, Team, TeamEngine
+from leadout.engine.parallel.processes import Assignment
 from leadout.engine.resolve import Resolved, resolve
 from leadout.engine.rounds import RoundRunner, load_of
 from leadout.engine.scheduler import Scheduler
-from leadout.memory.machine import device_memory
+from leadout.errors import OptionError
+from leadout.memory.machine import DeviceMemory, device_memory
 from leadout.models.batch import BatchBuffer, Segment
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder
 from leadout.models.dflash import DFlash, Features
 from leadout.models.layout import ModelLayout
+from leadout.models.precision import matrices
+from leadout.models.shard import Shard, check_divisible
 from leadout.speculation.config import SpeculativeConfig
 from leadout.speculation.copying import CopyDrafter
 from leadout.speculation.cost import CostModel, Mixture
 from leadout.speculation.dflash import DFlashDrafter
 from leadout.speculation.draft import Drafter
+from leadout.speculation.fingerprint import mismatch
 from leadout.speculation.planner import Planner
 from leadout.speculation.policy import FixedDepth, Policy
 
 log = logging.getLogger(__name__)
 
+# Called with the bytes of weights read so far, and their total.
+Progress = Callable[[int, int], None]
+# Binds a decoder with taps of the caller's own, for rounds of up to so many rows.
+Tapped = Callable[[ModelLayout, Binder, int], Decoder]
+
 _WARM_UP_ROWS = (1, 2, 4, 8, 1)
 
 
 def load_engine(
-    options: EngineOptions, progress: Callable[[int, int], None] | None = None
+    options: EngineOptions, progress: Progress | None = None, tapped: Tapped | None = None
 ) -> Engine:
-    """`progress` is called with the bytes of weights read so far, and their total."""
-    w4a4 = options.activation_precision == "nvfp4"
-    backend = create_backend(
-        options.backend, options.threads, w4a4=w4a4, enforce_eager=options.enforce_eager
-    )
+    if options.node_rank:
+        raise OptionError("only machine 0 takes requests; start the others with `leadout serve`")
+    own = Assignment.of(options, 0, (options.master_addr, options.master_port))
+    backend = rank_backend(own)
     resolved = resolve(options)
-    memory = device_memory(backend.device)
+    if own.w4a4 and not any(matrix.input_scale for matrix, _ in matrices(resolved.layout)):
+        raise OptionError(
+            "--activation-precision nvfp4 needs NVFP4 weights with input scales, and this "
+            "checkpoint has none; `leadout quantize` can calibrate them"
+        )
     log.info("Running on the %s", backend.description)
+    memory = device_memory(backend.device, own.local_ranks)
+    if own.ranks == 1:
+        return _assemble(options, resolved, backend, memory, progress, tapped, None)
+
+    check_divisible(resolved.layout, own.ranks)
+    team = Team(options)
+    try:
+        memory = team.least_memory(memory, identity(own, backend, resolved))
+        return TeamEngine(
+            _assemble(options, resolved, backend, memory, progress, tapped, team), team
+        )
+    except BaseException as error:
+        team.close(error)
+        raise
+
+
+def _assemble(
+    options: EngineOptions,
+    resolved: Resolved,
+    backend: Backend,
+    memory: DeviceMemory,
+    progress: Progress | None,
+    tapped: Tapped | None,
+    team: Team | None,
+) -> Engine:
     fitted = fit(options, resolved, memory)
     resolved, max_model_len, plan = fitted.resolved, fitted.max_model_len, fitted.cache
-
-    table_shape = plan.max_running, plan.pages_per_slot
-    caches = {
-        window: PagedCache(
-            page_table=torch.zeros(table_shape, dtype=torch.int32, device=backend.device),
-            pages=pages,
-            dtype=torch.float8_e4m3fn if resolved.fp8_cache else torch.bfloat16,
+    if (source := resolved.drafter_source) and (
+        how := mismatch(source.config().values, resolved.layout)
+    ):
+        log.warning(
+            "%s was trained for other weights: %s. `leadout train-drafter --from` adapts it.",
+            source,
+            how,
         )
-        for window, pages in plan.pages.items()
-    }
-
-    def write_table(window: int | None, slot: int, first: int, pages: Sequence[int]) -> None:
-        entries = torch.tensor(pages, dtype=torch.int32)
-        caches[window].page_table[slot, first : first + len(pages)] = entries
-
     stored_bytes, read_bytes = resolved.stored_bytes, 0
+    allocation = Allocation(
+        conversion=resolved.conversion,
+        w4a4=options.activation_precision == "nvfp4",
+        fp8_cache=resolved.fp8_cache,
+        pages=plan.pages,
+        slots=plan.max_running,
+        pages_per_slot=plan.pages_per_slot,
+        max_round_rows=fitted.max_round_rows,
+        # Files that fit beside the model stay cached, which makes the next start quick.
+        evict=stored_bytes + resolved.loaded_bytes > memory.available_bytes / 2,
+    )
 
     def on_read(size: int) -> None:
         nonlocal read_bytes
         read_bytes += size
+        if team:
+            team.check()
         if progress:
             progress(read_bytes, stored_bytes)
 
-    binder = Binder(
-        backend=backend,
-        caches=caches,
-        conversion=resolved.conversion,
-        w4a4=w4a4,
-        # Files that fit beside the model stay cached, which makes the next start quick.
-        evict=stored_bytes + resolved.loaded_bytes > memory.available_bytes / 2,
-        on_read=on_read,
-    )
-    runner, drafters = _bind(options, fitted, binder)
-    cache = KvCache(plan, write_table, keep_prefixes=options.enable_prefix_caching)
+    def write_tables(window: int | None, slot: int, first: int, pages: Sequence[int]) -> None:
+        write_table(binder, window, slot, first, pages)
+        if team:
+            team.note_table(window, slot, first, pages)
+
+    binder = replace(allocation.binder(backend), on_read=on_read)
+    if team:
+        shard = team.begin(allocation, backend.device, resolved.layout.embedding.shape[1])
+        buffer = SharedBatchBuffer(fitted.max_round_rows, backend.device, team)
+        runner, drafters = _bind(options, fitted, replace(binder, shard=shard), buffer, tapped)
+        team.await_ready()
+    else:
+        runner, drafters = _bind(
+            options, fitted, binder, BatchBuffer(fitted.max_round_rows, backend.device), tapped
+        )
+    cache = KvCache(plan, write_tables, keep_prefixes=options.enable_prefix_caching)
     if runner.policy:
         _warm_up(runner, runner.policy, cache, resolved.layout.vocab_size, max_model_len)
     stats = EngineStats()
@@ -113,15 +164,24 @@ def load_engine(
 
 
 def _bind(
-    options: EngineOptions, fitted: Fitted, binder: Binder
+    options: EngineOptions,
+    fitted: Fitted,
+    binder: Binder,
+    buffer: BatchBuffer,
+    tapped: Tapped | None,
 ) -> tuple[RoundRunner, list[Drafter]]:
     resolved = fitted.resolved
     backend, layout, speculative = binder.backend, resolved.drafter, options.speculative
     features = Features(layout, binder, fitted.max_round_rows) if layout else None
-    decoder = Decoder(resolved.layout, binder, features.taps if features else ())
+    if tapped:
+        assert not features
+        decoder = tapped(resolved.layout, binder, fitted.max_round_rows)
+    else:
+        decoder = Decoder(resolved.layout, binder, features.taps if features else ())
     model = drafter = None
     if layout and features:
-        drafter_binder = replace(binder, conversion=resolved.drafter_conversion)
+        # Rank 0 holds the whole drafter, which is too small to repay its collectives.
+        drafter_binder = replace(binder, conversion=resolved.drafter_conversion, shard=Shard())
         model = DFlash(layout, drafter_binder, decoder, features, resolved.layout.vocab_size)
         drafter = DFlashDrafter(model, backend, MAX_DRAFT_ROWS, speculative.min_confidence)
     policy, drafters = _policy(speculative, resolved, drafter)
@@ -130,7 +190,7 @@ def _bind(
         decoder=decoder,
         drafter=model,
         policy=policy,
-        buffer=BatchBuffer(fitted.max_round_rows, backend.device),
+        buffer=buffer,
         max_draft_rows=MAX_DRAFT_ROWS,
     )
     return runner, drafters

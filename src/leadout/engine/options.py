@@ -69,6 +69,8 @@ class EngineOptions:
                 f"{self.nnodes} machines cannot share a tensor_parallel_size of "
                 f"{self.tensor_parallel_size} evenly"
             )
+        if self.master_port > 65535:
+            raise OptionError(f"master_port must be at most 65535, not {self.master_port}")
         if not 0 <= self.node_rank < self.nnodes:
             raise OptionError(
                 f"node_rank must be from 0 to nnodes - 1 ({self.nnodes - 1}), not {self.node_rank}"

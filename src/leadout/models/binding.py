@@ -49,18 +49,18 @@ class Binder:
         return self.backend.embedding(table)
 
     def norm(self, layout: NormLayout | None) -> RowNorm:
-        return self.backend.norm(_norm(layout) if layout else None)
+        return self.backend.norm(self._norm(layout) if layout else None)
 
     def linear(self, stored: StoredMatrix) -> Linear:
         return self.backend.linear(self._read("dense", stored)[0])
 
     def tap(self, layout: NormLayout | None, out: Tensor) -> Block:
-        return self.backend.tap(_norm(layout) if layout else None, out)
+        return self.backend.tap(self._norm(layout) if layout else None, out)
 
     def context_writer(self, layout: DrafterLayout, attentions: Sequence[Block]) -> ContextWriter:
         return self.backend.context_writer(
             self._read("dense", layout.fuse)[0],
-            _norm(layout.context_norm),
+            self._norm(layout.context_norm),
             attentions,
             through_input_norms=layout.normalizes_context,
         )
@@ -70,13 +70,13 @@ class Binder:
     ) -> Block:
         query, key, value = self._read("dense", layout.query, layout.key, layout.value)
         weights = AttentionWeights(
-            input_norm=_norm(layout.input_norm),
+            input_norm=self._norm(layout.input_norm),
             query=query,
             key=key,
             value=value,
             output=self._read("dense", layout.output)[0],
-            query_norm=_norm(layout.query_norm) if layout.query_norm else None,
-            key_norm=_norm(layout.key_norm) if layout.key_norm else None,
+            query_norm=self._norm(layout.query_norm) if layout.query_norm else None,
+            key_norm=self._norm(layout.key_norm) if layout.key_norm else None,
             gate=self._read("kept", layout.gate)[0] if layout.gate else None,
         )
         cache = self.caches[layout.settings.window]
@@ -87,7 +87,8 @@ class Binder:
                 key_scale, value_scale = bounding_scales(weights, layout.settings, context_gain)
             cache = replace(cache, key_scale=key_scale, value_scale=value_scale)
         weights = self.shard.of_attention(weights, layout.settings.head_dim)
-        return self.backend.attention(weights, layout.settings, cache, output_scale)
+        block = self.backend.attention(weights, layout.settings, cache, output_scale)
+        return self.shard.summed(block)
 
     def feed_forward(self, layer: LayerLayout, shared_role: Role, output_scale: float) -> Block:
         experts = None
@@ -99,7 +100,11 @@ class Binder:
                 (self._mlp(mlp, "experts") for mlp in stored.mlps),
             )
         shared = self._mlp(layer.shared, shared_role) if layer.shared else None
-        return self.backend.feed_forward(_norm(layer.mlp_norm), experts, shared, output_scale)
+        block = self.backend.feed_forward(self._norm(layer.mlp_norm), experts, shared, output_scale)
+        return self.shard.summed(block)
+
+    def chain(self, blocks: Sequence[Block]) -> Block:
+        return self.shard.leading(self.backend.chain(blocks))
 
     def _mlp(self, layout: MlpLayout, role: Role) -> Mlp:
         gate, up = self._read(role, layout.gate, layout.up)
@@ -135,6 +140,5 @@ class Binder:
             )
         return peak
 
-
-def _norm(layout: NormLayout) -> Norm:
-    return Norm(read_vector(layout.weight), layout.epsilon)
+    def _norm(self, layout: NormLayout) -> Norm:
+        return Norm(read_vector(layout.weight), layout.epsilon)

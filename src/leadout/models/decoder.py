@@ -19,6 +19,16 @@ class Tap(NamedTuple):
     block: Block
 
 
+def bind_layers(layout: ModelLayout, binder: Binder, taps: Sequence[Tap] = ()) -> list[Block]:
+    blocks: list[Block] = []
+    role = shared_role(layout)
+    for index, layer in enumerate(layout.layers):
+        blocks.append(binder.attention(layer.attention, layout.residual_scale))
+        blocks.append(binder.feed_forward(layer, role, layout.residual_scale))
+        blocks += [tap.block for tap in taps if tap.layer == index]
+    return blocks
+
+
 class Decoder:
     def __init__(self, layout: ModelLayout, binder: Binder, taps: Sequence[Tap] = ()) -> None:
         # The two largest matrices go first, while there is most room to read them.
@@ -29,16 +39,14 @@ class Decoder:
         self._final_norm = binder.norm(layout.final_norm)
         self._select = binder.norm(None)
 
-        blocks: list[Block] = []
-        role = shared_role(layout)
-        for index, layer in enumerate(layout.layers):
-            blocks.append(binder.attention(layer.attention, layout.residual_scale))
-            blocks.append(binder.feed_forward(layer, role, layout.residual_scale))
-            blocks += [tap.block for tap in taps if tap.layer == index]
-        # Unless it is tapped, only the rows that need logits need the last MLP.
+        blocks = bind_layers(layout, binder, taps)
+        # Only the rows that need logits need the last MLP, unless it is tapped. Other ranks do not
+        # know those rows.
         last_tapped = any(tap.layer == len(layout.layers) - 1 for tap in taps)
-        self._last_mlp = None if last_tapped else blocks.pop()
-        self._layers = binder.backend.chain(blocks)
+        self._last_mlp = (
+            blocks.pop() if blocks and not last_tapped and binder.shard.ranks == 1 else None
+        )
+        self._layers = binder.chain(blocks)
 
     def __call__(self, batch: Batch) -> Tensor | None:
         """Logits for the batch's output rows, if it has any."""

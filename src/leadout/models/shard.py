@@ -4,46 +4,70 @@ Ranks divide the attention heads and the inner width of every MLP. What a block 
 residual stream is then the sum of what it adds on each rank.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from leadout.backends.interface import AttentionWeights, Mlp
-from leadout.checkpoints.formats import INT8_BLOCK, Matrix
+from leadout.backends.interface import AttentionWeights, Block, Mlp
+from leadout.checkpoints.formats import INT8_BLOCK, BlockMatrix, Matrix
 from leadout.errors import OptionError
+from leadout.models.layout import ModelLayout
 
 _ALL = slice(None)
+
+
+def check_divisible(layout: ModelLayout, ranks: int) -> None:
+    """The memory plan gives every rank an equal part of the cache."""
+    for layer in layout.layers:
+        attention = layer.attention
+        if (heads := attention.key.shape[0] // attention.settings.head_dim) % ranks:
+            raise OptionError(f"--tensor-parallel-size {ranks} must divide the {heads} KV head(s)")
 
 
 @dataclass(frozen=True)
 class Shard:
     rank: int = 0
     ranks: int = 1
+    # Makes a block add what all its shards add.
+    summed: Callable[[Block], Block] = lambda block: block
+    # Makes the other ranks run their layers whenever these run.
+    leading: Callable[[Block], Block] = lambda layers: layers
 
     def of_attention(self, weights: AttentionWeights, head_dim: int) -> AttentionWeights:
         if self.ranks == 1:
             return weights
+        # A KV head goes with all that belongs to its query heads.
+        heads = weights.key.shape[0] // head_dim
+
+        def outputs(matrix: Matrix) -> Matrix:
+            return matrix.part(self._share(matrix.shape[0], matrix.shape[0] // heads), _ALL)
+
+        width = weights.output.shape[1]
+        if width // self.ranks % _input_unit(weights.output):
+            raise OptionError(f"{self.ranks} ranks would cut through a block of quantised weights")
         return replace(
             weights,
-            query=self._outputs(weights.query, head_dim),
-            key=self._outputs(weights.key, head_dim),
-            value=self._outputs(weights.value, head_dim),
-            gate=weights.gate and self._outputs(weights.gate, 1),
-            output=self._inputs(weights.output),
+            query=outputs(weights.query),
+            key=outputs(weights.key),
+            value=outputs(weights.value),
+            gate=weights.gate and outputs(weights.gate),
+            output=weights.output.part(_ALL, self._share(width, width // heads)),
         )
 
     def of_mlp(self, mlp: Mlp) -> Mlp:
         if self.ranks == 1:
             return mlp
-        return Mlp(self._outputs(mlp.gate, 1), self._outputs(mlp.up, 1), self._inputs(mlp.down))
-
-    def _outputs(self, matrix: Matrix, unit: int) -> Matrix:
-        return matrix.part(self._share(matrix.shape[0], unit), _ALL)
-
-    def _inputs(self, matrix: Matrix) -> Matrix:
-        return matrix.part(_ALL, self._share(matrix.shape[1], INT8_BLOCK))
+        inner = self._share(mlp.down.shape[1], _input_unit(mlp.down))
+        return Mlp(mlp.gate.part(inner, _ALL), mlp.up.part(inner, _ALL), mlp.down.part(_ALL, inner))
 
     def _share(self, width: int, unit: int) -> slice:
-        if width % (unit * self.ranks):
+        """Whole units, as evenly as they go."""
+        if width % unit or (units := width // unit) < self.ranks:
             raise OptionError(
                 f"{self.ranks} ranks cannot share {width} channels in units of {unit}"
             )
-        return slice(self.rank * width // self.ranks, (self.rank + 1) * width // self.ranks)
+        first, end = (rank * units // self.ranks for rank in (self.rank, self.rank + 1))
+        return slice(first * unit, end * unit)
+
+
+def _input_unit(matrix: Matrix) -> int:
+    return max(matrix.block, INT8_BLOCK) if isinstance(matrix, BlockMatrix) else INT8_BLOCK

@@ -49,12 +49,12 @@ def find(name: str) -> str:
     raise OptionError(f"no recipe {name}: tried it with .yaml and .yml, here and in recipes/")
 
 
-def resolve(fields: Mapping[str, Any], overrides: Mapping[str, object]) -> Recipe:
-    """Render a recipe's command for one machine. `overrides` replace its `defaults`."""
+def resolve(fields: Mapping[str, Any], overrides: Mapping[str, object], nodes: int) -> Recipe:
+    """Render a recipe's command for so many machines. `overrides` replace its `defaults`."""
     for key in ("recipe_version", "command"):
         if not isinstance(fields.get(key), str):
             raise OptionError(f"a recipe needs `{key}` as text; a file of flags goes to --config")
-    _require_one_node(fields)
+    _check_nodes(fields, nodes)
     notes = []
     defaults = _mapping(fields, "defaults")
     pattern, placeholders = _DOUBLED_BRACES, dict(defaults)
@@ -62,9 +62,11 @@ def resolve(fields: Mapping[str, Any], overrides: Mapping[str, object]) -> Recip
         pattern, placeholders = _SINGLE_BRACES, {"model": fields.get("model")} | placeholders
     elif version != "1":
         notes.append(f"The recipe's version {version} is unknown, so it is read as version 1.")
-    if (ranks := placeholders.get("tensor_parallel")) not in (None, "1"):
-        notes.append(f"The recipe's tensor_parallel of {ranks} is taken as 1, for one machine.")
-    placeholders |= {"tensor_parallel": 1, **overrides}
+    if nodes == 1 and "tensor_parallel" not in overrides:
+        if (ranks := placeholders.get("tensor_parallel")) not in (None, "1"):
+            notes.append(f"The recipe's tensor_parallel of {ranks} is taken as 1, for one machine.")
+        placeholders["tensor_parallel"] = 1
+    placeholders |= overrides
 
     words = shell.split(_render(fields["command"], pattern, placeholders))
     variables = _mapping(fields, "env")
@@ -79,11 +81,14 @@ def resolve(fields: Mapping[str, Any], overrides: Mapping[str, object]) -> Recip
     return Recipe(_arguments(words), api_key, no_effect, notes)
 
 
-def _require_one_node(fields: Mapping[str, Any]) -> None:
-    if yaml_file.as_json(fields.get("cluster_only")) not in (None, False, "false"):
-        raise OptionError("the recipe is cluster_only, and Leadout runs on one machine")
-    if (nodes := fields.get("min_nodes")) not in (None, "1"):
-        raise OptionError(f"the recipe has min_nodes {nodes}, and Leadout runs on one machine")
+def _check_nodes(fields: Mapping[str, Any], nodes: int) -> None:
+    remedy = "run it on each machine with --nnodes, --node-rank and --master-addr"
+    barred = "cluster_only" if nodes == 1 else "solo_only"
+    if yaml_file.as_json(fields.get(barred)) not in (None, False, "false"):
+        raise OptionError(f"the recipe is {barred}; {remedy if nodes == 1 else 'drop --nnodes'}")
+    least = str(fields.get("min_nodes") or 1)
+    if not (least.isdecimal() and len(least) < 9 and int(least) <= nodes):
+        raise OptionError(f"the recipe has min_nodes {least}; {remedy}")
 
 
 def _mapping(fields: Mapping[str, Any], key: str) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def gather(parser: Parser, words: Sequence[str]) -> Arguments:
     path = recipe.find(given["recipe"])
     fields = yaml_file.read_mapping(path)
     with _reading(path):
-        resolved = recipe.resolve(fields, overrides)
+        resolved = recipe.resolve(fields, overrides, given.get("nnodes", 1))
         command = _with_config(parser, parser.parse(resolved.arguments))
         _forbid(command, "recipe")
     surroundings = Arguments(no_effect=resolved.no_effect, notes=resolved.notes)

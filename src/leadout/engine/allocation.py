@@ -1,0 +1,58 @@
+"""What is allocated for a model on one device. Every rank works from the same values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import torch
+
+from leadout.backends.interface import Backend, PagedCache
+from leadout.models.binding import Binder
+from leadout.models.precision import Conversion
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allocation:
+    conversion: Conversion
+    w4a4: bool
+    fp8_cache: bool
+    # By window.
+    pages: Mapping[int | None, int]
+    slots: int
+    pages_per_slot: int
+    max_round_rows: int
+    # Whether to clear what has been read from the page cache.
+    evict: bool
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"pages": list(self.pages.items())}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        conversion, pages = Conversion(**values.pop("conversion")), dict(values.pop("pages"))
+        return cls(conversion=conversion, pages=pages, **values)
+
+    def binder(self, backend: Backend) -> Binder:
+        table_shape = self.slots, self.pages_per_slot
+        caches = {
+            window: PagedCache(
+                page_table=torch.zeros(table_shape, dtype=torch.int32, device=backend.device),
+                pages=pages,
+                dtype=torch.float8_e4m3fn if self.fp8_cache else torch.bfloat16,
+            )
+            for window, pages in self.pages.items()
+        }
+        return Binder(
+            backend=backend,
+            caches=caches,
+            conversion=self.conversion,
+            w4a4=self.w4a4,
+            evict=self.evict,
+        )
+
+
+def write_table(
+    binder: Binder, window: int | None, slot: int, first: int, pages: Sequence[int]
+) -> None:
+    entries = torch.tensor(pages, dtype=torch.int32)
+    binder.caches[window].page_table[slot, first : first + len(pages)] = entries
