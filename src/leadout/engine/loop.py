@@ -64,9 +64,8 @@ class RoundLoop:
         self._check_tokens("logit_bias", params.logit_bias)
         self._check_tokens("stop_token_ids", params.stop_token_ids)
         if reasoning := request.reasoning:
-            self._check_tokens(
-                "the end of the reasoning", [*reasoning.hand_over, *reasoning.closing]
-            )
+            own = [reasoning.start.token or 0, *reasoning.hand_over, *reasoning.closing]
+            self._check_tokens("the reasoning's markup", own)
         job = Job(
             replace(request, params=params),
             listener,

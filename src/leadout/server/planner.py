@@ -127,7 +127,9 @@ class Planner:
     def _guard(self, job: Job) -> GuardSettings:
         budget = job.guard.budget
         if budget is None:
-            budget = self._efforts.get(job.reasoning_effort or "", self._settings.reasoning_budget)
+            # Agents send an effort unasked, so it must not lift the server's budget.
+            limits = self._efforts.get(job.reasoning_effort or "", -1), self._settings.reasoning_budget
+            budget = min((limit for limit in limits if limit >= 0), default=-1)
         return GuardSettings(
             mode=job.guard.mode or self._settings.loop_guard,
             thinking_budget=None if budget < 0 else budget,

@@ -2,10 +2,10 @@
 
 import { byId, element, notice, percent } from "./dom.js";
 
-// As many as the style sheet has room for.
 const ROUNDS_SHOWN = 48;
 const LIVE_MILLISECONDS = 2000;
 const MOST_POSITION_LABELS = 16;
+const DEPTH_SCALE_STEP = 8;
 
 export class Figures {
   #status = null;
@@ -50,7 +50,9 @@ export class Figures {
   }
 
   #showDepths(rounds) {
-    const deepest = this.#status.max_draft_tokens;
+    const most = Math.max(1, ...rounds.map(({ drafted }) => drafted));
+    const scale = DEPTH_SCALE_STEP * Math.ceil(most / DEPTH_SCALE_STEP);
+    const deepest = Math.min(scale, this.#status.max_draft_tokens);
     write("deepest", deepest);
     const columns = rounds.map(({ drafted, accepted, source }) =>
       element(
@@ -66,7 +68,7 @@ export class Figures {
 
   #showPositions(rounds) {
     const { drafted_per_position: drafted, accepted_per_position: accepted } = this.#status;
-    const every = Math.ceil(drafted.length / MOST_POSITION_LABELS);
+    const every = drafted.length > MOST_POSITION_LABELS ? 5 : 1;
     const columns = drafted.map((everDrafted, at) => {
       const tried = rounds.filter((round) => round.drafted > at);
       const kept = tried.filter((round) => round.accepted > at);
@@ -76,7 +78,7 @@ export class Figures {
         { title: `Position ${at + 1}: ${kept.length} of ${tried.length}` },
         bar(kept.length / (tried.length || 1), "dflash", copied < kept.length),
         bar(copied / (tried.length || 1), "ngram"),
-        element("span", {}, at % every ? "" : at + 1),
+        element("span", {}, at && (at + 1) % every ? "" : at + 1),
       );
       if (everDrafted) {
         const mark = column.appendChild(element("i", { className: "mark" }));
