@@ -87,7 +87,10 @@ def test_a_request_lies_over_the_server(tmp_path):
     engine = ScriptedEngine(tmp_path)
     settings = {"loop_guard": "off", "reasoning_budget": 99, "reasoning_budget_message": "Done."}
     with serving(engine, **settings) as http:
-        for fields in ({"reasoning_effort": "high"}, {"loop_guard": True, "thinking_token_budget": -1}):
+        for fields in (
+            {"reasoning_effort": "high"},
+            {"loop_guard": True, "thinking_token_budget": -1},
+        ):
             http.post(CHAT, json=BODIES[CHAT] | fields)
     default, asked = engine.requests
     assert default.guard == GuardSettings(mode="off", thinking_budget=99)

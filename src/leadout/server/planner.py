@@ -128,7 +128,10 @@ class Planner:
         budget = job.guard.budget
         if budget is None:
             # Agents send an effort unasked, so it must not lift the server's budget.
-            limits = self._efforts.get(job.reasoning_effort or "", -1), self._settings.reasoning_budget
+            limits = (
+                self._efforts.get(job.reasoning_effort or "", -1),
+                self._settings.reasoning_budget,
+            )
             budget = min((limit for limit in limits if limit >= 0), default=-1)
         return GuardSettings(
             mode=job.guard.mode or self._settings.loop_guard,

@@ -160,6 +160,12 @@ _LOOPS = (
         ),
         "on closes a reasoning that loops; stop also ends an answer that does; report; off",
     ),
+    Flag(
+        "--no-loop-guard",
+        lambda value: "off" if values.boolean(value) else "on",
+        takes="optional",
+        into="loop_guard",
+    ),
     Flag("--reasoning-budget", values.integer, "the most tokens to think; -1 is no limit"),
     Flag("--reasoning-budget-message", str, "the sentence with which a reasoning is closed"),
 )
