@@ -2,8 +2,8 @@
 
     python benchmarks/memory_peak.py MODEL --max-model-len 4096 [other flags of serve]
 
-The peak is read after one request of full length, and again after concurrent requests have written
-more tokens than the cache holds. Give --kv-cache-memory-bytes, or filling it takes long.
+The server answers one request of full length. With --kv-cache-memory-bytes, concurrent requests
+then fill the rest of that cache. The plan's figure is its `total_bytes`.
 """
 
 import json
@@ -16,21 +16,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import httpx
 
 LEADOUT = [sys.executable, "-m", "leadout"]
 REPLY_TOKENS = 8
-
-
-class Peak(NamedTuple):
-    planned_bytes: int
-    measured_bytes: int
-
-    def __str__(self):
-        planned, measured = self
-        return f"planned {planned:,} B, measured {measured:,} B, {planned / measured - 1:+.1%}"
 
 
 @contextmanager
@@ -60,14 +50,11 @@ def peak_bytes(pid):
 
 
 def measure(words):
-    """The peaks with one request of full length, and with a full cache."""
-    planned = subprocess.run(
-        [*LEADOUT, "fit", *words, "--json"], stdout=subprocess.PIPE, check=True
-    )
-    plan = json.loads(planned.stdout)
-    length, parts = plan["max_model_len"], plan["parts"]
-    one_request = plan["total_bytes"] - parts.get("spare_cache", 0)
-    rest_tokens = (plan["peak_bytes"] - one_request) // plan["kv_bytes_per_token"]
+    """The planned and the measured bytes."""
+    done = subprocess.run([*LEADOUT, "fit", *words, "--json"], stdout=subprocess.PIPE, check=True)
+    plan = json.loads(done.stdout)
+    length, requests = plan["max_model_len"], plan["max_num_seqs"]
+    spare_tokens = plan["parts"].get("spare_cache", 0) // plan["kv_bytes_per_token"]
     with serving(words) as (pid, client):
 
         def ask(seed, tokens):
@@ -76,15 +63,14 @@ def measure(words):
             client.post("/v1/completions", json=body).raise_for_status()
 
         ask(0, length)
-        alone = Peak(one_request, peak_bytes(pid))
-        requests = plan["max_num_seqs"]
-        each = min(max(rest_tokens // requests, 0) + 2 * REPLY_TOKENS, length)
-        count = max(requests, -(-rest_tokens // each))
-        with ThreadPoolExecutor(requests) as pool:
-            list(pool.map(ask, range(1, count + 1), [each] * count))
-        return alone, Peak(plan["peak_bytes"], peak_bytes(pid))
+        if spare_tokens:
+            each = min(spare_tokens // requests + 2 * REPLY_TOKENS, length)
+            count = max(requests, -(-spare_tokens // each))
+            with ThreadPoolExecutor(requests) as pool:
+                list(pool.map(ask, range(1, count + 1), [each] * count))
+        return plan["total_bytes"], peak_bytes(pid)
 
 
 if __name__ == "__main__":
-    for name, peak in zip(("One request", "Full cache"), measure(sys.argv[1:]), strict=True):
-        print(f"{name}: {peak}")
+    planned, measured = measure(sys.argv[1:])
+    print(f"planned {planned:,} B, measured {measured:,} B, {planned / measured - 1:+.1%}")

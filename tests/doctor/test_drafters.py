@@ -1,6 +1,7 @@
 """Each finding on a drafter, GGUF files, and the probe."""
 
 import json
+import random
 import re
 
 import pytest
@@ -130,3 +131,16 @@ def test_the_probe_needs_a_drafter_that_loads(model, drafter, examine, capsys):
     tiny.edit_config(drafter, hidden_size=96)
     report = examine(model, "--drafter", drafter, "--probe")
     assert report["probe"] is None and "probe was not run" in json.dumps(report["notes"])
+
+
+@pytest.mark.parametrize("junk", ["x", -1, [[]], {"a": []}])
+def test_no_value_of_any_key_ends_the_examination(model, drafter, examine, junk):
+    (model / "model-00001-of-00002.safetensors").touch()
+    generator = random.Random(0)
+    for path in (model / "config.json", model / "generation_config.json", drafter / "config.json"):
+        original = json.loads(path.read_text())
+        for key in generator.sample(sorted(original), min(len(original), 8)):
+            path.write_text(json.dumps(original | {key: junk}))
+            found = examine(model, "--drafter", drafter)["findings"]
+            assert "shard_stray" in [each["code"] for each in found]
+        path.write_text(json.dumps(original))

@@ -2,13 +2,13 @@
 
 import json
 import shutil
-import subprocess
 import sys
 
 import pytest
 import torch
 
 import laguna_files
+import memory_peak
 from leadout.backends.interface import Experts, Mlp, Norm, Routing
 from leadout.backends.reference import ops
 from leadout.checkpoints.config import Config
@@ -121,26 +121,12 @@ def test_full_size_layouts_resolve(
     assert "trained for other weights" in caplog.text
 
 
-GENERATE = """
-import sys, leadout
-with leadout.load(sys.argv[1], dense_precision=sys.argv[2]) as model:
-    reply = model.generate(list(range(100, 700)), max_tokens=8, ignore_eos=True)
-peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(len(reply.token_ids), int(peak.split()[1]) * 1024)
-"""
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
-def test_a_full_width_slice_generates_in_little_more_than_its_size(tmp_path):
+def test_a_full_width_slice_is_served_in_the_memory_that_was_planned(tmp_path):
     folder = laguna_files.write_slice(tmp_path / "slice")
+    flags = ["--max-model-len", "640", "--kv-cache-memory-bytes", "9M"]
     try:
-        size = sum(path.stat().st_size for path in folder.iterdir())
-        command = [sys.executable, "-c", GENERATE, folder, "checkpoint"]
-        count, peak = map(
-            int, subprocess.run(command, capture_output=True, check=True).stdout.split()
-        )
+        planned, measured = memory_peak.measure([str(folder), *flags])
     finally:
         shutil.rmtree(folder)  # five gigabytes
-    print(f"slice: {size:,} bytes, peak memory {peak:,}")
-    assert count == 8
-    assert peak < 1.2 * size + 10**9
+    assert measured <= planned <= 1.05 * measured

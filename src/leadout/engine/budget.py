@@ -20,7 +20,7 @@ __all__ = ["MAX_DRAFT_ROWS", "Fitted", "fit", "quantize_command"]
 
 log = logging.getLogger(__name__)
 
-# Converting this much at each start takes seconds longer than reading the result would.
+# Reading and converting this much takes seconds longer than reading the result would.
 _SLOW_CONVERSION_BYTES = 8 * 10**9
 
 
