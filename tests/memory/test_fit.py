@@ -160,6 +160,11 @@ def test_a_size_needs_a_unit(folder, capsys, text):
     assert "such as 96GiB" in capsys.readouterr().err
 
 
+def test_ranks_that_serve_would_refuse_are_refused(folder, capsys):
+    assert main(["fit", str(folder), "-tp", "3"]) == 2
+    assert "must divide the 2 KV head" in capsys.readouterr().err
+
+
 def test_a_serve_command_can_be_pasted_and_the_table_says_why_not(folder, capsys):
     words = ["--port", "80", "--tool-call-parser", "poolside_v1", "--trust-remote-code"]
     assert main(["fit", str(folder), *words, "--memory", "100MB"]) == 1

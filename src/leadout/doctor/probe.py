@@ -73,7 +73,7 @@ def judge(measurements: Sequence[Measurement], chart: Chart) -> None:
     if max(each.first_token_acceptance for each in measurements) < _BROKEN:
         chart.fault(
             "acceptance",
-            f"only {seen} at {short.context_tokens:,} tokens of context, so it was most likely "
+            f"{seen} at {short.context_tokens:,} tokens of context, so it was most likely "
             "trained for other weights",
             "use the drafter and the revision that go with this model",
         )

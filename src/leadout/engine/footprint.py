@@ -12,6 +12,7 @@ from leadout.memory import gpu, workspace
 from leadout.memory.cache_plan import CacheDemand, CachePlan, page_bytes, pages_for
 from leadout.memory.machine import DeviceMemory
 from leadout.memory.weights import Alike, Weights, group_alike, weigh
+from leadout.models.shard import check_divisible
 
 # Drafted rows in one round, over all requests. Each needs a row of logits.
 MAX_DRAFT_ROWS = 128
@@ -33,6 +34,7 @@ class Footprint:
 
     @classmethod
     def of(cls, options: EngineOptions, resolved: Resolved, memory: DeviceMemory) -> "Footprint":
+        check_divisible(resolved.layout, options.tensor_parallel_size)
         return cls(options, resolved, memory, group_alike(resolved.layout))
 
     def changed(self, **changes: Any) -> "Footprint":

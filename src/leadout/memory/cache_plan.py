@@ -22,9 +22,7 @@ def pages_for(tokens: int) -> int:
 
 def page_bytes(layer: LayerLayout, element_bytes: int, ranks: int = 1) -> int:
     """One page of one layer, on a rank that holds its share of the KV heads."""
-    head_dim = layer.attention.settings.head_dim
-    heads = -(-layer.attention.key.shape[0] // (head_dim * ranks))
-    return 2 * heads * head_dim * PAGE_TOKENS * element_bytes
+    return 2 * layer.attention.key.shape[0] // ranks * PAGE_TOKENS * element_bytes
 
 
 @dataclass(frozen=True, kw_only=True)

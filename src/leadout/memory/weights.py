@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from leadout.checkpoints.catalog import StoredMatrix
+from leadout.checkpoints.gguf.matrices import GgmlMatrix
 from leadout.models.layout import DrafterLayout, ModelLayout
 from leadout.models.precision import Conversion, Kind, Role, matrices_by_kind
 
@@ -69,4 +70,6 @@ def _gpu_bytes(matrix: StoredMatrix, converted_bytes: int | None) -> int:
 
 
 def _format(matrix: StoredMatrix) -> str:
+    if isinstance(matrix, GgmlMatrix):
+        return matrix.kind
     return matrix.coding or str(matrix.values.dtype).removeprefix("torch.")
