@@ -1,6 +1,8 @@
 import copy
+import io
 import json
 import re
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -116,6 +118,16 @@ def test_markdown_renders_any_text_as_it_is(text):
         .render(markdown.render([section]))
     )
     assert [piece for piece in Page(html).texts if piece.strip()] == [text, "h", text, text, text]
+
+
+@pytest.mark.parametrize(
+    ("flags", "shown"), [((), "61.5 | - |"), (("--markdown",), "61.5 | \u2013 |")]
+)
+def test_a_locale_that_is_not_utf_8(bench, monkeypatch, flags, shown):
+    Path("a.json").write_text(json.dumps([RECORD]))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert bench("compare", "a.json", *flags).status == 0
+    assert shown.replace(" ", "") in written.getvalue().decode().replace(" ", "")
 
 
 def test_a_report_replaces_only_a_report(bench, results):

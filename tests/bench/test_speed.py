@@ -141,7 +141,8 @@ def test_this_machine_is_not_passed_off_as_a_remote_one(bench, server, machine):
     assert [result[name] for name in ("hardware", "command", "lowest_available_bytes")] == [
         None
     ] * 3
-    assert submitted()["hardware"] is None and "needs hfId, hardware, quant" in result["notes"][-1]
+    assert submitted()["hardware"] is None and "another machine" in result["notes"][0]
+    assert result["submission_needs"] == ["hfId", "hardware", "quantization"]
 
 
 def test_nor_as_the_far_end_of_a_tunnel(bench, server, monkeypatch):

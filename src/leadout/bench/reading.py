@@ -49,7 +49,7 @@ def read(path: Path) -> list[Run]:
 def _runs(document: Any) -> list[Run]:
     if isinstance(document, dict) and document.get("format") == FORMAT:
         version, kind = document.get("version"), str(document.get("kind"))
-        if version != VERSION or kind not in _KINDS:
+        if str(version) != str(VERSION) or kind not in _KINDS:
             raise ValueError(
                 f"it is a {kind} result of version {version!r}, and this Leadout reads "
                 f"{', '.join(_KINDS)} results of version {VERSION}; upgrade Leadout"

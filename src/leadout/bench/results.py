@@ -218,5 +218,7 @@ class SpeedResult(Result):
     command: str | None = None
     lowest_available_bytes: Count | None = None
     submission_file: str | None = None
+    # Its required members that are null.
+    submission_needs: list[str] = Field(default_factory=list)
     rows: list[SpeedRow] = Field(default_factory=list)
     samples: list[SpeedSample] = Field(default_factory=list)

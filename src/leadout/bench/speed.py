@@ -91,11 +91,7 @@ def _write_submission(
     path = session.path.with_suffix(files.SUBMISSION_SUFFIX)
     files.write(path, files.as_json(record))
     result.submission_file = path.name
-    if missing := [name for name in submission.REQUIRED if not record[name]]:
-        session.note(
-            f"The submission still needs {', '.join(missing)}, which the server does not tell. "
-            f"Edit {path.name}, or next time give --submission.NAME VALUE."
-        )
+    result.submission_needs = [name for name in submission.REQUIRED if not record[name]]
 
 
 class _Run:

@@ -16,6 +16,9 @@ _VENDOR_KEY = re.compile(r"\b(hf_|bhk_|sk-)[\w-]{16,}")
 # Masking a shorter secret would mangle ordinary words.
 _SHORTEST_SECRET = 5
 
+# Emoji and Persian need these.
+_JOINERS = "\u200c\u200d"
+
 _CYCLE_REPEATS = 4
 _CYCLE_CHARACTERS = 400
 _LONGEST_PERIOD = 8192
@@ -25,7 +28,10 @@ def printable(text: str, limit: int = 2000) -> str:
     """One line, without the characters that move a cursor or reorder what is shown."""
     line = " ".join(text[: 2 * limit].split())
     line = line if len(line) <= limit else f"{line[: limit - 1]}…"
-    return "".join("\ufffd" if unicodedata.category(c) in ("Cc", "Cf", "Cs") else c for c in line)
+    return "".join(
+        "\ufffd" if unicodedata.category(c) in ("Cc", "Cf", "Cs") and c not in _JOINERS else c
+        for c in line
+    )
 
 
 def masked(value: Any, secrets: Iterable[str] = ()) -> Any:

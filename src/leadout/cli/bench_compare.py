@@ -1,6 +1,7 @@
 """`leadout bench compare`."""
 
 import logging
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def run(words: Sequence[str]) -> None:
     if given.get("json"):
         print(files.as_json(comparison.as_json()), end="")
     elif given.get("markdown"):
-        print(markdown.render(sections), end="")
+        sys.stdout.buffer.write(markdown.render(sections).encode())  # whatever the locale
     else:
         terminal.show(sections)
 

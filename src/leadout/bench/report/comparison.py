@@ -1,4 +1,4 @@
-"""Several runs side by side: what each was, and then a section for each benchmark."""
+"""Several runs side by side: a section for each benchmark, and then what each run was."""
 
 import itertools
 from collections import Counter
@@ -48,7 +48,7 @@ class Comparison:
     def sections(self) -> list[Section]:
         names = dict.fromkeys(name for _, name in self._runs)
         colours = {name: series for series, name in enumerate(names)}
-        sections = [self._setups()]
+        sections = []
         speeds = {
             n: r for (_, n), r in self._runs.items() if isinstance(r, SpeedResult | SpeedTest)
         }
@@ -58,7 +58,7 @@ class Comparison:
             sections.append(spec.section(specs, colours))
         if looped := self._of(LoopsResult):
             sections.append(loops.section(looped, colours))
-        return sections
+        return [*sections, self._setups()]
 
     def as_json(self) -> dict[str, Any]:
         runs = []
@@ -90,8 +90,10 @@ class Comparison:
             cells = (setup.engine, model, setup.quantization, setup.hardware, setup.speculation)
             rows.append((name, setup.source, *(cell or UNKNOWN for cell in cells)))
         header = ("Run", "Source", "Engine", "Model", "Weights", "Hardware", "Speculation")
-        table = Table(header, rows, text_columns=len(header), caption=f"{UNKNOWN} is unknown.")
-        return Section("Runs", [table])
+        table = Table(header, rows, text_columns=len(header), caption="A dash means unknown.")
+        models = {_setup(run).model for run in self._runs.values()}
+        notes = ["The runs do not all name the same model."] * (len(models) > 1)
+        return Section("Runs", [table], notes=notes)
 
 
 def _benchmark(run: Run) -> str:
@@ -161,7 +163,7 @@ def _measured_speculation(run: SpeedResult | SpecResult | LoopsResult) -> str | 
     counts = run.rows if isinstance(run, SpecResult) else [sample.drafts for sample in run.samples]
     known = [count for count in counts if count.is_sound]
     if drafted := sum(count.drafted or 0 for count in known):
-        return f"{percent(sum(count.accepted or 0 for count in known) / drafted, 0)} accepted"
+        return f"{sum(count.accepted or 0 for count in known):,} of {drafted:,} accepted"
     return "nothing drafted" if known else None
 
 

@@ -17,7 +17,17 @@ from leadout.bench.report.blocks import (
 )
 from leadout.bench.results import SpecResult, SpecRow
 
-_HEADER = ("Prompt", "Depth", "Effective", "Stream", "Acceptance", "Waste", "Length", "Window")
+_HEADER = (
+    "Prompt",
+    "Depth",
+    "Effective",
+    "Stream",
+    "Acceptance",
+    "Waste",
+    "Length",
+    "Window",
+    "Drafted",
+)
 _CAPTION = (
     "Effective and stream are tok/s. Length is the accepted length with the bonus token; take 1 "
     "off to compare with a table that leaves it out. Window is drafts a round."
@@ -66,6 +76,7 @@ def _cells(row: SpecRow) -> tuple[str, ...]:
         percent(row.waste),
         number(row.accepted_length_with_bonus, 2),
         number(row.window, 1),
+        number(row.drafted),
     )
 
 
@@ -76,9 +87,10 @@ def _plots(result: SpecResult, kinds: list[str], suffix: str) -> Iterator[LinePl
         if points := [(r.depth, r.acceptance) for r in rows if r.acceptance is not None]:
             by_depth.append(Line(kind, series, points))
         for row in [row for row in rows if row.accepted_per_position and row.rounds][:1]:
-            shares = (
-                min(count / (row.rounds or 1), 1) for count in row.accepted_per_position or []
-            )
+            counts = row.accepted_per_position or []
+            # No later position is accepted once one is not, so a single zero ends the line.
+            counts = counts[: sum(map(bool, counts)) + 1]
+            shares = (min(count / (row.rounds or 1), 1) for count in counts)
             by_position.append(Line(f"{kind} at {row.depth:,}", series, list(enumerate(shares, 1))))
     if any(len(line.points) > 1 for line in by_depth):
         yield LinePlot(f"Acceptance by depth{suffix}", "tokens of context", by_depth, shares=True)

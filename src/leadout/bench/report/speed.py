@@ -73,6 +73,11 @@ def section(runs: Mapping[str, SpeedResult], colours: Mapping[str, int]) -> Sect
         report.findings.append(f"Available memory was {gib:.1f} GiB at its lowest.")
     if result.submission_file:
         report.findings.append(f"The submission is in {result.submission_file}. It was not sent.")
+    if result.submission_needs:
+        report.notes.append(
+            f"The submission still needs {', '.join(result.submission_needs)}, which the server "
+            "does not tell. Edit the file, or next time give --submission.NAME VALUE."
+        )
     return report
 
 
