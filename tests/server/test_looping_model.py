@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 import engines
+import leadout
 import looping
 from leadout.chat.prompt import HAND_OVER
 from leadout.cli.main import main
@@ -50,3 +51,12 @@ def test_the_terminal_chat_is_guarded_too(model, capsys):
         reply = json.loads(capsys.readouterr().out)
         assert reply["content"] == looping.ANSWER
         assert [event["cause"] for event in reply["loop_guard"]] == [cause]
+
+
+def test_the_python_api_is_guarded_too(model):
+    question = looping.CACHE_RACE.messages
+    with leadout.load(model, threads=1) as loaded:
+        guarded = loaded.generate(question, max_tokens=700, seed=1)
+        unguarded = loaded.generate(question, max_tokens=700, seed=1, loop_guard="off")
+    assert guarded.text.endswith(f"{HAND_OVER}</think>{looping.ANSWER}")
+    assert (len(guarded.loop_guard), unguarded.finish_reason) == (1, "length")
