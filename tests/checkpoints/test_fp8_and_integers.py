@@ -15,7 +15,7 @@ from leadout.checkpoints.source import locate
 from leadout.checkpoints.tensors import read_headers
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model
-from rig import Rig, relative_error
+from rig import KERNELS, Rig, relative_error
 
 SCHEMES = {
     "tile": {"type": "float", "strategy": "block", "block_structure": [128, 128]},
@@ -99,6 +99,9 @@ def test_logits_match_transformers_on_the_decoded_weights(tmp_path, schemes, qua
         expected = tiny.judge(plain)(torch.tensor([tokens])).logits[0]
     assert describe_model(locate(str(folder))).layers[1].experts.mlps[0].up.is_quantized
     assert relative_error(Rig(folder, cache_dtype=torch.float32).logits(tokens), expected) < 1e-4
+    # The median over rows: rounding flips a few rows' experts.
+    errors = (Rig(folder, KERNELS[0]).logits(tokens) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < 0.03
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from leadout.checkpoints.source import locate
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model
 from leadout.models.precision import matrices
-from rig import Rig, relative_error
+from rig import KERNELS, Rig, relative_error
 
 QUANTIZED = (Type.Q8_0, Type.Q4_0, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.NVFP4)
 # Neighbours such as Q, K and V get different types, as in real files.
@@ -81,6 +81,8 @@ def test_logits_match_transformers_on_the_decoded_weights(model, family):
     with torch.no_grad():
         expected = tiny.judge(model(family).parent)(torch.tensor([TOKENS])).logits[0]
     assert relative_error(logits(model(family)), expected) < 1e-4
+    for backend in KERNELS:
+        assert typical_error(logits(model(family), backend), expected) < 0.05
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -277,3 +277,4 @@ def test_a_drafter_in_k_quants_and_nvfp4(leadout, tiny_model, monkeypatch):
     expected = drafted(target, ggufs.rewrite(packed, Path("f32.gguf"), {}, decode))
     assert locate(str(packed)).config().text("model_type") == "laguna"
     assert torch.equal(drafted(target, packed), expected)
+    assert relative_error(drafted(target, packed, KERNELS[0]), expected) < 0.05
