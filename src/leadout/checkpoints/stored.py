@@ -33,6 +33,11 @@ class StoredMatrix:
         return None if self.block_scales is None else "nvfp4"
 
     @property
+    def type_name(self) -> str:
+        """The format in memory, as a user would call it."""
+        return self.coding or str(self.values.dtype).removeprefix("torch.")
+
+    @property
     def is_quantized(self) -> bool:
         return self.coding is not None
 

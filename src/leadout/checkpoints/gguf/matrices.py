@@ -62,6 +62,10 @@ class GgmlMatrix(StoredMatrix):
         return self._type.coding
 
     @property
+    def type_name(self) -> str:
+        return self.kind
+
+    @property
     def shape(self) -> tuple[int, int]:
         *rows, width = self.values.shape
         return math.prod(rows), width // self._type.nbytes * self._type.weights
@@ -92,6 +96,10 @@ class GgmlEmbedding(GgmlMatrix):
     @property
     def coding(self) -> None:
         return None
+
+    @property
+    def type_name(self) -> str:
+        return "float32"
 
     @property
     def memory_bytes(self) -> int:

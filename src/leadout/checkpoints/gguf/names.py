@@ -49,7 +49,7 @@ _STACKS = {"ffn_gate_exps": "gate_proj", "ffn_up_exps": "up_proj", "ffn_down_exp
 _MIXTURES = {"laguna": ("mlp", "gate"), "granitemoe": ("block_sparse_moe", "router.layer")}
 # NVFP4's sibling tensors follow ModelOpt's convention.
 _SUFFIXES = {"scale": "weight_scale_2"}
-_NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(.+)\.([^.]+)")
+_NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(.+)\.(weight|bias|scale|input_scale|[kv]_scale)")
 
 Named = Iterator[tuple[str, StoredTensor]]
 
@@ -93,11 +93,11 @@ class _Names:
         if info.name == TAP_NORMS and len(info.shape) == 2 and info.shape[0] <= MAX_LAYERS:
             for index, row in enumerate(_pieces(tensor)):
                 yield f"aux_hidden_norms.{index}.weight", row
-        elif parsed and parsed[1]:
+        elif parsed and parsed[1] and int(parsed[1]) < self._config.count("num_hidden_layers"):
             layer = f"{self._root}layers.{parsed[1]}"
             for name, part in self._in_layer(parsed[2], parsed[3], tensor):
                 yield f"{layer}.{name}", part
-        elif parsed and parsed[2] in self._outer:
+        elif parsed and not parsed[1] and parsed[2] in self._outer:
             yield f"{self._outer[parsed[2]]}.{_SUFFIXES.get(parsed[3], parsed[3])}", tensor
         elif info.name != ROTARY_DIVISORS:
             yield info.name, tensor
