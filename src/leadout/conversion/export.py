@@ -72,21 +72,19 @@ def export(source: Source, folder: Path, recipe: Recipe, display: Display) -> di
         )
     converted = [module for layer in selection.values() for e in layer for module, _ in e]
 
+    quantization = scheme.quantization_config(
+        old,
+        linear_modules(layout),
+        converted,
+        recipe.format,
+        input_scales=bool(wanted.inputs),
+        cache_scales=bool(wanted.caches),
+    )
     config = read_json(source.folder / "config.json")
-    config["quantization_config"] = (config.get("quantization_config") or {}) | (
-        scheme.quantization_config(
-            old,
-            linear_modules(layout),
-            converted,
-            recipe.format,
-            input_scales=bool(wanted.inputs),
-            cache_scales=bool(wanted.caches),
-        )
-    )
+    config["quantization_config"] = (config.get("quantization_config") or {}) | quantization
     # Calibration is the likeliest step to fail, so its file is written first.
-    shards = _name(
-        [*([NewShard([scales])] if scales else ()), *_shards(headers, selection, recipe)]
-    )
+    first = [NewShard([scales])] if scales else []
+    shards = _name([*first, *_shards(headers, selection, recipe)])
     sizes = {entry.name: entry.nbytes for shard in shards.values() for entry in shard.entries}
     record = {
         "version": RECORD_VERSION,
@@ -107,7 +105,7 @@ def export(source: Source, folder: Path, recipe: Recipe, display: Display) -> di
     }
     files = [File(name, shard.nbytes, shard.chunks) for name, shard in shards.items()]
     files += [*origin.companions(source), *_index(shards, sum(sizes.values()))]
-    _announce(source, layout, config["quantization_config"], selection, recipe, wanted)
+    _announce(source, layout, quantization, selection, recipe, wanted)
     _write(source, destination, record, [*files, File.of_json("config.json", config)], display)
     return record
 
@@ -150,9 +148,7 @@ def _scales(
         caches={index: layer for index, layer in layers if not layer.attention.cache_scales},
     )
     if (recipe.scales_from or recipe.calibration) and not (wanted.inputs or wanted.caches):
-        log.warning(
-            "No scales are added: only new NVFP4 experts and a cache without any need them."
-        )
+        log.warning("No scales are added: the KV scales are there, and no expert becomes NVFP4.")
     elif recipe.scales_from:
         wanted, values = borrow(source, layout, wanted, recipe.scales_from)
         lender = origin.identify(recipe.scales_from) | {"sha256": origin.digest(values)}

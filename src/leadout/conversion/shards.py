@@ -127,4 +127,5 @@ class NewShard:
                 yield len(self._header) + places[name], part
                 places[name] += len(part)
         assert all(places[e.name] == self._starts[e.name] + e.nbytes for e in self.entries)
+        # Last, so that no progress shows while the first piece, such as a calibration, is made.
         yield 0, self._header
