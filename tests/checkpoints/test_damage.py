@@ -66,7 +66,7 @@ def test_any_damage_to_a_header_is_refused_or_harmless(folder):
 def test_any_value_in_the_config_is_refused_or_harmless(folder):
     config, refused = json.loads((folder / "config.json").read_text()), 0
     for key in config:
-        for value in (None, -1, 0, 1.5, 10**30, "x", [], ["x"], [0, 0, 0], {"a": 1}, True):
+        for value in (None, -1, 0, 1.5, 10**400, "x", [], ["x"], [0, 0, 0], {"a": 1}, True):
             (folder / "config.json").write_text(json.dumps(config | {key: value}))
             try:
                 describe_model(locate(str(folder)))

@@ -142,12 +142,15 @@ def test_every_setting_of_a_drafter_survives_export(leadout, tiny_drafters, tiny
         tensors["embed_tokens.weight"] = torch.randn(tiny.VOCAB, 64, generator=generator)
         tensors.update({name: tensor.bfloat16() for name, tensor in tensors.items()})
         tensors["d2t"] = torch.arange(96) * 2
+        tensors["t2d"] = torch.arange(tiny.VOCAB) % 3 == 0
 
     tiny.edit_tensors(folder, extend)
     rotary = {**tiny.YARN, "rope_theta": 1e4, "beta_fast": 8.0, "attention_factor": 1.25}
     scales = {"input_embedding_scale": 2.0, "output_multiplier": 0.5}
     tiny.edit_config(folder, draft_vocab_size=96, is_causal=False, rope_parameters=rotary, **scales)
+    tiny.edit_config(folder, leadout_target_fingerprint={"version": 1})
     leadout("export", folder, "d.gguf")
+    assert locate("d.gguf").config().values["leadout_target_fingerprint"] == {"version": 1}
     assert torch.equal(drafted(tiny_model(), "d.gguf"), drafted(tiny_model(), folder))
     assert Rig(tiny_model(), drafter="d.gguf").drafter.tokens.tolist() == list(range(0, 288, 3))
 

@@ -1,6 +1,6 @@
 """Typed access to `config.json`."""
 
-import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ class Config:
 
     def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
         value = self._get(key, default, (int, float), "a number")
-        if not (0 < value < math.inf or (zero and value == 0)):
+        if not (0 < value <= sys.float_info.max or (zero and value == 0)):
             raise self.fault(f"{key} must be a positive number, not {value}")
         return float(value)
 

@@ -5,12 +5,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from leadout.checkpoints.config import MAX_LAYERS, Config
+from leadout.checkpoints.files import parse_object
 from leadout.checkpoints.gguf.container import GgufFile
 from leadout.checkpoints.gguf.names import ROTARY_DIVISORS, TAP_NORMS, stored_tensor
 from leadout.checkpoints.gguf.vocabulary import end_tokens
 from leadout.checkpoints.stored import read_vector
+from leadout.errors import CheckpointError
 
 MASK_TOKEN = "tokenizer.ggml.mask_token_id"
+# What `train-drafter` notes of its target: a JSON object, as text.
+FINGERPRINT, FINGERPRINT_IN_CONFIG = "leadout.target_fingerprint", "leadout_target_fingerprint"
 # Every drafter of Laguna's kind has had this window, and all but the first this base.
 LAGUNA_DRAFTER_WINDOW = 512
 LAGUNA_DRAFTER_THETA = 500_000.0
@@ -170,6 +174,7 @@ def _dflash(file: GgufFile, keys: Config, head_dim: int) -> Values:
         ),
         "gating": "blk.0.attn_gate.weight" in file.tensors,
         "draft_vocab_size": head.shape[0] if head else None,
+        FINGERPRINT_IN_CONFIG: _fingerprint(file),
         "dflash_config": {
             "target_layer_ids": [index - 1 for index in keys.items("target_layers", int)],
             "block_size": keys.count("block_size", 16),
@@ -179,6 +184,13 @@ def _dflash(file: GgufFile, keys: Config, head_dim: int) -> Values:
             "output_multiplier": keys.number("logit_scale", 1.0),
         },
     } | ({"vocab_size": keys.count("vocab_size")} if "vocab_size" in keys else {})
+
+
+def _fingerprint(file: GgufFile) -> Values | None:
+    try:
+        return parse_object(file.keys.text(FINGERPRINT).encode(), FINGERPRINT)
+    except CheckpointError:
+        return None  # the drafter works without it
 
 
 def _layer_types(keys: Config, period: int) -> list[str]:

@@ -20,6 +20,7 @@ from gguf import (
 from leadout.checkpoints.formats import INT8_BLOCK
 from leadout.checkpoints.gguf.container import TensorInfo
 from leadout.checkpoints.gguf.names import TAP_NORMS
+from leadout.checkpoints.gguf.settings import FINGERPRINT, FINGERPRINT_IN_CONFIG
 from leadout.checkpoints.gguf.vocabulary import PREFIX, splitting_name
 from leadout.checkpoints.gguf.writer import Value, encode, encode_header, encode_table, write_file
 from leadout.checkpoints.source import Source
@@ -53,6 +54,8 @@ def export(
         "general.quantization_version": GGML_QUANT_VERSION,
     }
     keys |= drafter_keys(config)
+    if FINGERPRINT_IN_CONFIG in config:
+        keys[FINGERPRINT] = json.dumps(config.values[FINGERPRINT_IN_CONFIG])
     vocab_size = config.count("vocab_size")
     encoded = _vocabulary(target or drafter, vocab_size, required=target is not None)
     if drafter.is_gguf:  # its name, its licence and whatever else its maker put there
