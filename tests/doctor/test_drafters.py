@@ -14,6 +14,8 @@ from leadout.checkpoints.source import locate
 from leadout.cli.main import main
 from leadout.doctor import probe
 from leadout.doctor.findings import Chart
+from leadout.models.describe import describe_model
+from leadout.speculation.fingerprint import FINGERPRINT_KEY, fingerprint
 
 DFLASH = {**judges.DFLASH, "num_target_layers": 3}
 NO_SECOND_LIST = {"eagle_aux_hidden_state_layer_ids": None}
@@ -56,6 +58,14 @@ def test_a_fault_gives_one_finding(model, drafter, findings, changes, expected):
     tiny.edit_config(drafter, **changes)
     [found] = findings(model, "--drafter", drafter)
     assert re.match(expected, found.replace(" drafter ", " ", 1))
+
+
+def test_a_trained_drafter_knows_its_target(model, drafter, findings):
+    tiny.edit_config(drafter, **{FINGERPRINT_KEY: fingerprint(describe_model(locate(str(model))))})
+    assert findings(model, "--drafter", drafter) == []
+    tiny.edit_tensors(model, lambda tensors: tensors["model.norm.weight"].mul_(2))
+    [found] = findings(model, "--drafter", drafter)
+    assert re.match("fault drafter bad_pair: .*norms differ.*train-drafter", found)
 
 
 def test_the_models_own_drafter_is_examined_unasked(model, drafter, examine):

@@ -103,6 +103,14 @@ def test_the_doctor_reads_scales_on_the_hub_and_asks_for_a_pin(hub, tiny_model, 
     assert not hub.downloads
 
 
+def test_a_fingerprint_is_no_reason_to_download(hub, tiny_drafters, tmp_path, capsys):
+    drafter = shutil.copytree(tiny_drafters["laguna"].folder, tmp_path / "drafter")
+    tiny.edit_config(drafter, leadout_target_fingerprint={"version": 1})
+    assert main(["doctor", "tiny/model", "--drafter", str(drafter)]) == 0
+    assert "fingerprint of the model was not compared" in capsys.readouterr().out
+    assert not hub.downloads
+
+
 @pytest.mark.real_model
 def test_granite_is_planned_and_examined_by_name(monkeypatch, tmp_path, capsys):
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"

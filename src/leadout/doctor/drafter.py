@@ -2,16 +2,19 @@
 
 import hashlib
 import re
+import shlex
 
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.source import Source
 from leadout.doctor.findings import DOWNLOAD_AGAIN, Chart
 from leadout.doctor.gguf_keys import check_drafter_keys
 from leadout.doctor.target import LAYOUT_FAULTS, RESTORE, Target, examine_weights
+from leadout.errors import CheckpointError
 from leadout.models.describe import describe_drafter
 from leadout.models.families.dflash import is_drafter
 from leadout.models.layout import ModelLayout
 from leadout.speculation import pairing
+from leadout.speculation.fingerprint import mismatch
 
 _OWN_DRAFTER = "use the drafter that was trained for this model"
 _ORIGINAL = (
@@ -47,6 +50,7 @@ def examine_drafter(source: Source, target: Target, chart: Chart) -> None:
     if target.layout:
         with chart.checking("config", RESTORE):
             _check_pair(source, config, target.source, target.layout, chart)
+        _check_fingerprint(source, config, target.source, target.layout, chart)
     if tensors is None or not target.layout or chart.has(*LAYOUT_FAULTS, *_SETTING_FAULTS):
         chart.notes.append("The tensors' names and shapes were not compared with the config.")
     else:
@@ -160,6 +164,23 @@ def _check_pair(
             "another revision, or its config was changed",
             "download the drafter's revision that goes with this model (docs/laguna.md)",
         )
+
+
+def _check_fingerprint(
+    source: Source, config: Config, target: Source, layout: ModelLayout, chart: Chart
+) -> None:
+    try:
+        how = mismatch(config.values, layout)
+    except CheckpointError:
+        chart.notes.append(
+            "Its fingerprint of the model was not compared, as the model's weights are not "
+            "downloaded or cannot be read."
+        )
+        return
+    if how:
+        command = ["leadout", "train-drafter", target.name, "OUT", "--from", source.name]
+        problem = f"it was trained for other weights than this model's: {how}"
+        chart.fault("bad_pair", problem, f"adapt it with `{shlex.join(command)}`")
 
 
 def _by_digest(source: Source) -> pairing.Release | None:

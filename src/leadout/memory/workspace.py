@@ -87,8 +87,15 @@ def _row_bytes(layer: LayerLayout, conversion: Conversion, hidden: int) -> int:
     attention = hidden + 3 * layer.attention.query.shape[0] + 2 * layer.attention.key.shape[0]
     mlps = _FLOAT_BYTES * (2 * hidden + (layer.shared.gate.shape[0] if layer.shared else 0))
     if layer.experts:
-        gate = layer.experts.mlps[0].gate
-        # Quantised weights meet 8-bit inputs, with a scale for each block.
-        value_bytes = 2 if gate.is_quantized or conversion.target(gate, "experts") else _FLOAT_BYTES
-        mlps += layer.experts.routing.top_k * sum(gate.shape) * value_bytes
+        mlp = layer.experts.mlps[0]
+        # Gate and up share their inputs if they share a format.
+        shared = mlp.gate.memory_bytes == mlp.up.memory_bytes
+        readers = (mlp.gate, mlp.down) if shared else tuple(mlp)
+        mlps += layer.experts.routing.top_k * sum(_input_bytes(m, conversion) for m in readers)
     return max(_FLOAT_BYTES * attention, mlps)
+
+
+def _input_bytes(expert: StoredMatrix, conversion: Conversion) -> int:
+    """Quantised weights other than FP8 meet 8-bit inputs, with a scale for each block."""
+    coding = conversion.target(expert, "experts") or expert.coding
+    return expert.shape[1] * (_FLOAT_BYTES if coding in (None, "fp8") else 2)
