@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from leadout.backends.cpu.backend import CpuBackend, supported_kernels
 from leadout.backends.interface import PAGE_TOKENS, PagedCache
 from leadout.backends.reference.backend import ReferenceBackend
+from leadout.backends.select import create_backend
 from leadout.checkpoints.source import locate
 from leadout.models.batch import BatchBuffer, Segment
 from leadout.models.binding import Binder
@@ -18,12 +18,19 @@ from leadout.models.describe import describe_drafter, describe_model
 from leadout.models.dflash import DFlash, Features
 from leadout.models.precision import Conversion
 
-KERNELS = supported_kernels()
+try:
+    from leadout.backends.cpu.backend import CpuBackend, supported_kernels
+except ImportError:  # a bare checkout, which can still test a GPU
+    KERNELS = []
+else:
+    KERNELS = supported_kernels()
 BACKENDS = ["reference", *KERNELS]
 FP8 = torch.float8_e4m3fn
 
 
 def make_backend(name, threads=2):
+    if name == "cuda":
+        return create_backend(name)
     return (
         ReferenceBackend(torch.device("cpu")) if name == "reference" else CpuBackend(threads, name)
     )
@@ -32,7 +39,7 @@ def make_backend(name, threads=2):
 def make_binder(backend, layers, cache_dtype, length, slots=1, **options):
     per_slot = -(-length // PAGE_TOKENS)
     order = torch.randperm(slots * per_slot, generator=torch.Generator().manual_seed(0))
-    table = order.view(slots, per_slot).int()
+    table = order.view(slots, per_slot).to(backend.device, torch.int32)
     cache = PagedCache(page_table=table, pages=table.numel(), dtype=cache_dtype)
     caches = {layer.attention.settings.window: cache for layer in layers}
     return Binder(backend=backend, caches=caches, **options)
@@ -77,7 +84,7 @@ class Rig:
         logits = self.decoder(batch)
         if self.drafter:
             self.drafter.write_context(batch)
-        return None if logits is None else logits.clone()
+        return None if logits is None else logits.to("cpu", copy=True)
 
     def logits(self, tokens, chunk=None, *, slot=0, start=0):
         chunk = chunk or len(tokens)
@@ -86,7 +93,8 @@ class Rig:
 
     def draft(self, anchor, position, depth):
         block = [anchor] + [self.drafter.mask_token] * depth
-        return self.drafter(self.buffer.fill([Segment(0, position, block, depth)])).clone()
+        logits = self.drafter(self.buffer.fill([Segment(0, position, block, depth)]))
+        return logits.to("cpu", copy=True)
 
 
 def relative_error(found, expected):

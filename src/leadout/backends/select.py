@@ -1,5 +1,6 @@
 """Choosing a back end for this machine."""
 
+import importlib.util
 import logging
 
 import torch
@@ -10,6 +11,8 @@ from leadout.errors import OptionError
 
 log = logging.getLogger(__name__)
 
+_WITHOUT_W4A4 = "leave out --activation-precision nvfp4, or use --backend reference"
+
 
 def create_backend(
     name: str,
@@ -19,14 +22,22 @@ def create_backend(
     enforce_eager: bool = False,
     gpu: int = 0,
 ) -> Backend:
+    """`auto` is `cuda` where there is an NVIDIA GPU, and otherwise `cpu`."""
+    has_gpu = torch.cuda.is_available()
+    if name == "auto":
+        name = "cuda" if has_gpu and not torch.version.hip else "cpu"
+    if threads and name != "cpu":
+        log.warning("The thread count has no effect on the %s back end.", name)
+    if enforce_eager and name != "cuda":
+        log.warning("--enforce-eager has no effect on the %s back end: it has no graphs.", name)
     if name == "reference":
-        if threads:
-            log.warning("The thread count has no effect on the reference back end.")
-        return ReferenceBackend(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        return ReferenceBackend(torch.device("cuda", gpu) if has_gpu else torch.device("cpu"))
     if name == "cuda":
+        return _cuda_backend(gpu, w4a4, enforce_eager)
+    if w4a4:
         raise OptionError(
-            "this version has no cuda back end; use --backend cpu, "
-            "or --backend reference for plain PyTorch on the GPU"
+            "the cpu back end has no 4-bit activations, which would only be slower and less exact "
+            f"there; {_WITHOUT_W4A4}"
         )
     try:
         from leadout.backends.cpu.backend import CpuBackend
@@ -36,3 +47,35 @@ def create_backend(
             "reinstall with `pip install .`, or use --backend reference"
         ) from None
     return CpuBackend(threads)
+
+
+def _cuda_backend(gpu: int, w4a4: bool, enforce_eager: bool) -> Backend:
+    if not importlib.util.find_spec("triton"):
+        raise OptionError(
+            "the cuda back end needs Triton, which comes with PyTorch's CUDA builds for Linux; "
+            "install one of those, or use --backend cpu"
+        )
+    import triton
+
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+        raise OptionError(
+            f"the cuda back end needs Triton 3.6 or later, and this is {triton.__version__}; "
+            "upgrade PyTorch, or use --backend cpu"
+        )
+    from leadout.backends.cuda.backend import CudaBackend
+    from leadout.backends.cuda.check import CheckedBackend
+    from leadout.backends.cuda.device import open_device
+    from leadout.backends.cuda.products import has_fp4_cores
+
+    device = open_device(gpu)
+    if w4a4 and device.card.capability < (10, 0):
+        raise OptionError(f"{device.card} has no FP4 tensor cores; {_WITHOUT_W4A4}")
+    # Under the interpreter there is no card or compiler to check.
+    checked = CheckedBackend if device.is_gpu else CudaBackend
+    backend = checked(device, enforce_eager=enforce_eager)
+    if w4a4 and not has_fp4_cores(device):
+        raise OptionError(
+            f"Triton {triton.__version__} does not use the FP4 tensor cores of {device.card}, and "
+            f"would emulate them slowly; upgrade Triton, {_WITHOUT_W4A4}"
+        )
+    return backend

@@ -28,21 +28,35 @@ class Batch(NamedTuple):
 
 class BatchBuffer:
     def __init__(self, max_rows: int, device: torch.device) -> None:
-        self._host = np.zeros((6, max_rows), np.int32)
+        self._host = np.zeros(6 * max_rows + 8, np.int32)
         self._device = None if device.type == "cpu" else torch.from_numpy(self._host).to(device)
 
     def fill(self, segments: Sequence[Segment]) -> Batch:
         """The batch is valid until the next call."""
-        tokens, output_rows, spans = self._host[0], self._host[1], self._host[2:].reshape(-1, 4)
-        rows = outputs = 0
-        for index, segment in enumerate(segments):
-            end = rows + len(segment.tokens)
-            tokens[rows:end] = segment.tokens
-            spans[index] = rows, end - rows, segment.first_position, segment.slot
-            output_rows[outputs : outputs + segment.outputs] = range(end - segment.outputs, end)
-            rows, outputs = end, outputs + segment.outputs
+        rows = sum(len(segment.tokens) for segment in segments)
+        outputs = sum(segment.outputs for segment in segments)
+        # One short copy takes all to a GPU. Each part starts at a multiple of 16 bytes, because
+        # Triton compiles a kernel again for another alignment.
+        first_token = 4 * len(segments)
+        first_output = first_token + -(-rows // 4) * 4
+        used = self._host[: first_output + outputs]
+        parts = (
+            slice(first_token, first_token + rows),
+            slice(first_token),
+            slice(first_output, None),
+        )
+        tokens, spans, output_rows = (used[part] for part in parts)
+        row = output = 0
+        for span, segment in zip(spans.reshape(-1, 4), segments, strict=True):
+            end = row + len(segment.tokens)
+            tokens[row:end] = segment.tokens
+            span[:] = row, end - row, segment.first_position, segment.slot
+            output_rows[output : output + segment.outputs] = range(end - segment.outputs, end)
+            row, output = end, output + segment.outputs
         if self._device is None:
-            views = tokens[:rows], spans[: len(segments)], output_rows[:outputs]
-            return Batch(*map(torch.from_numpy, views))
-        device = self._device.copy_(torch.from_numpy(self._host))
-        return Batch(device[0, :rows], device[2:].view(-1, 4)[: len(segments)], device[1, :outputs])
+            return Batch(*map(torch.from_numpy, (tokens, spans.reshape(-1, 4), output_rows)))
+        # PyTorch keeps a pinned copy until the transfer has ended, so nothing waits for it.
+        host = torch.from_numpy(used)
+        host = host.pin_memory() if self._device.is_cuda else host
+        copy = self._device[: len(used)].copy_(host, non_blocking=True)
+        return Batch(copy[parts[0]], copy[parts[1]].view(-1, 4), copy[parts[2]])

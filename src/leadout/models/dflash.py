@@ -54,12 +54,9 @@ class DFlash:
         self._layers = binder.backend.chain(blocks)
         self._context = binder.context_writer(layout, attentions=blocks[::2])
 
-    def write_context(self, batch: Batch | Tensor) -> None:
+    def write_context(self, batch: Batch) -> None:
         """Cache the target's last pass. Rows that it rejects are overwritten before any is read."""
-        if isinstance(batch, Tensor):
-            self._context(self._features.rows[: int(batch[:, 1].sum())], batch)
-        else:
-            self._context(self._features.rows[: len(batch.tokens)], batch.spans)
+        self._context(self._features.rows[: len(batch.tokens)], batch.spans)
 
     def __call__(self, batch: Batch) -> Tensor:
         """Each segment is an anchor and masks; a mask's row predicts the token in its own place.

@@ -23,7 +23,7 @@ from leadout.backends.interface import (
 )
 from leadout.backends.reference import ops
 from leadout.backends.reference.blocks import Attention, EagerContext, FeedForward
-from leadout.backends.reference.sampling import pick_token
+from leadout.backends.reference.sampling import pick_token, rank_tokens
 from leadout.checkpoints import quantize
 from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
 
@@ -116,8 +116,7 @@ class ReferenceBackend:
         return [pick_token(logits[pick.row], pick, tokens) for pick in picks]
 
     def rank(self, logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
-        order = logits[row].sort(descending=True, stable=True).indices
-        return float(logits[row].double().logsumexp(0)), order[:count].tolist()
+        return rank_tokens(logits[row], count)
 
     def _count_experts(self, count: int) -> None:
         self.experts_read += count
@@ -129,7 +128,7 @@ class ReferenceBackend:
             value = getattr(weights, field.name)
             if isinstance(value, Norm):
                 copies[field.name] = self._own(value)
-            elif isinstance(value, FloatMatrix | BlockMatrix):
+            elif isinstance(value, Matrix):
                 copies[field.name] = value.copy_to(self.device)
             elif isinstance(value, Tensor):
                 copies[field.name] = value.to(self.device, copy=True)

@@ -34,6 +34,11 @@ def pick_token(logits: Tensor, pick: Pick, tokens: Tensor) -> tuple[int, float]:
     return int(tokens[winner]), float(weights[winner] / total)
 
 
+def rank_tokens(logits: Tensor, count: int) -> tuple[float, list[int]]:
+    order = logits.sort(descending=True, stable=True).indices
+    return float(logits.double().logsumexp(0)), order[:count].tolist()
+
+
 def _edit(logits: Tensor, pick: Pick) -> Tensor:
     if pick.edited is not None:
         edited = torch.tensor(pick.edited, device=logits.device)

@@ -1,0 +1,1 @@
+"""Triton kernels for NVIDIA GPUs. Under TRITON_INTERPRET=1 they run on the CPU."""

@@ -1,0 +1,162 @@
+"""Binding weights for the Triton kernels."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+from torch import Tensor
+
+from leadout.backends.cuda.attention import Attention, Context
+from leadout.backends.cuda.device import Device
+from leadout.backends.cuda.feed_forward import FeedForward
+from leadout.backends.cuda.graphs import Graphs, Recorder
+from leadout.backends.cuda.kernels.quantize import weights_to_int8, weights_to_nvfp4
+from leadout.backends.cuda.picking import pick_tokens
+from leadout.backends.cuda.products import lane_run, multiply
+from leadout.backends.cuda.stream import own_norm, run_blocks, write_rows
+from leadout.backends.cuda.weights import pack
+from leadout.backends.interface import (
+    AttentionSettings,
+    AttentionWeights,
+    Block,
+    ContextWriter,
+    Embedding,
+    Experts,
+    Linear,
+    Mlp,
+    Norm,
+    PagedCache,
+    Pick,
+    RowNorm,
+)
+from leadout.backends.reference.sampling import rank_tokens
+from leadout.checkpoints.formats import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
+
+_CONVERTED_BLOCKS = 128
+
+
+class CudaBackend:
+    def __init__(self, device: Device, *, enforce_eager: bool = False) -> None:
+        self._device = device
+        self._run = lane_run(device)
+        self._graphs = device.is_gpu and not enforce_eager
+        self.device = device.place
+        self.description = (
+            f"cuda back end, {device.card if device.is_gpu else device.card.name}, "
+            f"Triton {triton.__version__}, {'with' if self._graphs else 'no'} CUDA graphs"
+        )
+
+    @property
+    def experts_read(self) -> int:
+        return int(self._device.experts_read)
+
+    def peak_magnitude(self, matrix: FloatMatrix) -> float:
+        return float(torch.linalg.vector_norm(matrix.values.to(self.device), torch.inf))
+
+    def to_nvfp4(self, matrix: FloatMatrix, global_scale: float) -> BlockMatrix:
+        outputs, inputs = matrix.shape
+        words = self._device.empty(outputs, inputs // 8, dtype=torch.int32)
+        scales = self._device.empty(outputs, inputs // NVFP4_BLOCK, dtype=torch.uint8)
+        self._convert(weights_to_nvfp4, matrix, words, scales, float(global_scale))
+        return BlockMatrix(
+            "nvfp4", words.view(torch.uint8), scales.view(torch.float8_e4m3fn), 1 / global_scale
+        )
+
+    def to_int8(self, matrix: FloatMatrix) -> BlockMatrix:
+        outputs, inputs = matrix.shape
+        codes = self._device.empty(outputs, inputs, dtype=torch.int8)
+        scales = self._device.empty(outputs, inputs // INT8_BLOCK, dtype=torch.float16)
+        self._convert(weights_to_int8, matrix, codes, scales)
+        return BlockMatrix("8bit", codes, scales)
+
+    def embedding(self, table: FloatMatrix) -> Embedding:
+        values = table.copy_to(self.device).values.contiguous()
+
+        def embed(tokens: Tensor, scale: float) -> Tensor:
+            out = self._device.empty(len(tokens), values.shape[1])
+            write_rows(self._device, values, out, picked=tokens, scale=scale)
+            return out
+
+        return embed
+
+    def norm(self, norm: Norm | None) -> RowNorm:
+        own = own_norm(self._device, norm) if norm else None
+
+        def normalize(hidden: Tensor, rows: Tensor | None = None) -> Tensor:
+            out = self._device.empty(len(hidden if rows is None else rows), hidden.shape[1])
+            write_rows(self._device, hidden, out, own, picked=rows)
+            return out
+
+        return normalize
+
+    def linear(self, matrix: Matrix) -> Linear:
+        packed, outputs = pack(matrix, self.device, self._run), matrix.shape[0]
+
+        def project(rows: Tensor, scale: float = 1.0) -> Tensor:
+            out = self._device.empty(len(rows), packed.width)
+            multiply(self._device, rows.bfloat16().contiguous(), packed, out, scale=float(scale))
+            return out[:, :outputs]
+
+        return project
+
+    def attention(
+        self,
+        weights: AttentionWeights,
+        settings: AttentionSettings,
+        cache: PagedCache,
+        output_scale: float,
+    ) -> Block:
+        return Attention(self._device, self._run, weights, settings, cache, output_scale)
+
+    def feed_forward(
+        self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
+    ) -> Block:
+        return FeedForward(self._device, self._run, norm, experts, shared, output_scale)
+
+    def tap(self, norm: Norm | None, out: Tensor) -> Block:
+        own = own_norm(self._device, norm) if norm else None
+
+        def copy(hidden: Tensor, spans: Tensor) -> Tensor:
+            write_rows(self._device, hidden, out[: len(hidden)], own)
+            return hidden
+
+        return copy
+
+    def context_writer(
+        self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
+    ) -> ContextWriter:
+        attentions = [layer for layer in layers if isinstance(layer, Attention)]
+        return Context(self._device, self._run, fuse, norm, attentions, through_input_norms)
+
+    def chain(self, blocks: Sequence[Block]) -> Block:
+        device, own = self._device, list(blocks)
+        device.release()  # what loading left behind
+
+        def run(hidden: Tensor, spans: Tensor) -> Tensor:
+            device.expect(len(hidden))
+            return run_blocks(device, own, hidden, spans)
+
+        return Graphs(device, run, Recorder(device)) if self._graphs else run
+
+    def pick(
+        self,
+        logits: Tensor,
+        picks: Sequence[Pick],
+        *,
+        tokens: Tensor | None = None,
+        confidence: bool = False,
+    ) -> list[tuple[int, float]]:
+        return pick_tokens(self._device, logits, picks, tokens, confidence)
+
+    def rank(self, logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
+        return rank_tokens(logits[row], count)
+
+    def _convert(
+        self, kernel: object, matrix: FloatMatrix, codes: Tensor, scales: Tensor, *options: float
+    ) -> None:
+        self._device.launch(
+            kernel,
+            (-(-scales.numel() // _CONVERTED_BLOCKS),),
+            *(matrix.values.to(self.device).contiguous(), codes, scales, scales.numel()),
+            *(*options, _CONVERTED_BLOCKS),
+        )

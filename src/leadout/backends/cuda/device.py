@@ -1,0 +1,144 @@
+"""One GPU, or Triton's interpreter in its place."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from triton import OutOfResources
+
+from leadout.backends.cuda.kernels.numbers import INTERPRETED
+from leadout.errors import OptionError
+
+# The first that converts FP8 in hardware.
+_OLDEST = (8, 9)
+
+First = TypeVar("First")
+Second = TypeVar("Second")
+
+
+class Card(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # that one program may use
+    # Up to this many rows, programs share the sums of a row, and a round can replay as a graph.
+    few_rows: int = 128
+
+    def __str__(self) -> str:
+        return f"{self.name} (sm_{self.capability[0]}{self.capability[1]})"
+
+
+def power_of_two(count: int) -> int:
+    """The least that is not smaller."""
+    return 1 << (count - 1).bit_length()
+
+
+class Device:
+    """Temporaries come from PyTorch's caching allocator, and inside a graph from the graph's own
+    pool, so no graph can hold the address of a buffer that has moved."""
+
+    def __init__(self, place: torch.device, card: Card) -> None:
+        self.place = place
+        self.card = card
+        self.is_gpu = place.type == "cuda"
+        self.experts_read = torch.zeros(1, dtype=torch.int64, device=place)
+        # Rows from this one on are padding. A graph puts a tensor of its own here as it is made.
+        self.live_rows = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=place)
+        self._side = torch.cuda.Stream(place) if self.is_gpu else None  # type: ignore[no-untyped-call]
+        self._most_rows = card.few_rows
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], *args: object, warps: int = 4, stages: int = 1
+    ) -> Any:
+        """Returns the compiled kernel."""
+        options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+        if warps > 8:  # or the assembler spills, to fit more programs than we have
+            options["maxnreg"] = 2048 // warps
+        try:
+            return self.start(kernel, grid, args, options)
+        except OutOfResources:
+            # Another card or compiler may need more shared memory. Stages change no result.
+            if stages == 1:
+                raise
+            return self.launch(kernel, grid, *args, warps=warps, stages=stages - 1)
+
+    def start(
+        self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], options: dict[str, Any]
+    ) -> Any:
+        self.select()
+        return kernel[grid](*args, **options)
+
+    def select(self) -> None:
+        """Triton uses the thread's current GPU, and the engine's thread did not load the model."""
+        if self.is_gpu and torch.cuda.current_device() != self.place.index:
+            torch.cuda.set_device(self.place)
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def floats(self, vector: Tensor) -> Tensor:
+        return vector.detach().to(self.place, torch.float32, copy=True).contiguous()
+
+    def upload(self, array: NDArray[np.int32]) -> Tensor:
+        """Without waiting for the work that is queued."""
+        host = torch.from_numpy(array)
+        return (host.pin_memory() if self.is_gpu else host).to(self.place, non_blocking=True)
+
+    def expect(self, rows: int) -> None:
+        """Before the largest round so far, frees cached temporaries, which are too small for it."""
+        if rows > self._most_rows:
+            self._most_rows = rows
+            self.release()
+
+    def release(self) -> None:
+        if self.is_gpu:
+            torch.cuda.empty_cache()
+
+    def together(
+        self, first: Callable[[], First], second: Callable[[], Second]
+    ) -> tuple[First, Second]:
+        """Independent launches. In a graph they are parallel branches.
+
+        The second's temporaries are reused only by a later branch, which waits for all before it.
+        """
+        if self._side is None or not torch.cuda.is_current_stream_capturing():
+            return first(), second()
+        main = torch.cuda.current_stream(self.place)
+        self._side.wait_stream(main)
+        with torch.cuda.stream(self._side):
+            aside = second()
+        result = first()
+        main.wait_stream(self._side)
+        return result, aside
+
+
+def open_device(gpu: int) -> Device:
+    if INTERPRETED:
+        return Device(torch.device("cpu"), Card("Triton's interpreter", (12, 0), 8, 101376, 32))
+    if not torch.cuda.is_available() or torch.version.hip:
+        raise OptionError(
+            f"PyTorch {torch.__version__} sees no NVIDIA GPU; check the driver and that PyTorch is "
+            "a CUDA build, or use --backend cpu"
+        )
+    if gpu >= (count := torch.cuda.device_count()):
+        raise OptionError(
+            f"GPU {gpu} is needed and this machine shows {count}; lower --tensor-parallel-size, "
+            "or check CUDA_VISIBLE_DEVICES"
+        )
+    found = torch.cuda.get_device_properties(gpu)
+    card = Card(
+        found.name,
+        (found.major, found.minor),
+        found.multi_processor_count,
+        found.shared_memory_per_block_optin,
+    )
+    if card.capability < _OLDEST:
+        raise OptionError(
+            f"the cuda back end needs sm_89 (Ada) or later, and this is {card}; "
+            "use --backend cpu, or --backend reference for plain PyTorch on the GPU"
+        )
+    torch.cuda.set_device(gpu)
+    return Device(torch.device("cuda", gpu), card)

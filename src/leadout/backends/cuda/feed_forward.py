@@ -1,0 +1,108 @@
+"""The feed-forward half of a layer: routed experts beside an MLP that every row takes."""
+
+import torch
+from torch import Tensor
+
+from leadout.backends.cuda.device import Device
+from leadout.backends.cuda.kernels.rows import route
+from leadout.backends.cuda.products import Groups, Projections, expert_block, multiply
+from leadout.backends.cuda.stream import Residual, Update
+from leadout.backends.cuda.weights import Packed, pack
+from leadout.backends.interface import Experts, Mlp, Norm
+from leadout.errors import CheckpointError
+
+
+class FeedForward(Residual):
+    def __init__(
+        self,
+        device: Device,
+        run: int,
+        norm: Norm,
+        experts: Experts | None,
+        shared: Mlp | None,
+        output_scale: float,
+    ) -> None:
+        super().__init__(device, norm)
+        self._shared = _Shared(device, run, shared) if shared else None
+        self._routed = _Routed(device, run, experts) if experts else None
+        self._output_scale = output_scale
+        self.counts = self._routed.counts if self._routed else None
+
+    def update(self, normed: Tensor, spans: Tensor) -> Update:
+        shared, routed = self._shared, self._routed
+        if shared and routed:
+            results, sums = self.device.together(lambda: routed(normed), lambda: shared(normed))
+        else:
+            results = routed(normed) if routed else None
+            sums = shared(normed) if shared else None
+        return Update(sums, *(results or (None, None)), self._output_scale)
+
+
+class _Shared:
+    def __init__(self, device: Device, run: int, mlp: Mlp) -> None:
+        self._device = device
+        self._gate, self._up = (pack(matrix, device.place, run) for matrix in (mlp.gate, mlp.up))
+        _check_input_scales(self._gate, self._up)
+        self._down = Projections.bind(device, [mlp.down], run)
+
+    def __call__(self, normed: Tensor) -> Tensor:
+        inner = self._device.empty(len(normed), self._gate.width, dtype=torch.bfloat16)
+        multiply(self._device, normed, self._gate, inner, up=self._up)
+        return self._down(inner)
+
+
+class _Routed:
+    def __init__(self, device: Device, run: int, experts: Experts) -> None:
+        count, bias = experts.router.shape[0], experts.selection_bias
+        self._device = device
+        self._routing = experts.routing
+        self._router = Projections.bind(device, [experts.router], run)
+        self._bias = device.floats(torch.zeros(count) if bias is None else bias)
+        self.counts = device.empty(expert_block(count), dtype=torch.int32)
+        stacks: list[Packed] = []
+        for index, mlp in zip(range(count), experts.mlps, strict=True):
+            matrices = [pack(each, device.place, run) for each in (mlp.gate, mlp.up, mlp.down)]
+            stacks = stacks or [matrix.repeated(count) for matrix in matrices]
+            for stack, matrix in zip(stacks, matrices, strict=True):
+                _check_input_scales(stack, matrix)
+                if matrix.coding != stack.coding:
+                    raise CheckpointError(
+                        f"expert {index} of a layer is stored in another format than expert 0, "
+                        "and the cuda back end needs one; use --backend reference"
+                    )
+                stack.put(index, matrix)
+        self._gate, self._up, self._down = stacks
+        _check_input_scales(self._gate, self._up)
+
+    def __call__(self, normed: Tensor) -> tuple[Tensor, Tensor]:
+        """Each choice's result, and its weight."""
+        device, routing, rows, experts = self._device, self._routing, len(normed), len(self._bias)
+        choices, logits = rows * routing.top_k, self._router(normed)
+        groups = Groups(
+            self.counts,
+            device.empty(experts, rows, dtype=torch.int32),
+            device.empty(choices, dtype=torch.int32),
+            device.empty(choices),
+        )
+        device.launch(
+            route,
+            (rows,),
+            *(logits, len(logits), logits.stride(0), logits.stride(1), self._bias),
+            *(device.live_rows, groups, device.experts_read, rows, experts, routing.top_k),
+            *(float(routing.softcap), float(routing.scale), routing.score == "sigmoid"),
+            *(routing.normalize, len(self.counts)),
+            warps=1,
+        )
+        inner = device.empty(choices, self._gate.width, dtype=torch.bfloat16)
+        multiply(device, normed, self._gate, inner, up=self._up, groups=groups)
+        results = device.empty(choices, self._down.width, dtype=torch.bfloat16)
+        multiply(device, inner, self._down, results, groups=groups)
+        return results, groups.weights
+
+
+def _check_input_scales(first: Packed, second: Packed) -> None:
+    if first.coding.w4a4 != second.coding.w4a4:
+        raise CheckpointError(
+            "only some matrices of an MLP or of a layer's experts have an input scale; "
+            "leave out --activation-precision nvfp4"
+        )

@@ -1,0 +1,287 @@
+# mypy: ignore-errors
+"""Paged attention, and what comes before it: head norms, rotary and the cache write.
+
+Keys are dealt to lanes in runs of 256 positions. Each lane has a softmax of its own, which takes
+its pages in order, and the lanes are merged in order. A page or a lane that a row cannot see
+changes none of its bits. So it matters neither which rows share a tile, nor whether programs share
+the lanes.
+
+Keys are [page, head, token, channel] and values [page, head, channel, token], as the products
+want them. Values are always finite, since whole pages are multiplied, if only by zero.
+"""
+
+import triton
+import triton.language as tl
+
+from leadout.backends import interface
+from leadout.backends.cuda.kernels.numbers import clip, device_function, dot, narrow
+from leadout.backends.cuda.kernels.rows import sum_segments
+
+PAGE = tl.constexpr(interface.PAGE_TOKENS)
+RUN_PAGES = tl.constexpr(8)
+# A tile holds this many pairs of a row and a query head, all with the same key head.
+QUERIES = tl.constexpr(64)
+_NO_SCORE = tl.constexpr(-1e30)
+
+
+@device_function
+def _find_span(spans, sequences, target, group, TILES: tl.constexpr):
+    """The last span that starts at or before a row, or a tile. If none does, it has no rows."""
+    index = tl.program_id(0) * 0 - 1
+    for first in range(0, sequences, 128):
+        ids = first + tl.arange(0, 128)
+        starts = tl.load(spans + 4 * ids, ids < sequences, 0)
+        if TILES:
+            starts = starts * group // QUERIES + ids
+        index += tl.sum(((ids < sequences) & (starts <= target)).to(tl.int32))
+    span, found = spans + 4 * index, index >= 0
+    first_row, rows = tl.load(span, found, 0), tl.load(span + 1, found, 0)
+    return index, first_row, rows, tl.load(span + 2, found, 0), tl.load(span + 3, found, 0)
+
+
+@triton.jit(do_not_specialize=["segments", "sequences", "table_width"])
+def prepare_heads(
+    sums,  # [segments, rows, width], with queries from column 0
+    segments,
+    sums_stride,
+    width,
+    key_column,
+    value_column,
+    gate_column,
+    norms,  # [2, DIM]: of queries and of keys
+    query_epsilon,  # negative without a norm
+    key_epsilon,
+    frequencies,
+    amplitude,
+    spans,
+    sequences,
+    table,
+    table_width,
+    keys,
+    values,
+    key_scale,
+    value_scale,
+    queries,  # [rows, heads, DIM]
+    gates,  # [rows, heads, GATES]
+    GROUP: tl.constexpr,  # query heads to a key head; 0 only writes the cache
+    GATES: tl.constexpr,  # of a head: 0, 1 or DIM
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+):
+    row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    _, first_row, rows, first_position, slot = _find_span(spans, sequences, row, 1, False)
+    if row >= first_row + rows:
+        return
+    position = first_position + row - first_row
+    page = tl.load(table + slot * table_width + position // PAGE).to(tl.int64)
+
+    # The tile's rows are the group's queries, its key and its value.
+    members, channels = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, DIM_BLOCK)[None, :]
+    inside = (members < GROUP + 2) & (channels < DIM)
+    is_query, is_key = inside & (members < GROUP), inside & (members == GROUP)
+    query_heads = head * GROUP + members
+    others = tl.where(members == GROUP, key_column, value_column) + head * DIM
+    sums += row.to(tl.int64) * width
+    starts = sums + tl.where(members < GROUP, query_heads * DIM, others)
+    turning = (members <= GROUP) & (channels < 2 * PAIRS)
+    partners = tl.where(channels < PAIRS, channels + PAIRS, channels - PAIRS)
+    own = sum_segments(starts + channels, segments, sums_stride, inside)
+    partner = sum_segments(starts + partners, segments, sums_stride, turning)
+
+    epsilons = tl.where(members < GROUP, query_epsilon, key_epsilon)
+    normed = (members <= GROUP) & (epsilons >= 0)
+    inverse = tl.rsqrt(tl.sum(own * own, 1)[:, None] / DIM + tl.abs(epsilons))
+    inverse = tl.where(normed, inverse, 1.0)
+    weights = norms + tl.where(members < GROUP, 0, DIM)
+    own = own * inverse * tl.load(weights + channels, normed & inside, 1.0)
+    partner = partner * inverse * tl.load(weights + partners, normed & turning, 1.0)
+    angles = position.to(tl.float32) * tl.load(frequencies + channels, channels < 2 * PAIRS, 0.0)
+    turned = (own * tl.cos(angles) + partner * tl.sin(angles)) * amplitude
+    own = tl.where(turning, turned, own)
+
+    FP8: tl.constexpr = keys.dtype.element_ty == tl.float8e4nv
+    scaled = tl.div_rn(own, tl.where(members == GROUP, key_scale, value_scale))
+    scaled = tl.where((members > GROUP) & (scaled != scaled), 0.0, scaled)
+    stored = narrow(clip(scaled, 448.0 if FP8 else 3.38e38), keys.dtype.element_ty)
+    start, token = (page * heads + head) * (PAGE * DIM) + 0 * members, position % PAGE
+    tl.store(keys + start + token * DIM + channels, stored, is_key)
+    tl.store(values + start + channels * PAGE + token, stored, inside & (members > GROUP))
+
+    if GROUP > 0:
+        places = row.to(tl.int64) * heads * GROUP + query_heads
+        own = narrow(clip(own, 65504.0) if FP8 else own, queries.dtype.element_ty)
+        tl.store(queries + places * DIM + channels, own, is_query)
+        if GATES > 0:
+            columns = channels if GATES > 1 else tl.arange(0, 1)[None, :]
+            gated = (members < GROUP) & (columns < GATES)
+            sources = sums + gate_column + query_heads * GATES + columns
+            logits = sum_segments(sources, segments, sums_stride, gated)
+            small = tl.exp(-tl.abs(logits))
+            rest = tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1 + small))
+            softplus = tl.where(logits < 0, 0.0, logits) + rest
+            tl.store(gates + places * GATES + columns, softplus, gated)
+
+
+@device_function
+def _merge(peak, mass, total, lane_peak, lane_mass, lane_total):
+    higher = tl.maximum(peak, lane_peak)
+    old, new = tl.exp2(peak - higher), tl.exp2(lane_peak - higher)
+    return higher, mass * old + lane_mass * new, total * old[:, None] + lane_total * new[:, None]
+
+
+@device_function
+def _finish(
+    out, gates, places, present, mass, total, value_scale, GATES: tl.constexpr, DIM: tl.constexpr
+):
+    channels = tl.arange(0, total.shape[1])[None, :]
+    mask = present[:, None] & (channels < DIM)
+    total *= (value_scale / tl.where(present, mass, 1.0))[:, None]
+    if GATES == 1:
+        total *= tl.load(gates + places, present, 0.0)[:, None]
+    elif GATES > 1:
+        total *= tl.load(gates + places[:, None] * DIM + channels, mask, 0.0)
+    tl.store(out + places[:, None] * DIM + channels, narrow(total, tl.bfloat16), mask)
+
+
+@device_function
+def _pages_below(page, lane, lanes):
+    """How many of a lane's pages come before this page."""
+    cycle = lanes * RUN_PAGES
+    rest = tl.minimum(tl.maximum(page % cycle - lane * RUN_PAGES, 0), RUN_PAGES)
+    return page // cycle * RUN_PAGES + rest
+
+
+@device_function
+def _nothing(COUNT: tl.constexpr, DIM_BLOCK: tl.constexpr):
+    """A softmax that has seen no key: its highest score, its mass and its weighted values."""
+    peak, mass = tl.full((COUNT,), _NO_SCORE, tl.float32), tl.full((COUNT,), 0, tl.float32)
+    return peak, mass, tl.full((COUNT, DIM_BLOCK), 0, tl.float32)
+
+
+@device_function
+def _attend_lane(
+    queries, keys, values, table, first_page, end_page, lane, lanes, lowest, highest,
+    score_scale, DIM: tl.constexpr,
+):  # fmt: skip
+    """Each query sees the positions from its `lowest` to its `highest`."""
+    tokens, channels = tl.arange(0, PAGE), tl.arange(0, queries.shape[1])
+    keys += tokens[None, :] * DIM + channels[:, None]
+    # With results wider than high, Triton would give each warp some keys of every query.
+    HALF: tl.constexpr = queries.shape[1] // 2
+    low = tl.arange(0, HALF)[None, :]
+    values += low * PAGE + tokens[:, None]
+    peak, mass, early = _nothing(QUERIES, HALF)
+    late = early
+    for turn in range(_pages_below(first_page, lane, lanes), _pages_below(end_page, lane, lanes)):
+        page = (lanes * (turn // RUN_PAGES) + lane) * RUN_PAGES + turn % RUN_PAGES.value
+        start = tl.load(table + page).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+        start *= PAGE * DIM
+        page_keys = tl.load(keys + start, (channels < DIM)[:, None], 0.0)
+        early_values = tl.load(values + start)
+        late_values = tl.load(values + start + HALF * PAGE, low + HALF < DIM, 0.0)
+        scores = dot(queries, page_keys, tl.full((QUERIES, PAGE), 0, tl.float32))
+        seen = (page * PAGE + tokens)[None, :]
+        visible = (seen >= lowest[:, None]) & (seen <= highest[:, None])
+        scores = tl.where(visible, scores * score_scale, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        peak, mass = higher, mass * kept + tl.sum(weights, 1)
+        weights = narrow(weights, queries.dtype)
+        early = dot(weights, early_values, early * kept[:, None])
+        late = dot(weights, late_values, late * kept[:, None])
+    return peak, mass, tl.reshape(tl.permute(tl.join(early, late), (0, 2, 1)), queries.shape)
+
+
+@triton.jit(do_not_specialize=["sequences", "table_width", "group", "behind", "ahead", "lanes"])
+def attend(
+    queries,
+    gates,
+    keys,
+    values,
+    spans,
+    sequences,
+    table,
+    table_width,
+    out,
+    states,  # None, or [rows, heads, lanes, 2] if programs share the lanes, and then
+    totals,  # [rows, heads, lanes, DIM] is written in place of `out`
+    group,
+    behind,  # how far back a row sees,
+    ahead,  # and how far forward within its span
+    lanes,
+    score_scale,  # to the exponent of 2
+    value_scale,
+    GATES: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+):
+    """Decoding and prefill have one tile shape, so that their sums are ordered alike."""
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest start first
+    head, heads = tl.program_id(1), tl.num_programs(1)
+    index, first_row, rows, first_position, slot = _find_span(spans, sequences, tile, group, True)
+    first = (tile - first_row * group // QUERIES - index) * QUERIES
+    if first >= rows * group:
+        return
+    members, channels = first + tl.arange(0, QUERIES), tl.arange(0, DIM_BLOCK)
+    present, inside = members < rows * group, channels < DIM
+    places = ((first_row + members // group).to(tl.int64) * heads + head) * group + members % group
+    mask = present[:, None] & inside[None, :]
+    own = tl.load(queries + places[:, None] * DIM + channels[None, :], mask, 0.0)
+
+    last_position = first_position + rows - 1
+    positions = first_position + members // group
+    lowest, highest = positions - behind, tl.minimum(positions + ahead, last_position)
+    first_page = tl.maximum(first_position + first // group - behind, 0) // PAGE
+    furthest = first_position + (first + QUERIES - 1) // group + ahead
+    end_page = tl.minimum(furthest, last_position) // PAGE + 1
+
+    table += slot * table_width
+    if states is not None:
+        lane = tl.program_id(2)
+        peak, mass, total = _attend_lane(
+            own, keys, values, table, first_page, end_page, lane, lanes, lowest, highest,
+            score_scale, DIM,
+        )  # fmt: skip
+        shares = places * lanes + lane
+        tl.store(states + 2 * shares, peak, present)
+        tl.store(states + 2 * shares + 1, mass, present)
+        used = mask & (mass != 0)[:, None]
+        tl.store(totals + shares[:, None] * DIM + channels[None, :], total, used)
+    else:
+        peak, mass, total = _nothing(QUERIES, DIM_BLOCK)
+        for lane in range(tl.minimum(lanes, (end_page + RUN_PAGES - 1) // RUN_PAGES)):
+            lane_peak, lane_mass, lane_total = _attend_lane(
+                own, keys, values, table, first_page, end_page, lane, lanes, lowest, highest,
+                score_scale, DIM,
+            )  # fmt: skip
+            peak, mass, total = _merge(peak, mass, total, lane_peak, lane_mass, lane_total)
+        _finish(out, gates, places, present, mass, total, value_scale, GATES, DIM)
+
+
+@triton.jit(do_not_specialize=["count"])
+def merge_lanes(
+    states,
+    totals,
+    gates,
+    out,
+    count,  # rows * heads
+    value_scale,
+    LANES: tl.constexpr,
+    GATES: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    places, channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, DIM_BLOCK)
+    present = places < count
+    peak, mass, total = _nothing(BLOCK, DIM_BLOCK)
+    for lane in tl.static_range(LANES):
+        shares = places * LANES + lane
+        lane_peak = tl.load(states + 2 * shares, present, 0.0)
+        lane_mass = tl.load(states + 2 * shares + 1, present, 0.0)
+        used = (lane_mass != 0)[:, None] & (channels < DIM)[None, :]
+        lane_total = tl.load(totals + shares[:, None] * DIM + channels[None, :], used, 0.0)
+        peak, mass, total = _merge(peak, mass, total, lane_peak, lane_mass, lane_total)
+    _finish(out, gates, places, present, mass, total, value_scale, GATES, DIM)

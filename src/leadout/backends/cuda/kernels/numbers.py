@@ -1,0 +1,82 @@
+# mypy: ignore-errors
+"""Narrow floats, on a GPU and under Triton's interpreter.
+
+The interpreter truncates when it narrows, has no BF16 arithmetic, and orders a sum by its shape.
+All that the kernels do differently there is in this file, `multiply_pairs` and `_fp4_dot`.
+"""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+# The interpreter runs plain functions as they are, and many times faster than its own.
+device_function = (lambda function: function) if INTERPRETED else triton.jit
+
+
+@device_function
+def as_float(bits):
+    return bits.to(tl.float32, bitcast=True)
+
+
+@device_function
+def as_bits(values):
+    return values.to(tl.int32, bitcast=True)
+
+
+@device_function
+def e4m3_value(bits):
+    """`bits` is int32, with the code in its top byte."""
+    return as_float((bits >> 4) & -0x78100000) * 2.0**120
+
+
+@device_function
+def e4m3_code(values):
+    """The nearest code, as int32. Sizes must be at most 448."""
+    bits = as_bits(tl.abs(values) * 2.0**-120)
+    normal = (bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20
+    # The sum's last place is 2**-9, which is the step between subnormal codes.
+    subnormal = as_bits(tl.abs(values) + 2.0**14) & 0xF
+    return tl.where(tl.abs(values) < 2.0**-6, subnormal, normal) | ((as_bits(values) >> 24) & 0x80)
+
+
+@device_function
+def narrow(values, dtype: tl.constexpr):
+    """FP32 values, rounded to the nearest of `dtype`."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = as_bits(values)
+        rounded = tl.where(values == values, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
+        result = (rounded >> 16).to(tl.int16).to(dtype, bitcast=True)
+    elif INTERPRETED and dtype == tl.float8e4nv:
+        result = e4m3_code(values).to(tl.uint8).to(dtype, bitcast=True)
+    else:
+        result = values.to(dtype)
+    return result
+
+
+@device_function
+def widen(values):
+    if INTERPRETED and values.dtype == tl.bfloat16:
+        result = as_float(values.to(tl.int16, bitcast=True).to(tl.int32) << 16)
+    elif INTERPRETED and values.dtype == tl.float8e4nv:
+        result = e4m3_value(values.to(tl.int8, bitcast=True).to(tl.int32) << 24)
+    else:
+        result = values.to(tl.float32)
+    return result
+
+
+@device_function
+def dot(left, right, total):
+    """`right` is widened to the type of `left`."""
+    if INTERPRETED:
+        wide, other = widen(left).to(tl.float64), widen(right).to(tl.float64)
+        result = tl.dot(wide, other, total.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+    else:
+        result = tl.dot(left, right.to(left.dtype), total)
+    return result
+
+
+@device_function
+def clip(values, limit):
+    """A NaN stays one."""
+    return tl.where(values > limit, limit, tl.where(values < -limit, -limit, values))

@@ -1,0 +1,158 @@
+# mypy: ignore-errors
+"""Rows times weights: one kernel for dense matrices and for experts, at any number of rows.
+
+The weights are the left operand, so that each warp decodes only its own, and 16 rows fill a tile.
+The inputs are summed in order within each of a matrix's segments, and then the segments in order:
+either here, or, when programs share them, by the kernel that reads the result.
+"""
+
+import triton
+import triton.language as tl
+
+from leadout.backends.cuda.kernels.decode import PANEL, STEP, decode_step
+from leadout.backends.cuda.kernels.numbers import device_function, dot, narrow
+
+# Row tiles of a dense product that run together, and so share the weights in the L2 cache.
+_BAND = tl.constexpr(8)
+
+
+@device_function
+def _dense_tile(rows, tiles, ROWS: tl.constexpr):
+    program = tl.program_id(0)
+    first = program // (_BAND * tiles) * _BAND
+    height = tl.minimum((rows + ROWS - 1) // ROWS - first, _BAND)
+    within = program % (_BAND * tiles)
+    members = (first + within % height) * ROWS + tl.arange(0, ROWS)
+    return within // height, members, members < rows
+
+
+@device_function
+def _expert_tile(groups, rows, tiles, experts, ROWS: tl.constexpr, EXPERTS: tl.constexpr):
+    """This program's expert, which is `experts` or more if it has none, and its tile."""
+    slot, ids = tl.program_id(0) // tiles, tl.arange(0, EXPERTS)
+    counts = tl.load(groups.counts + ids, ids < experts, 0)
+    slots = (counts + ROWS - 1) // ROWS
+    earlier = tl.cumsum(slots, 0) <= slot
+    # One sum gives both the number of earlier experts and that of their slots.
+    both = tl.sum(tl.where(earlier, (slots.to(tl.int64) << 32) + 1, 0))
+    expert = both.to(tl.int32)
+    places = (slot - (both >> 32).to(tl.int32)) * ROWS + tl.arange(0, ROWS)
+    present = places < tl.load(groups.counts + expert, expert < experts, 0)
+    members = tl.load(groups.members + expert * rows + places, present, 0)
+    return expert, tl.program_id(0) % tiles, members, present
+
+
+@device_function
+def find_tile(
+    groups, rows, panels, experts, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr
+):
+    """This program's expert, first panel, outputs, rows or choices, and which of those exist."""
+    tiles = panels // (OUTPUTS // PANEL)
+    if groups is None:
+        expert = tl.program_id(0) * 0
+        tile, members, present = _dense_tile(rows, tiles, ROWS)
+    else:
+        expert, tile, members, present = _expert_tile(groups, rows, tiles, experts, ROWS, EXPERTS)
+    panel = expert * panels + tile * (OUTPUTS // PANEL)
+    return expert, panel, tile * OUTPUTS + tl.arange(0, OUTPUTS), members, present
+
+
+@device_function
+def swiglu(gates, ups):
+    return gates / (1 + tl.exp(-gates)) * ups
+
+
+@device_function
+def _load_inputs(source, picked, width, step, CODING: tl.constexpr, DEPTH: tl.constexpr):
+    columns = step * DEPTH + tl.arange(0, DEPTH)
+    if CODING[3]:
+        # These weights stay in the order of the FP4 cores, so the inputs take theirs instead.
+        RUN: tl.constexpr = CODING[2]
+        turn, word = columns % 32 // (4 * RUN), columns // RUN % 4
+        columns = columns // 32 * 32 + word * 8 + turn * RUN + columns % RUN
+        columns = tl.max_contiguous(tl.multiple_of(columns, RUN), RUN)
+    mask = (columns < width)[:, None] & (picked >= 0)[None, :]
+    return tl.load(source + picked.to(tl.int64)[None, :] * width + columns[:, None], mask, 0.0)
+
+
+@device_function
+def _sum_steps(
+    matrix, panel, steps, first, count, source, picked, width,
+    CODING: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    ROWS: tl.constexpr = picked.shape[0]
+    begin, end = first * (STEP // DEPTH), (first + count) * (STEP // DEPTH)
+    if ROWS <= 16:
+        total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+        for step in range(begin, end):
+            weights = decode_step(matrix, panel, steps, step, CODING, OUTPUTS, DEPTH)
+            total = dot(weights, _load_inputs(source, picked, width, step, CODING, DEPTH), total)
+    else:
+        # Given one product, Triton would divide the rows among warps, which would then all decode
+        # the same weights. Given two that share an operand, it divides the outputs.
+        even_rows, odd_rows = tl.split(tl.reshape(picked, (ROWS // 2, 2)))
+        even = tl.full((OUTPUTS, ROWS // 2), 0, tl.float32)
+        odd = tl.full((OUTPUTS, ROWS // 2), 0, tl.float32)
+        for step in range(begin, end):
+            weights = decode_step(matrix, panel, steps, step, CODING, OUTPUTS, DEPTH)
+            even = dot(weights, _load_inputs(source, even_rows, width, step, CODING, DEPTH), even)
+            odd = dot(weights, _load_inputs(source, odd_rows, width, step, CODING, DEPTH), odd)
+        total = tl.reshape(tl.join(even, odd), (OUTPUTS, ROWS))
+    return total
+
+
+@triton.jit(do_not_specialize=["rows", "panels", "experts", "share", "segments"])
+def product(
+    source,  # BF16 [source rows, width]
+    width,
+    matrix,
+    up,  # None, or a second matrix: the result is then silu(first product) * second product
+    out,  # [1 or segments, rows or choices, out_width]
+    out_width,
+    groups,  # None, or the choices of each expert
+    rows,
+    panels,  # of one expert
+    experts,
+    share,  # consecutive choices that have the same source row
+    segments,
+    scale,
+    CODING: tl.constexpr,
+    UP_CODING: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    SPLIT: tl.constexpr,  # whether the grid's second axis is the segments
+):
+    expert, panel, columns, members, present = find_tile(
+        groups, rows, panels, experts, OUTPUTS, ROWS, EXPERTS
+    )
+    if expert >= experts:
+        return
+    picked = tl.where(present, members // share, -1)
+    steps = (width + STEP - 1) // STEP
+    count = steps // segments
+    factor = tl.load(matrix.factors + panel) * scale
+    if up is not None:
+        gates = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+        ups = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+        for step in range(steps * (STEP // DEPTH)):
+            inputs = _load_inputs(source, picked, width, step, CODING, DEPTH)
+            weights = decode_step(matrix, panel, steps, step, CODING, OUTPUTS, DEPTH)
+            gates = dot(weights, inputs, gates)
+            ups = dot(decode_step(up, panel, steps, step, UP_CODING, OUTPUTS, DEPTH), inputs, ups)
+        total = swiglu(gates * factor, ups * tl.load(up.factors + panel))
+    elif SPLIT:
+        first = tl.program_id(1) * count
+        total = factor * _sum_steps(
+            matrix, panel, steps, first, count, source, picked, width, CODING, OUTPUTS, DEPTH
+        )
+        members += tl.program_id(1) * rows
+    else:
+        total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+        for first in range(0, steps, count):
+            total += factor * _sum_steps(
+                matrix, panel, steps, first, count, source, picked, width, CODING, OUTPUTS, DEPTH
+            )
+    places = members.to(tl.int64)[None, :] * out_width + columns[:, None]
+    tl.store(out + places, narrow(total, out.dtype.element_ty), present[None, :])

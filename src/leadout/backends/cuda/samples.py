@@ -1,0 +1,59 @@
+"""Random weights in a given coding, for the self-check."""
+
+import itertools
+import math
+import random
+
+import torch
+
+from leadout.backends.cuda.weights import Coding
+from leadout.backends.interface import Mlp, Norm
+from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
+
+# About the root mean square of a coding's random values.
+_SIZES = {"nvfp4": 3, "int4": 4.6, "8bit": 74, "fp8": 64}
+# Inputs of up to 16 are not clipped.
+_INPUT_SCALES = (96, 160)
+
+
+class Samples:
+    """The same ones in every run. A matrix keeps the size of its input."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._made = itertools.count()
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self._generator, device=self._device)
+
+    def norm(self, width: int) -> Norm:
+        return Norm(1 + 0.3 * self.normal(width), 1e-6)
+
+    def matrix(self, coding: Coding, outputs: int, inputs: int) -> Matrix:
+        if coding.kind == "bf16":
+            return FloatMatrix((self.normal(outputs, inputs) * inputs**-0.5).bfloat16())
+        blocks, size = (outputs, inputs // math.gcd(inputs, coding.block)), _SIZES[coding.kind]
+        if coding.kind == "fp8":
+            codes = (self.normal(outputs, inputs) * size).clamp(-448, 448).to(torch.float8_e4m3fn)
+        else:
+            shape = outputs, inputs // (1 if coding.kind == "8bit" else 2)
+            codes = torch.empty(shape, dtype=torch.uint8, device=self._device)
+            codes.random_(generator=self._generator)
+        offsets = (self.normal(*blocks) * size / 4).to(coding.scale_type)
+        return BlockMatrix(
+            coding.kind,
+            codes.view(torch.int8) if coding.kind == "8bit" else codes,
+            self.normal(*blocks).abs().to(coding.scale_type),
+            inputs**-0.5 / size,
+            offsets if coding.offsets else None,
+            random.Random(next(self._made)).uniform(*_INPUT_SCALES) if coding.w4a4 else None,
+        )
+
+    def mlp(self, codings: tuple[Coding, ...], width: int, inner: int) -> Mlp:
+        gate, up, down = codings
+        return Mlp(
+            self.matrix(gate, inner, width),
+            self.matrix(up, inner, width),
+            self.matrix(down, width, inner),
+        )

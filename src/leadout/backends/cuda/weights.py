@@ -1,0 +1,199 @@
+"""Repacking matrices for the kernels.
+
+A matrix is padded with zeros to multiples of 128 and cut into tiles of 64 outputs (a panel) by 128
+inputs (a step). A tile is contiguous and a panel's tiles follow each other, so a program reads one
+stream. Scales are tiled alike. Within a tile, codes are in the order in which a warp's lanes hand
+them to the tensor cores, so a lane fetches 16 bytes at once and exchanges nothing.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leadout.backends.cuda.kernels import decode
+from leadout.checkpoints import formats
+from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, KQuantMatrix, Matrix
+
+PANEL: int = decode.PANEL.value
+STEP: int = decode.STEP.value
+
+
+class Coding(NamedTuple):
+    """All that decides which kernel reads a matrix."""
+
+    kind: formats.Coding | Literal["bf16"]
+    block: int = STEP
+    scale_type: torch.dtype = torch.float32
+    offsets: bool = False
+    # With an input scale. Its codes then stay in the order that the FP4 tensor cores read.
+    w4a4: bool = False
+
+    @property
+    def step_bytes(self) -> int:
+        """Of one output."""
+        if self.kind == "bf16":
+            return 2 * STEP
+        scales = STEP // self.block * self.scale_type.itemsize * (1 + self.offsets)
+        return scales + STEP // (2 if self.kind in ("nvfp4", "int4") else 1)
+
+
+class Tensors(NamedTuple):
+    """Each has panels as its first dimension."""
+
+    codes: Tensor
+    scales: Tensor | None
+    offsets: Tensor | None
+    factors: Tensor  # of a panel's sums
+
+
+@dataclass(frozen=True)
+class Packed:
+    """One matrix, several side by side, or the same matrix of each expert."""
+
+    coding: Coding
+    run: int
+    tensors: Tensors
+    input_scales: Tensor | None  # of each expert
+    experts: int = 1
+
+    @property
+    def panels(self) -> int:
+        return len(self.tensors.factors) // self.experts
+
+    @property
+    def steps(self) -> int:
+        return self.tensors.codes.shape[1]
+
+    @property
+    def width(self) -> int:
+        """Outputs, with their padding."""
+        return self.panels * PANEL
+
+    @property
+    def constants(self) -> tuple[str, int, int, bool, bool]:
+        """The kernels' CODING."""
+        return self.coding.kind, self.coding.block, self.run, self.coding.w4a4, self.coding.offsets
+
+    @functools.cached_property
+    def argument(self) -> Tensors:
+        """With unused tensors for the absent ones: Triton 3.6 fails on a None in a tuple."""
+        return Tensors._make(
+            self.tensors.factors if each is None else each for each in self.tensors
+        )
+
+    def after(self, outputs: int) -> "Packed":
+        """A view without the first outputs. Factors are copied, which keeps them aligned."""
+        codes, scales, offsets, factors = (
+            None if each is None else each[outputs // PANEL :] for each in self.tensors
+        )
+        assert codes is not None and factors is not None
+        return replace(self, tensors=Tensors(codes, scales, offsets, factors.clone()))
+
+    def repeated(self, experts: int) -> "Packed":
+        """Uninitialised room for that many like it."""
+        *tensors, input_scales = (
+            None if each is None else each.new_empty(experts * len(each), *each.shape[1:])
+            for each in (*self.tensors, self.input_scales)
+        )
+        return Packed(self.coding, self.run, Tensors._make(tensors), input_scales, experts)
+
+    def put(self, expert: int, matrix: "Packed") -> None:
+        pairs = zip(
+            (*self.tensors, self.input_scales), (*matrix.tensors, matrix.input_scales), strict=True
+        )
+        for stack, part in pairs:
+            if stack is not None and part is not None:
+                stack[expert * len(part) : (expert + 1) * len(part)] = part
+
+
+def padded(width: int) -> int:
+    return -(-width // STEP) * STEP
+
+
+def coding_of(matrix: Matrix) -> Coding:
+    if isinstance(matrix, FloatMatrix):
+        return Coding("bf16")
+    if isinstance(matrix, KQuantMatrix):
+        return coding_of(replace(matrix, blocks=matrix.blocks[:1]).widened())
+    return Coding(
+        matrix.precision,
+        math.gcd(matrix.block, STEP),
+        matrix.block_scales.dtype,
+        matrix.offsets is not None,
+        matrix.input_scale is not None,
+    )
+
+
+def pack(matrix: Matrix, place: torch.device, run: int) -> Packed:
+    """`run` is how many consecutive inputs a lane holds in this compiler's products."""
+    if isinstance(matrix, KQuantMatrix):
+        matrix = matrix.copy_to(place).widened()
+    coding, panels = coding_of(matrix), padded(matrix.shape[0]) // PANEL
+    if isinstance(matrix, FloatMatrix):
+        values = _tiles(matrix.values.detach().to(place).bfloat16(), STEP)
+        return Packed(
+            coding, run, Tensors(values, None, None, torch.ones(panels, device=place)), None
+        )
+
+    def per_block(values: Tensor) -> Tensor:
+        values = values.to(place)
+        if coding.kind == "nvfp4":
+            return _tiles(values.view(torch.uint8), STEP // coding.block).view(torch.int16)
+        if matrix.block > coding.block:
+            values = values.repeat_interleave(matrix.block // coding.block, 1)
+        return _tiles(values, STEP // coding.block)
+
+    gain = decode.NVFP4_GAIN.value if coding.kind == "nvfp4" else 1
+    tensors = Tensors(
+        _words(matrix, place, run),
+        per_block(matrix.block_scales),
+        None if matrix.offsets is None else per_block(matrix.offsets),
+        torch.full((panels,), matrix.scale * gain, device=place),
+    )
+    scale = matrix.input_scale
+    return Packed(coding, run, tensors, torch.full((1,), scale, device=place) if scale else None)
+
+
+def side_by_side(matrices: Sequence[Packed]) -> Packed:
+    """They must have one coding and one input scale."""
+    if len(matrices) == 1:
+        return matrices[0]
+    fields = zip(*(matrix.tensors for matrix in matrices), strict=True)
+    joined = (None if parts[0] is None else torch.cat(parts) for parts in fields)
+    return replace(matrices[0], tensors=Tensors._make(joined))
+
+
+def _tiles(values: Tensor, per_step: int) -> Tensor:
+    """A copy, as [panels, steps, PANEL, per_step]."""
+    outputs, columns = values.shape
+    if outputs % STEP or columns % per_step:
+        values = torch.nn.functional.pad(values, (0, -columns % per_step, 0, -outputs % STEP))
+    tiles = values.reshape(len(values) // PANEL, PANEL, -1, per_step).transpose(1, 2)
+    return tiles.clone(memory_format=torch.contiguous_format)
+
+
+def _words(matrix: BlockMatrix, place: torch.device, run: int) -> Tensor:
+    codes = matrix.codes.to(place).view(torch.uint8)
+    fields = 4 * matrix.shape[1] // codes.shape[1]
+    if matrix.precision == "8bit":
+        codes = codes ^ 0x80  # unsigned
+    codes = _tiles(codes, 4 * STEP // fields)
+    shape = (*codes.shape[:3], -1)
+    if fields == 8:
+        codes = torch.stack([codes & 15, codes >> 4], -1)
+    if matrix.input_scale is None:
+        # Of 4 * fields consecutive inputs, four words take turns to hold `run`.
+        codes = codes.view(-1, fields // run, 4, run).transpose(1, 2)
+    if fields == 8:
+        # A pair of inputs sits at the same place in a word's two halves.
+        nibbles = codes.reshape(-1, 2, 2, 2).permute(0, 3, 1, 2)
+        codes = nibbles[..., 0] | nibbles[..., 1] << 4
+    words = codes.contiguous().view(shape).view(torch.int32)
+    # A lane has every fourth word of two outputs that are 8 apart; see `decode.by_output`.
+    lanes = words.view(-1, 2, 8, words.shape[3] // 8, 2, 4).permute(0, 3, 2, 5, 4, 1)
+    return lanes.contiguous().view(words.shape)

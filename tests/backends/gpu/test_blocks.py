@@ -1,0 +1,231 @@
+"""Attention and feed-forward blocks against the reference, and their rows' independence."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from leadout.backends.cuda.graphs import Graphs
+from leadout.backends.cuda.stream import run_blocks
+from leadout.backends.cuda.weights import Coding
+from leadout.backends.interface import (
+    PAGE_TOKENS,
+    AttentionSettings,
+    AttentionWeights,
+    Experts,
+    PagedCache,
+    Rotary,
+    Routing,
+)
+from leadout.errors import CheckpointError, OptionError
+
+FP8 = torch.float8_e4m3fn
+BF16, INT8, NVFP4 = Coding("bf16"), Coding("8bit", 32, torch.float16), Coding("nvfp4", 16, FP8)
+WIDTH = 96
+SIGMOID = Routing(top_k=2, score="sigmoid", normalize=True, scale=2.5)
+
+
+def added(backend, block, hidden, *spans):
+    table = torch.tensor(spans or [[0, len(hidden), 0, 0]], dtype=torch.int32)
+    result = block(hidden.to(backend.device, copy=True), table.to(backend.device))
+    return result.cpu() - hidden
+
+
+def errors(found, expected):
+    return (found - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+def attention(samples, *, dim=32, group=3, kv_heads=1, gates=1, norms=True, pairs=8, **settings):
+    """Returns a function that binds the block to a back end, with a cache of its own."""
+    heads = group * kv_heads
+    weights = AttentionWeights(
+        input_norm=samples.norm(WIDTH),
+        query=samples.matrix(INT8, heads * dim, WIDTH),
+        key=samples.matrix(INT8, kv_heads * dim, WIDTH),
+        value=samples.matrix(BF16, kv_heads * dim, WIDTH),
+        output=samples.matrix(BF16, WIDTH, heads * dim),
+        query_norm=samples.norm(dim) if norms else None,
+        key_norm=samples.norm(dim) if norms else None,
+        gate=samples.matrix(BF16, heads * gates, WIDTH) if gates else None,
+    )
+    rotary = Rotary(tuple(100 ** (-i / pairs) for i in range(pairs)), 1.1)
+    settings = AttentionSettings(head_dim=dim, rotary=rotary, score_scale=dim**-0.5, **settings)
+
+    def bind(backend, dtype=torch.bfloat16, table=None):
+        if table is None:
+            table = torch.randperm(30, generator=torch.Generator().manual_seed(0)).view(3, 10)
+        table = table.to(backend.device, torch.int32)
+        cache = PagedCache(page_table=table, pages=30, dtype=dtype)
+        cache = replace(cache, key_scale=0.03, value_scale=0.011) if dtype == FP8 else cache
+        return backend.attention(weights, settings, cache, 0.7)
+
+    return bind
+
+
+def share_context(samples, ours, theirs, *spans):
+    """The reference writes both caches, which is far quicker than the interpreter."""
+    theirs._storage.zero_()
+    rows = samples.normal(sum(span[1] for span in spans), WIDTH)
+    theirs.write_context(rows, torch.tensor(spans), normalize=False)
+    keys, values = theirs._storage.unflatten(0, (-1, PAGE_TOKENS)).unbind(2)
+    ours._keys.copy_(keys.permute(0, 2, 1, 3).flatten())
+    ours._values.copy_(values.permute(0, 2, 3, 1).flatten())
+
+
+def feed_forward(samples, routing=SIGMOID, codings=(NVFP4,) * 3, shared=(INT8,) * 3, count=3):
+    mlps = [samples.mlp(codings, WIDTH, 64) for _ in range(count)]
+    router, bias = samples.matrix(BF16, count, WIDTH), samples.normal(count) / 5
+    experts = routing and Experts(routing, router, bias if routing.normalize else None, mlps)
+    return samples.norm(WIDTH), experts, shared and samples.mlp(shared, WIDTH, 160), 0.6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.bfloat16, {"group": 1, "gates": 0, "norms": False, "pairs": 16}),
+        (FP8, {"window": 40, "kv_heads": 2, "group": 2}),
+        (torch.bfloat16, {"window": 70, "dim": 48, "gates": 48}),
+    ],
+)
+def test_attention_across_lanes_whatever_the_chunks(
+    cuda, reference, samples, many_rows, dtype, options
+):
+    bind, hidden = attention(samples, **options), samples.normal(10, WIDTH)
+    blocks = bind(cuda, dtype), bind(reference, dtype)
+    share_context(samples, *blocks, [0, 251, 0, 1])
+    expected = added(reference, blocks[1], hidden, [0, 10, 251, 1])
+    # Rows that belong to no span make it a prefill.
+    padded = torch.cat([hidden, torch.full((many_rows - 10, WIDTH), torch.nan)])
+    whole = added(cuda, blocks[0], padded, [0, 10, 251, 1])[:10]
+    assert errors(whole, expected).max() < (0.06 if dtype == FP8 else 0.02)
+    for first, rows in [(4, 1), (3, 5)]:
+        found = added(cuda, blocks[0], hidden[first : first + rows], [0, rows, 251 + first, 1])
+        assert torch.equal(found, whole[first : first + rows])
+
+
+@pytest.mark.parametrize(
+    "options", [{"window": 40}, {"causal": False, "window": 9}, {"causal": False}]
+)
+def test_sequences_that_share_a_round(cuda, reference, samples, options):
+    """The first sequence has more than one tile of queries."""
+    bind, hidden = attention(samples, group=6, **options), samples.normal(17, WIDTH)
+    blocks = bind(cuda), bind(reference)
+    share_context(samples, *blocks, [0, 40, 0, 2], [40, 70, 0, 1])
+    spans = [0, 12, 25, 2], [12, 1, 0, 0], [13, 4, 70, 1]
+    found = added(cuda, blocks[0], hidden, *spans)
+    assert errors(found, added(reference, blocks[1], hidden, *spans)).max() < 0.02
+    assert torch.equal(added(cuda, blocks[0], hidden[13:], [0, 4, 70, 1]), found[13:])
+
+
+def test_a_window_that_wraps_around_the_lanes_far_from_position_zero(cuda, reference, samples):
+    """Table entries outside the window are not pages, and must never be followed."""
+    start, bind = 781 * 256 + 100, attention(samples, group=1, window=260)
+    table = torch.full((1, start // PAGE_TOKENS + 40), 2**30)
+    table[0, start // PAGE_TOKENS :][:20] = torch.arange(20)
+    blocks = bind(cuda, table=table), bind(reference, table=table)
+    share_context(samples, *blocks, [0, 412, start, 0])
+    hidden, last = samples.normal(4, WIDTH), [0, 4, start + 412, 0]
+    found = added(cuda, blocks[0], hidden, last)
+    assert errors(found, added(reference, blocks[1], hidden, last)).max() < 0.02
+
+
+def test_nans_that_an_earlier_request_left_in_a_page_reach_nobody(cuda, samples):
+    bind, hidden = attention(samples, window=40), samples.normal(1, WIDTH)
+    block = bind(cuda)
+    assert added(cuda, block, torch.full((4, WIDTH), torch.nan)).isnan().all()
+    assert torch.equal(added(cuda, block, hidden), added(cuda, bind(cuda), hidden))
+
+
+def test_heads_that_the_kernels_cannot_take(cuda, samples):
+    with pytest.raises(OptionError, match="multiple of 16 up to 256, and this model's is 40"):
+        attention(samples, dim=40)(cuda)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"routing": None, "shared": (BF16, INT8, NVFP4)},
+        {
+            "routing": Routing(top_k=2, score="softmax", normalize=False, softcap=1.5),
+            "codings": (BF16,) * 3,
+            "shared": None,
+        },
+    ],
+)
+def test_feed_forward_in_every_shape(cuda, reference, samples, many_rows, options):
+    rows = many_rows if options else max(many_rows, 50)  # the experts' largest tile
+    parts, hidden = feed_forward(samples, **options), samples.normal(rows, WIDTH)
+    hidden[0] *= 1e6  # as on Laguna's attention sinks
+    block, before = cuda.feed_forward(*parts), (cuda.experts_read, reference.experts_read)
+    whole = added(cuda, block, hidden)
+    wrong = errors(whole, added(reference, reference.feed_forward(*parts), hidden))[1:] > 0.02
+    assert wrong.sum() <= 2 and whole.isfinite().all()  # rounding may swap a row's experts
+    assert cuda.experts_read - before[0] == reference.experts_read - before[1]
+    for rows in (2, 17):
+        assert torch.equal(added(cuda, block, hidden[-rows:]), whole[-rows:])
+
+
+def test_many_experts_and_a_row_of_nans(cuda, reference, samples):
+    routing = replace(SIGMOID, top_k=3)
+    parts = feed_forward(samples, routing, (BF16,) * 3, None, count=257)
+    parts[1].selection_bias[-1] = 2
+    hidden = samples.normal(3, WIDTH)
+    expected = added(reference, reference.feed_forward(*parts), hidden)
+    hidden[1] = torch.nan
+    found = added(cuda, cuda.feed_forward(*parts), hidden)
+    assert found[1].isnan().all() and errors(found, expected)[::2].max() < 0.02
+
+
+def test_w4a4_experts_use_their_own_input_scales(cuda, reference, samples, many_rows, fp4_cores):
+    codings = (NVFP4._replace(w4a4=True),) * 3
+    norm, experts, _, scale = feed_forward(samples, codings=codings, shared=None)
+    # This one clips nearly every input.
+    experts.mlps[1] = replace(experts.mlps[1], up=replace(experts.mlps[1].up, input_scale=9000.0))
+    hidden, parts = samples.normal(many_rows, WIDTH), (norm, experts, None, scale)
+    expected = added(reference, reference.feed_forward(*parts), hidden)
+    assert errors(added(cuda, cuda.feed_forward(*parts), hidden), expected).quantile(0.9) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("coding", "message"),
+    [(INT8, "expert 2 of a layer is stored in another"), (NVFP4._replace(w4a4=True), "only some")],
+)
+def test_experts_that_cannot_share_a_kernel(cuda, samples, coding, message):
+    parts = feed_forward(samples)
+    parts[1].mlps[2] = samples.mlp((NVFP4, NVFP4, coding), WIDTH, 64)
+    with pytest.raises(CheckpointError, match=message):
+        cuda.feed_forward(*parts)
+
+
+def test_padding_in_a_graph_changes_nothing_and_reads_no_expert(cuda, device, samples):
+    """Without a GPU, a stand-in replays the recorded launches with their recorded arguments."""
+    bind, parts = attention(samples, window=40), feed_forward(samples, shared=None, count=12)
+    taps = device.empty(2, 6, WIDTH)
+
+    def foreign(hidden, spans):
+        return hidden * 2
+
+    def record(work):
+        launches = []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(device, "launch", lambda *args, **named: launches.append((args, named)))
+            work()
+        return lambda: [device.launch(*args, **named) for args, named in launches]
+
+    eager, graphed = ([bind(cuda), cuda.feed_forward(*parts), cuda.tap(None, out)] for out in taps)
+    if device.is_gpu:
+        eager, chain = [*eager, foreign], cuda.chain([*graphed, foreign])
+    else:
+        chain = Graphs(device, functools.partial(run_blocks, device, graphed), record)
+    for spans in [([0, 3, 0, 0],), ([0, 2, 3, 0], [2, 1, 0, 2], [3, 2, 0, 1]), ([0, 1, 5, 0],)]:
+        hidden, counts = samples.normal(sum(span[1] for span in spans), WIDTH), [cuda.experts_read]
+        results = []
+        for block in (functools.partial(run_blocks, device, eager), chain):
+            results.append(added(cuda, block, hidden, *spans))
+            counts.append(cuda.experts_read)
+        assert torch.equal(*results) and torch.equal(*taps[:, : len(hidden)])
+        assert counts[2] - counts[1] == counts[1] - counts[0]
