@@ -87,7 +87,11 @@ class Weights:
         ]  # no embedding
         routed = [layer.experts for layer in layout.layers if layer.experts]
         self.dense_bytes = sum(conversion.loaded_bytes(*pair) for pair in every_round)
-        self.expert_bytes = sum(conversion.loaded_bytes(m, "experts") for m in routed[0].mlps[0])
+        # The mean over the layers, whose formats may differ.
+        self.expert_bytes = statistics.mean(
+            sum(conversion.loaded_bytes(matrix, "experts") for matrix in experts.mlps[0])
+            for experts in routed
+        )
         chosen = len(routed) * routed[0].routing.top_k
         self.bytes_for_one_token = self.dense_bytes + chosen * self.expert_bytes
         self.dense_count = sum(math.prod(matrix.shape) for matrix, _ in every_round)
@@ -97,7 +101,10 @@ class Weights:
 class Bench:
     """The two models: "granite", and "slice", four random layers of Laguna-S at full width."""
 
-    def __init__(self, threads, work_folder):
+    MODELS = ("granite", "slice")
+
+    def __init__(self, threads, work_folder, models=MODELS):
+        self.models = models
         self.threads = threads
         self.work_folder = work_folder
         self.probe = MemoryProbe(threads)
@@ -115,19 +122,20 @@ class Bench:
         tokenizer = Tokenizer.load(self.folder(model))
         return tokenizer.encode(prose() + code(), add_special_tokens=False)[:count]
 
-    def weights(self, model, dense="8bit"):
-        layout = describe_model(locate(str(self.folder(model))))
+    def weights(self, model, dense="8bit", gguf=None):
+        layout = describe_model(locate(str(gguf or self.folder(model))))
         return Weights(layout, Conversion.choose(layout, "nvfp4", dense))
 
-    def engine(self, model, **options):
+    def engine(self, model, gguf=None, **options):
         defaults = {
-            "quantization": "nvfp4" if model == "granite" else None,
+            "model": str(gguf or self.folder(model)),
+            "quantization": "nvfp4" if model == "granite" and not gguf else None,
             "kv_cache_dtype": "bfloat16",
             "max_model_len": 2048,
             "speculative": SpeculativeConfig(method="none"),
             "threads": self.threads,
         }
-        return load_engine(EngineOptions(model=str(self.folder(model)), **defaults | options))
+        return load_engine(EngineOptions(**defaults | options))
 
 
 def median_ratio(ours, theirs):

@@ -1,6 +1,6 @@
 """Speed on the CPU: against llama.cpp, and against the limits of this machine.
 
-pip install ".[peer]" && python benchmarks/speed.py [peer] [long] [rounds] [overhead]
+pip install ".[peer]" && python benchmarks/speed.py [peer] [gguf] [long] [rounds] [overhead]
 
 Run nothing else meanwhile. The first run writes about 20 GB of models to the work folder.
 """
@@ -19,6 +19,12 @@ def peer_tables(bench):
     peer_tables(bench)
 
 
+def gguf_tables(bench):
+    from speed_peer import gguf_tables
+
+    gguf_tables(bench)
+
+
 def long_tables(bench):
     from speed_peer import long_tables
 
@@ -27,6 +33,7 @@ def long_tables(bench):
 
 TABLES = {
     "peer": peer_tables,
+    "gguf": gguf_tables,
     "long": long_tables,
     "rounds": rounds_tables,
     "overhead": overhead_tables,
@@ -37,12 +44,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument(
+        "--model", choices=Bench.MODELS, help="only its rows, in tables that have both models"
+    )
     parser.add_argument("--work-folder", type=Path, default=WORK_FOLDER)
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - TABLES.keys():
         parser.error(f"there is no table {min(unknown)}")
     print(f"{processor()}, {arguments.threads} threads")
-    bench = Bench(arguments.threads, arguments.work_folder)
+    models = [arguments.model] if arguments.model else Bench.MODELS
+    bench = Bench(arguments.threads, arguments.work_folder, models)
     for name in arguments.tables or TABLES:
         TABLES[name](bench)
 

@@ -19,6 +19,11 @@ ROWS = {
     "Slice, NVFP4 experts, BF16 dense": ("slice", "checkpoint", ("nvfp4", "bf16"), 256),
     "Slice, NVFP4 experts, 8-bit dense": ("slice", "8bit", ("nvfp4", "q8_0"), 256),
 }
+# Without a precision of our own, both sides read the peer's file.
+GGUF_ROWS = {
+    "Granite, Q4_K_M": ("granite", None, "q4_k_m", 512),
+    "Granite, Q4_0": ("granite", None, ("q4_0", "q4_0"), 512),
+}
 DECODE_TOKENS = 32
 DECODE_PROMPT = 16
 DEPTH = 8192
@@ -40,8 +45,9 @@ def against_best(ours, by_setting):
 def peer_row(bench, model, dense, peer_formats, length):
     gguf = prepare(bench.folder(model), bench.work_folder / "peer", peer_formats)
     prompt = bench.tokens(model, length)
+    our_file, dense = (None, dense) if dense else (gguf, "checkpoint")
     with ExitStack() as stack:
-        engine = stack.enter_context(closing(bench.engine(model, dense_precision=dense)))
+        engine = stack.enter_context(closing(bench.engine(model, our_file, dense_precision=dense)))
         peers = [
             stack.enter_context(closing(Peer(gguf, bench.threads, 1024, *setting)))
             for setting in PEER_SETTINGS.values()
@@ -61,7 +67,7 @@ def peer_row(bench, model, dense, peer_formats, length):
                 peer.reset()
                 peer.feed(prompt[:DECODE_PROMPT])
                 rates.append(peer_decode(peer, tokens[:DECODE_TOKENS]))
-    size = bench.weights(model, dense).bytes_for_one_token
+    size = bench.weights(model, dense, our_file).bytes_for_one_token
     achieved = [size * rate for rate in decode]
     share = f"{median(achieved) / 1e9:.1f} ({median_ratio(achieved, bandwidth):.0%})"
     return (
@@ -72,13 +78,21 @@ def peer_row(bench, model, dense, peer_formats, length):
     )
 
 
-def peer_tables(bench):
+def print_rows(bench, title, rows):
     header = ["Model", "Decode", "Peer", "Ratio", "Prefill", "Peer", "Ratio"]
     print_table(
-        "Tokens a second, against llama.cpp",
+        title,
         [*header, "MB a token", "GB/s (of bandwidth)"],
-        ([name, *peer_row(bench, *row)] for name, row in ROWS.items()),
+        ([name, *peer_row(bench, *row)] for name, row in rows.items() if row[0] in bench.models),
     )
+
+
+def peer_tables(bench):
+    print_rows(bench, "Tokens a second, against llama.cpp", ROWS)
+
+
+def gguf_tables(bench):
+    print_rows(bench, "Tokens a second, against llama.cpp on the same GGUF file", GGUF_ROWS)
 
 
 def long_tables(bench):

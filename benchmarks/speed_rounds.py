@@ -121,7 +121,7 @@ def rounds_tables(bench):
     print_table(
         "Rounds, with NVFP4 experts and 8-bit dense weights",
         [*header, "Times the floor"],
-        (row for model in ("granite", "slice") for row in round_rows(bench, model)),
+        (row for model in bench.models for row in round_rows(bench, model)),
     )
     print_table("One step of Laguna-S's drafter, in NVFP4", ["Drafts", "ms"], draft_rows(bench))
     print_table(
