@@ -178,13 +178,14 @@ void FeedForward::expand(std::span<Group> groups) {
   }
   Task* tasks = runtime.workspace.take<Task>(most_tasks);
   int task_count = 0;
+  TaskSizes sizes(runtime, total_bytes);
   // The shared MLP has the most rows, so its tasks start first and small ones fill the end.
   for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
     const int outputs = group->mlp->gate.outputs;
-    const int step = std::min(task_columns(runtime, total_bytes, output_bytes(*group)), outputs);
-    most_values = std::max(most_values, size_t(group->count) * step);
-    for (int column = 0; column < outputs; column += step) {
-      tasks[task_count++] = {&*group, column, std::min(step, outputs - column)};
+    for (int column = 0, columns; column < outputs; column += columns) {
+      columns = sizes.next(outputs - column, output_bytes(*group));
+      most_values = std::max(most_values, size_t(group->count) * columns);
+      tasks[task_count++] = {&*group, column, columns};
     }
   }
 
@@ -225,9 +226,14 @@ void FeedForward::expand(std::span<Group> groups) {
 void FeedForward::contract(std::span<Group> groups, float* hidden) {
   const int width = this->width();
   const size_t output_bytes = groups[0].mlp->down.output_bytes;
-  const int step = task_columns(*runtime_, width * output_bytes, output_bytes);
-  runtime_->pool.run(divide_up(width, step), [&](int index, int) {
-    const int column = index * step, columns = std::min(step, width - column);
+  TaskSizes sizes(*runtime_, width * output_bytes);
+  int* edges = runtime_->workspace.take<int>(width / kColumnStep + 1);
+  int task_count = 0;
+  for (edges[0] = 0; edges[task_count] < width; ++task_count) {
+    edges[task_count + 1] = edges[task_count] + sizes.next(width - edges[task_count], output_bytes);
+  }
+  runtime_->pool.run(task_count, [&](int index, int) {
+    const int column = edges[index], columns = edges[index + 1] - column;
     Product product;
     product.accumulate = true;
     for (size_t g = 0; g < groups.size(); ++g) {

@@ -10,13 +10,14 @@ void Norm::apply(const Runtime& runtime, const float* row, int width, float* out
   if (out != row) std::memcpy(out, row, width * sizeof(float));
 }
 
-int task_columns(const Runtime& runtime, size_t total_bytes, size_t output_bytes) {
-  // Enough tasks that the last ones end together, each small enough that its weights stay in the
-  // core's own cache while all the tiles pass over them.
-  constexpr size_t kTasksPerThread = 8, kMostBytes = 256 << 10;
-  const size_t bytes =
-      std::min(total_bytes / (kTasksPerThread * runtime.pool.threads()), kMostBytes);
-  return int(std::max<size_t>(bytes / output_bytes / kColumnStep, 1)) * kColumnStep;
+int TaskSizes::next(int columns_left, size_t output_bytes) {
+  // A task's weights stay in the core's own cache while all the tiles pass over them.
+  constexpr size_t kMostBytes = 256 << 10;
+  const size_t bytes = std::min(bytes_left_ / (2 * threads_), kMostBytes);
+  const int steps = int(std::max<size_t>(bytes / output_bytes / kColumnStep, 1));
+  const int columns = std::min(steps * kColumnStep, columns_left);
+  bytes_left_ -= columns * output_bytes;
+  return columns;
 }
 
 void project(Runtime& runtime, const float* rows, int count, const Norm& norm,
@@ -50,11 +51,12 @@ void project(Runtime& runtime, const float* rows, int count, const Norm& norm,
   }
   Task* tasks = runtime.workspace.take<Task>(most_tasks);
   int task_count = 0;
+  TaskSizes sizes(runtime, total_bytes);
   for (const Projection& projection : projections) {
     const int outputs = projection.matrix->padded_outputs();
-    const int step = task_columns(runtime, total_bytes, projection.matrix->output_bytes);
-    for (int column = 0; column < outputs; column += step) {
-      tasks[task_count++] = {&projection, column, std::min(step, outputs - column)};
+    for (int column = 0, columns; column < outputs; column += columns) {
+      columns = sizes.next(outputs - column, projection.matrix->output_bytes);
+      tasks[task_count++] = {&projection, column, columns};
     }
   }
 

@@ -28,9 +28,20 @@ struct Projection {
 void project(Runtime& runtime, const float* rows, int count, const Norm& norm,
              std::span<const Projection> projections);
 
-// How many outputs one task should take, when `total_bytes` of weights are to be shared out and
-// the task reads `output_bytes` for each output.
-int task_columns(const Runtime& runtime, size_t total_bytes, size_t output_bytes);
+// Cuts a phase's weights into tasks. The first are long, because memory streams best that way, and
+// they shrink with what is left, so that the threads end together.
+class TaskSizes {
+ public:
+  TaskSizes(const Runtime& runtime, size_t total_bytes)
+      : threads_(runtime.pool.threads()), bytes_left_(total_bytes) {}
+
+  // How many outputs the next task takes, of which each has `output_bytes` of weights.
+  int next(int columns_left, size_t output_bytes);
+
+ private:
+  int threads_;
+  size_t bytes_left_;
+};
 
 // Calls task(row, thread) for each row, in runs that are worth a hand-over to another thread.
 template <class Task>

@@ -14,6 +14,8 @@ constexpr int kLanes = 8;
 constexpr int kShortStepTileRows = 16, kLongStepTileRows = 4, kUnrolledIntegerRows = 4;
 // Each is the tallest tile whose sums do not spill.
 constexpr int kFloatTileRows = 5, kAttentionTileRows = 6;
+// A Zen 3 core reads two streams about a tenth faster than one.
+constexpr int kSingleRowStreams = 2;
 constexpr bool kFusedRoundsOnce = true;
 constexpr int kNibbleBias = 12;
 constexpr int kByteBias = 0;

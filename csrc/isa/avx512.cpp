@@ -16,6 +16,7 @@ constexpr const char* kName = "avx512-vnni";
 constexpr int kLanes = 16;
 constexpr int kShortStepTileRows = 16, kLongStepTileRows = 16, kUnrolledIntegerRows = 16;
 constexpr int kFloatTileRows = 12, kAttentionTileRows = 12;
+constexpr int kSingleRowStreams = 1;
 constexpr bool kFusedRoundsOnce = true;
 constexpr int kNibbleBias = 12;
 constexpr int kByteBias = 128;

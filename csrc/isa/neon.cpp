@@ -13,6 +13,7 @@ constexpr int kLanes = 4;
 // twice as large and spills a little, which takes about as many instructions as a lower tile.
 constexpr int kShortStepTileRows = 6, kLongStepTileRows = 6, kUnrolledIntegerRows = 6;
 constexpr int kFloatTileRows = 8, kAttentionTileRows = 8;
+constexpr int kSingleRowStreams = 1;
 constexpr bool kFusedRoundsOnce = true;
 constexpr int kNibbleBias = 0;
 constexpr int kByteBias = 0;

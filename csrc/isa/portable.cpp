@@ -9,6 +9,7 @@ constexpr const char* kName = "portable";
 constexpr int kLanes = 4;
 constexpr int kShortStepTileRows = 4, kLongStepTileRows = 4, kUnrolledIntegerRows = 4;
 constexpr int kFloatTileRows = 4, kAttentionTileRows = 4;
+constexpr int kSingleRowStreams = 1;
 constexpr bool kFusedRoundsOnce = false;
 constexpr int kNibbleBias = 0;
 constexpr int kByteBias = 0;

@@ -82,7 +82,7 @@ struct Floating {
     interleave<Unit, kCodeBytes / sizeof(Unit)>(codes, to);
   }
 
-  explicit Floating(const uint8_t* block) : block(block) {}
+  LEADOUT_INLINE void open(const uint8_t* at) { block = at; }
 
   template <int kRows>
   LEADOUT_INLINE void add(int, Tile tile, Floats (&sums)[kRows][2]) const {
@@ -108,7 +108,7 @@ struct Fp8 {
     interleave<float, 1>(scales, to + kCodeBytes * kLanes);
   }
 
-  explicit Fp8(const uint8_t* block) : block(block) {}
+  LEADOUT_INLINE void open(const uint8_t* at) { block = at; }
 
   // Each step has sums of its own, so that a single row does not wait on one chain of additions.
   template <int kRows>

@@ -13,7 +13,8 @@ enum class Scaling {
 
 // An encoded step is its codes, its scale, the value that the dot product starts from and, for
 // offsets, the sum of its rounded values. The start undoes the bias of the weight codes and holds
-// kIntegerBase, so the integer sum can be read as a float without a conversion.
+// kIntegerBase, so the integer sum can be read as a float without a conversion. Tiles up to
+// `kUnrolled` rows get code of their own, which is faster and takes longer to compile.
 template <int kStepValues, int kWeightBias, Scaling kScaling, int kUnrolled = 4>
 struct IntegerInputs {
   static constexpr bool kOffsets = kScaling != Scaling::kShort;
@@ -71,8 +72,9 @@ struct IntegerInputs {
                                      ? (Floats(dot) - kIntegerBase) * step.scales[half]
                                      : fused(Floats(dot), step.scales[half], bases[half]);
           Floats& sum = sums[row][half];
-          if constexpr (kOffsets)
+          if constexpr (kOffsets) {
             sum = fused(step.offsets[half], splat(load<float>(numbers + 8)), sum);
+          }
           sum = fused(product, splat(load<float>(numbers)), sum);
         });
   }
@@ -174,7 +176,7 @@ struct Scaled {
     interleave<typename Scale::Unit, Scale::kCount>(scales, to + kCodeBytes * kLanes);
   }
 
-  explicit Scaled(const uint8_t* block) : block(block) {}
+  LEADOUT_INLINE void open(const uint8_t* at) { block = at; }
 
   template <int kRows>
   LEADOUT_INLINE void add(int, Tile tile, Floats (&sums)[kRows][2]) const {
@@ -193,7 +195,6 @@ struct Scaled {
 };
 
 struct Nvfp4 : Scaled<E2m1s, E4m3Scale, kUnrolledIntegerRows> {
-  using Scaled::Scaled;
   static constexpr float kUnit = kE4m3Unit / 2;
 };
 

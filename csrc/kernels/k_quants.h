@@ -128,7 +128,8 @@ struct KQuant {
   }
 
   // Not inlined, so that all the tile heights share it.
-  __attribute__((noinline)) explicit KQuant(const uint8_t* block) : block(block) {
+  __attribute__((noinline)) void open(const uint8_t* at) {
+    block = at;
     for (int half = 0; half < 2; ++half) {
       Layout::read_head(block + half * kHalfBytes<KQuant>, half, steps);
     }

@@ -3,13 +3,15 @@
 // A panel is two vectors of outputs, whose blocks alternate in memory. With one, the loop would
 // wait on broadcasting activations and not on arithmetic.
 //
-// A format is a class, made from the address of one block of a panel:
+// A format is a class with these members:
 //
-//   Inputs                    how activations are encoded for it, one step at a time, and in what
-//   tiles kSteps                    steps in a block of weights kCodeBytes, kScaleBytes   of one
-//   output's block kUnit                     what its sums must be multiplied by pack(codes,
-//   scales, to)   interleaves one block of one vector of outputs add(step, tile, sums)     adds one
-//   step to a tile's sums, and unpacks it once for all the rows
+//   Inputs                    how its activations are encoded, step by step, and tiled
+//   kSteps                    steps in a block of weights
+//   kCodeBytes, kScaleBytes   of one output's block
+//   kUnit                     what its sums must be multiplied by
+//   pack(codes, scales, to)   interleaves one block of one vector of outputs
+//   open(block)               starts on one block of a panel
+//   add(step, tile, sums)     adds one step to a tile's sums, unpacking it once for all the rows
 
 constexpr int kPanelOutputs = 2 * kLanes;
 
@@ -43,47 +45,76 @@ struct Tile {
 template <class Weights>
 constexpr int kHalfBytes = (Weights::kCodeBytes + Weights::kScaleBytes) * kLanes;
 
+template <int kBytes, int kLocality>
+LEADOUT_INLINE void prefetch(uintptr_t address) {
+  LEADOUT_UNROLL
+  for (int line = 0; line < kBytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, kLocality);
+  }
+}
+
+template <int kRows>
+LEADOUT_INLINE void write_sums(const Product& product, int panel, int rows, float unit,
+                               const Floats (&sums)[kRows][2]) {
+  LEADOUT_UNROLL
+  for (int row = 0; row < rows; ++row) {
+    LEADOUT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Floats sum = sums[row][half] * (product.scales[row] * unit);
+      float* out = product.out[row] + panel * kPanelOutputs + half * kLanes;
+      store(out, product.accumulate ? load<Floats>(out) + sum : sum);
+    }
+  }
+}
+
 // Each height up to kUnrolledRows has code of its own, which keeps its sums in registers. One loop
 // serves all the taller ones, with `kRows` as their limit.
 template <class Weights, int kRows>
 __attribute__((noinline)) void multiply_rows(const Product& product) {
   const int rows = kRows > Weights::Inputs::kUnrolledRows ? product.rows : kRows;
   constexpr int kStride = 2 * kHalfBytes<Weights>, kStepBytes = kStride / Weights::kSteps;
+  // A single row waits on memory. It may go through several runs of panels side by side.
+  constexpr int kStreams = kRows == 1 ? kSingleRowStreams : 1;
+  static_assert(kColumnStep % (kStreams * kPanelOutputs) == 0);
   // A tall tile needs the first-level cache for its activations, so its weights stop at the second.
   constexpr int kLocality = kRows <= 2 ? 3 : 2;
   // A block's first step already reads its second half.
-  constexpr int kPrefetchBytes = (kRows <= 2 ? 2048 : 4096) + (kStride - kStepBytes) / 2;
+  constexpr int kPrefetchBytes = (kRows <= 2 ? 2048 : 4096) / kStreams + (kStride - kStepBytes) / 2;
   const uint8_t* weights = product.weights;
+  const int panels = product.panels / kStreams;
   const size_t panel_bytes = size_t(product.steps / Weights::kSteps) * kStride;
-  const uintptr_t end = uintptr_t(weights) + product.panels * panel_bytes;
+  const size_t stream_bytes = panels * panel_bytes;
+  const uintptr_t end = uintptr_t(weights) + stream_bytes;
   const uintptr_t jump = uintptr_t(product.next) - end;
-  for (int panel = 0; panel < product.panels; ++panel) {
-    Floats sums[kRows][2];
+  for (int panel = 0; panel < panels; ++panel) {
+    Floats sums[kStreams][kRows][2];
     LEADOUT_UNROLL
-    for (int row = 0; row < kRows; ++row) sums[row][0] = sums[row][1] = Floats{};
+    for (auto& stream : sums) {
+      LEADOUT_UNROLL
+      for (int row = 0; row < kRows; ++row) stream[row][0] = stream[row][1] = Floats{};
+    }
     Tile tile{product.tile, rows};
     for (const uint8_t* last = weights + panel_bytes; weights != last; weights += kStride) {
-      const Weights block(weights);
+      Weights blocks[kStreams];
+      LEADOUT_UNROLL
+      for (int stream = 0; stream < kStreams; ++stream) {
+        blocks[stream].open(weights + stream * stream_bytes);
+      }
       LEADOUT_KEEP_LOOP
       for (int step = 0; step < Weights::kSteps; ++step) {
         uintptr_t ahead = uintptr_t(weights) + step * kStepBytes + kPrefetchBytes;
         ahead += ahead >= end ? jump : 0;
         LEADOUT_UNROLL
-        for (int line = 0; line < kStepBytes; line += 64) {
-          __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, kLocality);
+        for (int stream = 0; stream < kStreams; ++stream) {
+          prefetch<kStepBytes, kLocality>(ahead + stream * stream_bytes);
+          blocks[stream].add(step, tile, sums[stream]);
         }
-        block.add(step, tile, sums);
         tile.data += rows * Weights::Inputs::kBytes;
       }
     }
     LEADOUT_UNROLL
-    for (int row = 0; row < rows; ++row) {
-      LEADOUT_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const Floats sum = sums[row][half] * (product.scales[row] * Weights::kUnit);
-        float* out = product.out[row] + panel * kPanelOutputs + half * kLanes;
-        store(out, product.accumulate ? load<Floats>(out) + sum : sum);
-      }
+    for (int stream = 0; stream < kStreams; ++stream) {
+      write_sums(product, stream * panels + panel, rows, Weights::kUnit, sums[stream]);
     }
   }
 }

@@ -4,6 +4,7 @@
 //   kShortStepTileRows, kLongStepTileRows   for int8 activations in steps of 16 and of 32
 //   kUnrolledIntegerRows     how many heights of NVFP4 and 8-bit tiles have code of their own
 //   kFloatTileRows, kAttentionTileRows
+//   kSingleRowStreams        runs of panels that a tile of one row reads side by side
 //   kNibbleBias, kByteBias   added to weight codes where the dot product wants them unsigned
 //   fused(a, b, c)           a * b + c; kFusedRoundsOnce says whether it is really fused
 //   sum_lanes, max_lanes     for Floats and Ints
