@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from leadout.checkpoints.catalog import StoredMatrix
-from leadout.checkpoints.gguf.matrices import GgmlMatrix
 from leadout.models.layout import DrafterLayout, ModelLayout
 from leadout.models.precision import Conversion, Kind, Role, matrices_by_kind
 
@@ -40,7 +39,7 @@ class Weights(NamedTuple):
 def group_alike(layout: ModelLayout | DrafterLayout) -> list[Alike]:
     examples, copies = {}, Counter[object]()
     for matrix, role, kind in matrices_by_kind(layout):
-        key = role, kind, matrix.shape, _format(matrix), matrix.memory_bytes
+        key = role, kind, matrix.shape, matrix.type_name, matrix.memory_bytes
         examples[key] = matrix, role, kind
         copies[key] += 1
     return [Alike(*example, copies[key]) for key, example in examples.items()]
@@ -52,7 +51,7 @@ def weigh(
     """The first rank's share, largest first."""
     stored, loaded = Counter[tuple[Kind, str, str]](), Counter[tuple[Kind, str, str]]()
     for matrix, role, kind, copies in groups:
-        key = kind, _format(matrix), conversion.target(matrix, role) or _format(matrix)
+        key = kind, matrix.type_name, conversion.target(matrix, role) or matrix.type_name
         shares = ranks if kind in _DIVIDED else 1
         stored[key] += copies * matrix.nbytes // shares
         size = conversion.loaded_bytes(matrix, role)
@@ -67,9 +66,3 @@ def _gpu_bytes(matrix: StoredMatrix, converted_bytes: int | None) -> int:
     unpadded = converted_bytes or matrix.widened_bytes
     padded = math.prod(-(-size // _GPU_TILE) * _GPU_TILE for size in matrix.shape)
     return unpadded * padded // (outputs * inputs)
-
-
-def _format(matrix: StoredMatrix) -> str:
-    if isinstance(matrix, GgmlMatrix):
-        return matrix.kind
-    return matrix.coding or str(matrix.values.dtype).removeprefix("torch.")
