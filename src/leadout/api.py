@@ -135,7 +135,7 @@ def load(
     threads: int | None = None,
     speculative_config: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Load a Hub id or a folder. The options are those of `leadout serve`."""
+    """Load a Hub id, a folder or a GGUF file. The options are those of `leadout serve`."""
     from leadout.engine.loading import load_engine  # imports torch, which takes seconds
 
     options = EngineOptions(

@@ -63,7 +63,8 @@ def read_flags(parser: Parser, words: Sequence[str]) -> dict[str, Any]:
     for (name, *keys), value in arguments.assignments:
         if isinstance(value, list) and not keys:
             lists.setdefault(name, []).extend(item for items in value for item in items)
-    given = arguments.settings() | {name: list(dict.fromkeys(v)) for name, v in lists.items()}
+    given = arguments.settings()
+    given |= {name: list(dict.fromkeys(items)) for name, items in lists.items()}
     for name, value in given.get("extra_body", {}).items():
         # Some servers refuse any temperature, so that one may be taken out.
         if name in _OWN_FIELDS and (name, value) != ("temperature", None):

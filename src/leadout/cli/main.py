@@ -28,6 +28,7 @@ _COMMANDS = (
     "bench speed",
     "bench loops",
     "bench compare",
+    "train-drafter",
 )
 _HELP = ("-h", "--help")
 

@@ -31,7 +31,7 @@ def _generation(spellings: str, key: str, read: Callable[[str], object] = values
 
 
 _MODEL = (
-    Flag("--model -m", values.location, "a Hub id or a folder, in place of MODEL"),
+    Flag("--model -m", values.location, "a Hub id, a folder or a GGUF file, in place of MODEL"),
     Flag("--revision", help="the branch, tag or commit on the Hub"),
     Flag("--backend", help="auto, reference, cpu or cuda"),
     Flag("--quantization -q", help="nvfp4 or 8bit, for routed experts or a dense model's MLPs"),

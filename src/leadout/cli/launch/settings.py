@@ -48,7 +48,7 @@ def resolve(arguments: Arguments, fallback_api_key: str | None = None) -> Launch
     """Check the settings that remain after every override. Raises `OptionError`."""
     given = {name: value for name, value in arguments.settings().items() if value is not None}
     if "model" not in given:
-        raise OptionError("no model given; put a Hub id or a folder first, before the flags")
+        raise OptionError("no model given; put a Hub id, a folder or a GGUF file before the flags")
     for name in _OTHER_PARALLELISM:
         if given.get(name, 1) != 1:
             raise OptionError(

@@ -1,0 +1,1 @@
+"""Training DFlash drafters on a model's own replies."""
