@@ -103,7 +103,7 @@ def benchmark(options):
     from gpu_model import BF16, DRAFT_BLOCK, NVFP4, TINY, RandomLaguna, Shape
     from leadout.backends.cuda.samples import Samples
 
-    device, prompt, repeats = backend.device, *((12, 1) if options.tiny else (8192, 15))
+    device, prompt, repeats = backend.device, *((3, 1) if options.tiny else (8192, 15))
     shape = TINY if options.tiny else Shape()
     shape = replace(
         shape,

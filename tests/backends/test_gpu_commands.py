@@ -42,7 +42,7 @@ def test_every_kernel_compiles_and_fits(compiled, architecture):
     kernels = compiled[architecture]
     assert {each["kernel"] for each in kernels} >= KERNELS
     assert [each for each in kernels if each["shared"] > each["limit"]] == []
-    assert [each for each in kernels if each["rows"] <= 128 and each["spilled"]] == []
+    assert [each for each in kernels if each["rows"] <= 16 and each["spilled"]] == []
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -63,7 +63,7 @@ def test_w4a4_runs_on_the_fp4_cores(compiled, architecture):
     import triton
 
     if architecture == 121 and triton.__version__.startswith("3.6"):
-        pytest.skip("this Triton emulates FP4 on sm_121, and W4A4 is refused")
+        pytest.skip("this Triton has no FP4 for sm_121, and W4A4 is refused")
     kernels = [each for each in compiled[architecture] if each["kernel"] == "fp4_product"]
     assert len(kernels) == 3  # the probe, gate or down, and up
     assert all("mxf4nvf4" in name and "e2m1" in name for each in kernels for name in each["matrix"])

@@ -133,7 +133,7 @@ def open_device(gpu: int) -> Device:
         found.name,
         (found.major, found.minor),
         found.multi_processor_count,
-        found.shared_memory_per_block_optin,
+        found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     )
     if card.capability < _OLDEST:
         raise OptionError(

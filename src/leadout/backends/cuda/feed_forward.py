@@ -30,12 +30,15 @@ class FeedForward(Residual):
 
     def update(self, normed: Tensor, spans: Tensor) -> Update:
         shared, routed = self._shared, self._routed
+        results: tuple[Tensor, Tensor] | None
+        sums: Tensor | None
         if shared and routed:
             results, sums = self.device.together(lambda: routed(normed), lambda: shared(normed))
         else:
             results = routed(normed) if routed else None
             sums = shared(normed) if shared else None
-        return Update(sums, *(results or (None, None)), self._output_scale)
+        rows, weights = results or (None, None)
+        return Update(sums, rows, weights, self._output_scale)
 
 
 class _Shared:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
-from triton import TritonError
 
 from leadout.backends.cuda.device import Card, Device, power_of_two
 from leadout.backends.cuda.kernels.fp4 import fp4_product
@@ -155,10 +155,12 @@ def lane_run(device: Device) -> int:
 
 
 def has_fp4_cores(device: Device) -> bool:
-    """Whether Triton uses them here. Where it cannot, it emulates them without a word."""
+    """Whether Triton uses them here. Where it cannot, it fails, or emulates them silently."""
+    if device.card.capability == (12, 1) and triton.__version__.startswith("3.6."):
+        return False  # its compiler would fail, and print pages about it
     try:
         compiled = _probe(device, device.card.few_rows + 1, 1.0)
-    except (RuntimeError, TritonError):  # or fails to
+    except (RuntimeError, triton.TritonError):
         return False
     return not compiled or bool(re.search(r"mma\S*kind::mxf4nvf4", compiled.asm["ptx"]))
 
