@@ -96,7 +96,7 @@ def compile_for(architecture):
     backend, samples = CudaBackend(device), Shapes()
     words, floats = device.empty(1, dtype=torch.int32), device.empty(1)
     arguments = floats, LAGUNA.vocabulary, LAGUNA.vocabulary, None, words, floats, words, True
-    device.launch(sampling.pick, (1,), *arguments, warps=sampling.WARPS)
+    device.launch(sampling.pick, (1,), *arguments, warps=sampling.WARPS, greedy=True)
     matrix = samples.matrix(BF16, LAGUNA.expert_inner, LAGUNA.hidden)
     backend.to_int8(matrix)
     backend.to_nvfp4(matrix, 1.0)

@@ -51,19 +51,28 @@ class Device:
         self._most_rows = card.few_rows
 
     def launch(
-        self, kernel: Any, grid: tuple[int, ...], *args: object, warps: int = 4, stages: int = 1
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        *args: object,
+        warps: int = 4,
+        stages: int = 1,
+        greedy: bool = False,
     ) -> Any:
-        """Returns the compiled kernel."""
+        """Returns the compiled kernel.
+
+        `greedy` allows it every register. Otherwise the assembler may spill to fit more programs.
+        """
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
-        if warps > 8:  # or the assembler spills, to fit more programs than we have
-            options["maxnreg"] = 2048 // warps
+        if greedy:
+            options["maxnreg"] = min(2048 // warps, 255)
         try:
             return self.start(kernel, grid, args, options)
         except OutOfResources:
             # Another card or compiler may need more shared memory. Stages change no result.
             if stages == 1:
                 raise
-            return self.launch(kernel, grid, *args, warps=warps, stages=stages - 1)
+            return self.launch(kernel, grid, *args, warps=warps, stages=stages - 1, greedy=greedy)
 
     def start(
         self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], options: dict[str, Any]

@@ -29,6 +29,7 @@ def pick_tokens(
             *(logits, logits.stride(0), size, names, device.upload(_request(batch))),
             *(device.empty(len(batch), 3, size), results, confidence),
             warps=sampling.WARPS,
+            greedy=True,
         )
         words = results.cpu().numpy()
         picked += zip(words[:, 0].tolist(), words.view(np.float32)[:, 1].tolist(), strict=True)

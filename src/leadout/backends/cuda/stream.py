@@ -52,6 +52,7 @@ def write_rows(
         *(out, 0 if out is None else out.stride(0), counts, width, block),
         *(0 if routed is None else len(routed) // rows, 0 if counts is None else len(counts)),
         warps=min(max(block // 256, 1), 16),
+        greedy=block > 2048,
     )
 
 
