@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from leadout.backends.interface import Mlp, Norm
-from leadout.checkpoints.formats import FloatMatrix
+from leadout.checkpoints.formats import BlockMatrix, FloatMatrix
 from leadout.checkpoints.source import locate
 from leadout.errors import OptionError
 from leadout.models.describe import describe_model
@@ -36,6 +36,13 @@ def test_the_shards_of_a_layer_add_up_to_it(layout, backend):
     assert relative_error(added(Shard(0, 2)) + added(Shard(1, 2)), added(Shard())) < 1e-5
     with pytest.raises(OptionError, match="3 ranks"):
         added(Shard(0, 3))
+
+
+def test_fp8_with_a_scale_for_each_row_can_be_shared():
+    codes = torch.randn(128, 128).to(torch.float8_e4m3fn)
+    matrix = BlockMatrix("fp8", codes, torch.rand(128, 1))
+    halves = [Shard(rank, 2).of_mlp(Mlp(matrix, matrix, matrix)) for rank in range(2)]
+    assert torch.equal(torch.cat([h.down.dequantize() for h in halves], 1), matrix.dequantize())
 
 
 def test_gradients_flow_through_the_reference(layout):

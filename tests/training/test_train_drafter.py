@@ -150,6 +150,12 @@ def test_a_killed_run_resumes(tiny_model, prompts, tmp_path, monkeypatch, caplog
     assert served(model, folder, [[5, 6, 7]]) >= 1
 
 
+def test_a_slow_start_still_leaves_time_to_train(tiny_model, prompts, tmp_path, caplog):
+    results = train(tiny_model("llama"), prompts, tmp_path / "out", 14)
+    assert "exceeds --minutes" in caplog.text
+    assert results["steps"] > 1
+
+
 def test_the_command_writes_what_the_dflash_package_loads(tiny_model, tmp_path, capsys):
     (tmp_path / "prompts.txt").write_text("Hello.\nWho are you?\n")
     words = [tiny_model("qwen3"), tmp_path / "out", "--prompts", tmp_path / "prompts.txt"]

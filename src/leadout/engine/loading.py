@@ -135,8 +135,7 @@ def _assemble(
             options, fitted, binder, BatchBuffer(fitted.max_round_rows, backend.device), tapped
         )
     cache = KvCache(plan, write_tables, keep_prefixes=options.enable_prefix_caching)
-    if runner.policy:
-        _warm_up(runner, runner.policy, cache, resolved.layout.vocab_size, max_model_len)
+    _warm_up(runner, cache, resolved.layout.vocab_size, max_model_len)
     stats = EngineStats()
     info = EngineInfo(
         folder=resolved.source.folder,
@@ -226,10 +225,8 @@ def _mixture(layout: ModelLayout) -> Mixture | None:
     return Mixture(len(routed), len(routed[0].mlps), routed[0].routing.top_k) if routed else None
 
 
-def _warm_up(
-    runner: RoundRunner, policy: Policy, cache: KvCache, vocab_size: int, max_model_len: int
-) -> None:
-    """Time a few rounds, so that the very first request is planned from measured costs."""
+def _warm_up(runner: RoundRunner, cache: KvCache, vocab_size: int, max_model_len: int) -> None:
+    """The first request should find graphs captured, and be planned from measured costs."""
     count = min(max(_WARM_UP_ROWS), max_model_len)
     tokens = random.Random(0).choices(range(vocab_size), k=count)
     lease = Lease(tokens, (), reuse=False)
@@ -237,7 +234,11 @@ def _warm_up(
         raise AssertionError("an empty cache holds one request")
     with torch.inference_mode():
         runner.forward([Segment(lease.slot, 0, tokens, count)])  # touches the buffers
+        if runner.drafter:
+            runner.drafter(runner.buffer.fill([Segment(lease.slot, 0, tokens, count)]))
         for rows in (min(rows, count) for rows in _WARM_UP_ROWS):
+            if not (policy := runner.policy):
+                break
             segments = [Segment(lease.slot, 0, tokens[:rows], rows)]
             started, experts = time.perf_counter(), runner.backend.experts_read
             logits = runner.forward(segments)

@@ -12,6 +12,7 @@ from leadout.models.precision import Conversion, Kind, Role, matrices_by_kind
 # Tensor parallelism divides these. Every rank that needs one of the others holds all of it.
 _DIVIDED = ("experts", "attention", "mlps")
 # The cuda back end pads both dimensions to a multiple of this.
+_K_QUANT_BLOCK = 256
 _GPU_TILE = 128
 
 
@@ -57,6 +58,12 @@ def weigh(
         size = conversion.loaded_bytes(matrix, role)
         if on_gpu:
             size = _gpu_bytes(matrix, size if conversion.target(matrix, role) else None)
+        elif (
+            shares > 1
+            and matrix.shape[1] // shares % _K_QUANT_BLOCK
+            and not conversion.target(matrix, role)
+        ):
+            size = matrix.widened_bytes  # a cut through its blocks widens a K-quant
         loaded[key] += copies * size // shares
     return [Weights(*key, stored[key], size) for key, size in loaded.most_common()]
 

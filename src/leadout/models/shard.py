@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from leadout.backends.interface import AttentionWeights, Block, Mlp
-from leadout.checkpoints.formats import INT8_BLOCK, BlockMatrix, Matrix
+from leadout.checkpoints.formats import INT8_BLOCK, Matrix
 from leadout.errors import OptionError
 from leadout.models.layout import ModelLayout
 
@@ -42,7 +42,7 @@ class Shard:
             return matrix.part(self._share(matrix.shape[0], matrix.shape[0] // heads), _ALL)
 
         width = weights.output.shape[1]
-        if width // self.ranks % _input_unit(weights.output):
+        if width // self.ranks % INT8_BLOCK:
             raise OptionError(f"{self.ranks} ranks would cut through a block of quantised weights")
         return replace(
             weights,
@@ -56,7 +56,7 @@ class Shard:
     def of_mlp(self, mlp: Mlp) -> Mlp:
         if self.ranks == 1:
             return mlp
-        inner = self._share(mlp.down.shape[1], _input_unit(mlp.down))
+        inner = self._share(mlp.down.shape[1], INT8_BLOCK)
         return Mlp(mlp.gate.part(inner, _ALL), mlp.up.part(inner, _ALL), mlp.down.part(_ALL, inner))
 
     def _share(self, width: int, unit: int) -> slice:
@@ -67,7 +67,3 @@ class Shard:
             )
         first, end = (rank * units // self.ranks for rank in (self.rank, self.rank + 1))
         return slice(first * unit, end * unit)
-
-
-def _input_unit(matrix: Matrix) -> int:
-    return max(matrix.block, INT8_BLOCK) if isinstance(matrix, BlockMatrix) else INT8_BLOCK

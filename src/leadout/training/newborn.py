@@ -25,7 +25,7 @@ _UNIT = 32
 class Shape:
     layers: int
     block_size: int
-    vocab_size: int
+    draft_vocab_size: int
 
     def taps(self, target: ModelLayout) -> list[int]:
         """From an early layer to the last, whose output gives the model's own distribution."""
@@ -78,7 +78,7 @@ def new_config(target: ModelLayout, shape: Shape, survey: Survey) -> dict[str, A
         "rope_theta": 10000.0,
         "max_position_embeddings": target.max_positions,
         "vocab_size": target.vocab_size,
-        "draft_vocab_size": shape.vocab_size,
+        "draft_vocab_size": shape.draft_vocab_size,
         "dflash_config": {
             "block_size": shape.block_size,
             "mask_token_id": survey.mask_token,

@@ -25,13 +25,15 @@ _Row = tuple[int, bytes]
 class Recorder:
     """It needs an engine without speculation or prefix cache, so that each row is computed."""
 
-    def __init__(self, taps: Sequence[int], window: int | None) -> None:
-        self.taps = taps
+    def __init__(self, taps: Sequence[int], window: int | None, max_tokens: int) -> None:
+        self._taps = taps
         self._window = window
+        # Earlier rows can be in no reply's window.
+        self._kept_rows = window and window + max_tokens
         self._slots: dict[int, list[_Row]] = {}
 
     def decoder(self, layout: ModelLayout, binder: Binder, max_rows: int) -> Decoder:
-        return _TappedDecoder(layout, binder, max_rows, self.taps, self._note)
+        return _TappedDecoder(layout, binder, max_rows, self._taps, self._note)
 
     def reply(self, tokens: Sequence[int], prompt_length: int) -> Reply:
         """Call it on the engine's thread, in the round that gave the last of `tokens`."""
@@ -47,6 +49,9 @@ class Recorder:
         features = torch.frombuffer(data, dtype=torch.bfloat16).view(len(rows) - first, -1)
         return Reply(first, torch.tensor(tokens[first:]), features, prompt_length - first)
 
+    def clear(self) -> None:
+        self._slots.clear()
+
     def _note(self, batch: Batch, features: Tensor) -> None:
         # NumPy rounds to BF16 here, as PyTorch would wake its threads beside the back end's.
         bits = features.cpu().numpy().view("u4")
@@ -57,6 +62,9 @@ class Recorder:
                 rows = self._slots.setdefault(span.slot, [])
                 own = range(span.first_row, span.first_row + span.rows)
                 rows[span.first_position :] = [(tokens[i], halves[i].tobytes()) for i in own]
+                end = len(rows) - (self._kept_rows or len(rows))
+                for index in range(max(end - span.rows, 0), end):
+                    rows[index] = rows[index][0], b""
 
 
 class _TappedDecoder(Decoder):
@@ -105,7 +113,10 @@ class Writers:
                 return
             tokens.extend(token.id for token in update.tokens)
             if ended := bool(update.finish or self._hurry.is_set()):
-                self._done.put((number, self.recorder.reply(tokens, len(prompt))))
+                try:
+                    self._done.put((number, self.recorder.reply(tokens, len(prompt))))
+                except Exception as error:  # the engine would only log it, and we would wait
+                    self._done.put(LeadoutError(f"a reply could not be recorded: {error!r}"))
 
         request = Request(prompt=list(prompt), params=params, guard=GuardSettings(mode="off"))
         self.engine.submit(request, listen)

@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 _GENERATION_SHARE = 0.45
 # The end of the time, for the last measurement and for writing.
 _CLOSING_SHARE = 0.01
+_LEAST_TRAINING_SHARE = 0.25
 _CPU_VOCABULARY = 8192
 _SPARE_BYTES = 2**30
 
@@ -80,7 +81,6 @@ def train_drafter(
     clock: Callable[[], float] = time.monotonic,
 ) -> dict[str, Any]:
     """Returns the provenance record, which is also written to `folder`."""
-    watch, budget = _Stopwatch(clock), 60 * recipe.minutes
     plain = SpeculativeConfig(method="none")
     options = replace(options, speculative=plain, enable_prefix_caching=False)
     resolved = resolve(options)
@@ -91,12 +91,15 @@ def train_drafter(
     if start:
         layout = _adaptable(start, target)
         windows = {layer.attention.settings.window for layer in layout.layers}
-        recorder = Recorder(layout.taps, None if None in windows else max(filter(None, windows)))
+        taps, window = layout.taps, None if None in windows else max(filter(None, windows))
     else:
         shape = _shape(recipe, target, device)
-        recorder = Recorder(shape.taps(target), MOST_WINDOW)
+        taps, window = shape.taps(target), MOST_WINDOW
+        # The defaults depend on the device, which may differ when the run resumes.
+        recipe = replace(recipe, **asdict(shape))
 
     fetch_weights(resolved.source)
+    watch, budget = _Stopwatch(clock), 60 * recipe.minutes
     record = _record(options, resolved, syllabus, recipe, start)
     workspace = Workspace(destination)
     with destination.claimed():
@@ -111,6 +114,7 @@ def train_drafter(
             watch.resume_at(workspace.read_generation_seconds())
             longest = max(map(len, syllabus.prompts)) + recipe.max_tokens
             length = options.max_model_len or min(longest, target.max_positions)
+            recorder = Recorder(taps, window, recipe.max_tokens)
             engine = load_engine(replace(options, max_model_len=length), progress, recorder.decoder)
             with closing(engine):
                 generate(
@@ -122,9 +126,9 @@ def train_drafter(
                     until=_GENERATION_SHARE * budget,
                     spare_bytes=_SPARE_BYTES + _state_bytes(target),
                 )
-            del engine
+            recorder.clear()
 
-        survey = survey_replies(workspace, syllabus.held_out, target.vocab_size, len(recorder.taps))
+        survey = survey_replies(workspace, syllabus.held_out, target.vocab_size, len(taps))
         if not start and not workspace.has_start:
             config = new_config(target, shape, survey)
             workspace.write_start(config, new_tensors(config, target, survey))
@@ -138,7 +142,7 @@ def train_drafter(
             watch.resume_at(trainer.saved_at)
             log.info("Resuming at step %d", trainer.steps)
         log.info("Training on %s tokens, on the %s", f"{trainer.tokens:,}", device.type.upper())
-        trainer.train(until=(1 - _CLOSING_SHARE) * budget)
+        trainer.train(until=(1 - _CLOSING_SHARE) * budget, least=_LEAST_TRAINING_SHARE * budget)
 
         block_size = layout.block_size if start else trainer.depth + 1
         record["results"] = {
@@ -185,7 +189,7 @@ def _shape(recipe: Recipe, target: ModelLayout, device: torch.device) -> Shape:
     return Shape(
         layers=recipe.layers or (5 if device.type == "cuda" else 1),
         block_size=recipe.block_size or 16,
-        vocab_size=min(vocabulary, target.vocab_size),
+        draft_vocab_size=min(vocabulary, target.vocab_size),
     )
 
 

@@ -73,8 +73,11 @@ class Trainer:
             replies = map(self._workspace.read_reply, self._held_out)
             return tokens_per_round(self._student, replies, depth)
 
-    def train(self, until: float) -> None:
-        span = max(until - self._began, 1e-9)
+    def train(self, until: float, least: float) -> None:
+        """It takes `least` seconds even if that is past `until`."""
+        if (span := until - self._began) < least:
+            log.warning("Loading and the first replies took long, so the run exceeds --minutes.")
+            span = least
         done = reported = (self._clock() - self._began) / span
         next_save = self._clock() + _SAVE_SECONDS
         while done < 1 or not self.steps:

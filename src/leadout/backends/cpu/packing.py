@@ -6,20 +6,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.cpu import _native
-from leadout.backends.cpu._native import Format
 from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, KQuantMatrix, Matrix
 from leadout.errors import OptionError
 
 _FLOAT_FORMATS = {
-    torch.bfloat16: Format.BFLOAT16,
-    torch.float16: Format.FLOAT16,
-    torch.float32: Format.FLOAT32,
+    torch.bfloat16: _native.Format.BFLOAT16,
+    torch.float16: _native.Format.FLOAT16,
+    torch.float32: _native.Format.FLOAT32,
 }
-_K_QUANT_FORMATS = {"q4_k": Format.Q4_K, "q5_k": Format.Q5_K, "q6_k": Format.Q6_K}
+_K_QUANT_FORMATS = {
+    "q4_k": _native.Format.Q4_K,
+    "q5_k": _native.Format.Q5_K,
+    "q6_k": _native.Format.Q6_K,
+}
 # For FP16 scales without offsets, and for all other scales with the block that these then have.
 _INTEGER_FORMATS = {
-    "int4": (Format.INT4, Format.AFFINE_INT4, 32),
-    "8bit": (Format.INT8, Format.AFFINE_INT8, 16),
+    "int4": (_native.Format.INT4, _native.Format.AFFINE_INT4, 32),
+    "8bit": (_native.Format.INT8, _native.Format.AFFINE_INT8, 16),
 }
 
 
@@ -34,7 +37,7 @@ def pack(runtime: _native.Runtime, matrix: Matrix) -> _native.Matrix:
     return _native.pack(runtime, chosen, as_bytes(matrix.codes), as_bytes(scales), matrix.scale)
 
 
-def float_rows(matrix: FloatMatrix) -> tuple[Format, NDArray[np.uint8]]:
+def float_rows(matrix: FloatMatrix) -> tuple[_native.Format, NDArray[np.uint8]]:
     check_width(matrix.shape[1])
     return _FLOAT_FORMATS[matrix.values.dtype], as_bytes(matrix.values)
 
@@ -54,7 +57,7 @@ def check_width(width: int) -> None:
         )
 
 
-def _format_and_scales(matrix: BlockMatrix) -> tuple[Format, Tensor]:
+def _format_and_scales(matrix: BlockMatrix) -> tuple[_native.Format, Tensor]:
     scales, offsets = matrix.block_scales, matrix.offsets
 
     def for_each(block: int, numbers: Tensor) -> Tensor:
@@ -62,11 +65,11 @@ def _format_and_scales(matrix: BlockMatrix) -> tuple[Format, Tensor]:
         return numbers if repeats == 1 else numbers.repeat_interleave(repeats, 1)
 
     if matrix.precision == "nvfp4":
-        return Format.NVFP4, scales
+        return _native.Format.NVFP4, scales
     if matrix.precision == "fp8":
         if matrix.block % 128:
-            return Format.FP8_BY_32, for_each(32, scales)
-        return Format.FP8_BY_128, for_each(128, scales)
+            return _native.Format.FP8_BY_32, for_each(32, scales)
+        return _native.Format.FP8_BY_128, for_each(128, scales)
     compact, affine, block = _INTEGER_FORMATS[matrix.precision]
     if scales.dtype == torch.float16 and offsets is None and matrix.block == 32:
         return compact, scales

@@ -1,6 +1,7 @@
 """The collectives of a forward pass: NCCL between GPUs, gloo between CPUs."""
 
 import socket
+import threading
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -86,8 +87,12 @@ class Group:
 
     def abort(self) -> None:
         """Release a thread that waits for a dead rank."""
-        self._aborted = True
-        self._collectives.abort()
+        if not self._aborted:
+            self._aborted = True
+            # NCCL frees its kernels at once, but returns only when the last graph is gone.
+            aborting = threading.Thread(target=self._collectives.abort, daemon=True)
+            aborting.start()
+            aborting.join(1)
 
     def _finish(self, work: Work) -> None:
         """On a GPU this only orders the streams. Gloo blocks, and ignores an abort."""

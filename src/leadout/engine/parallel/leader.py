@@ -14,7 +14,7 @@ from torch import Tensor
 
 from leadout.backends.interface import Block
 from leadout.engine.allocation import Allocation
-from leadout.engine.interface import Engine, EngineInfo, EngineStats, Listener, Request
+from leadout.engine.interface import Engine, EngineInfo, EngineStats, Listener, Request, Update
 from leadout.engine.options import EngineOptions
 from leadout.engine.parallel.group import Group, host_store
 from leadout.engine.parallel.identity import check_identity
@@ -76,14 +76,24 @@ class Team:
         port = listener.getsockname()[1]
         store = host_store(listener)
         self._tell_all({"allocation": allocation.to_json(), "store_port": port})
-        self._group = group = Group(
-            store,
-            rank=0,
-            ranks=self._ranks,
-            address=self._host,
-            device=device,
-            shape=(allocation.max_round_rows, width),
-        )
+        shape = allocation.max_round_rows, width
+
+        def connect() -> None:
+            try:
+                self._group = Group(
+                    store, rank=0, ranks=self._ranks, address=self._host, device=device, shape=shape
+                )
+            except Exception as error:
+                self._fail(f"the ranks cannot connect ({error}); allow all ports between them")
+
+        # Nothing interrupts it if a rank dies meanwhile, so it is left behind on its thread.
+        connecting = threading.Thread(target=connect, daemon=True)
+        connecting.start()
+        while connecting.is_alive() and not self.failure:
+            connecting.join(0.2)
+        self.check()
+        group = self._group
+        assert group
         return Shard(0, self._ranks, group.summed, partial(self._lead, group))
 
     def await_ready(self) -> None:
@@ -202,7 +212,17 @@ class TeamEngine:
 
     def submit(self, request: Request, listener: Listener) -> Callable[[], None]:
         self._team.check()
-        return self._engine.submit(request, listener)
+        failed = False
+
+        def listen(update: Update | LeadoutError) -> None:
+            # On a GPU a pass that has lost a rank still ends, with wrong logits.
+            nonlocal failed
+            if not failed:
+                failure = self._team.failure
+                failed = failure is not None
+                listener(LeadoutError(failure) if failure else update)
+
+        return self._engine.submit(request, listen)
 
     def stats(self) -> EngineStats:
         return self._engine.stats()
