@@ -9,6 +9,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.files import read_json
@@ -101,7 +102,7 @@ def locate(model: str, revision: str | None = None) -> Source:
         raise CheckpointError(f"there is no file {model}. {_GGUF_ON_HUB}")
     if path.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise CheckpointError(f"there is no folder {model}")
-    folder = download(model, revision, _SMALL_FILES)
+    folder = download(model, revision, _SMALL_FILES, quiet=True)
     return Source(model, folder, folder.name)
 
 
@@ -112,10 +113,20 @@ def fetch_weights(source: Source) -> None:
         download(source.name, source.commit, missing)
 
 
-def download(repository: str, revision: str | None, files: list[str]) -> Path:
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+
+def download(
+    repository: str, revision: str | None, files: list[str], *, quiet: bool = False
+) -> Path:
     try:
         folder = huggingface_hub.snapshot_download(
-            repository, revision=revision, allow_patterns=files
+            repository,
+            revision=revision,
+            allow_patterns=files,
+            tqdm_class=_NoBar if quiet else None,
         )
     except hub_errors.GatedRepoError:
         problem = "it is gated; accept its terms on the Hub and run `hf auth login`"
