@@ -11,7 +11,7 @@ from leadout.checkpoints.source import locate
 from leadout.models.batch import BatchBuffer, Segment
 from leadout.models.decoder import Decoder
 from leadout.models.describe import describe_model
-from rig import BACKENDS, KERNELS, Rig, make_backend, make_binder
+from rig import BACKENDS, KERNELS, make_backend, make_binder
 
 LENGTH = 2**20
 YARN = laguna_files.target_config("f8fdfcdc")["rope_parameters"]["full_attention"]
@@ -31,6 +31,17 @@ def write_model(folder, kind):
     )
 
 
+def far_logits(folder, backend, first_page, start, tokens):
+    """Every page before `start` is the first one, so that no unwritten memory is read."""
+    layout = describe_model(locate(str(folder)))
+    binder = make_binder(make_backend(backend), layout.layers, torch.bfloat16, LENGTH)
+    [cache] = binder.caches.values()
+    cache.page_table[0, : start // PAGE_TOKENS] = int(cache.page_table[0, 0])
+    decoder, buffer = Decoder(layout, binder), BatchBuffer(128, torch.device("cpu"))
+    decoder(buffer.fill([Segment(0, 0, first_page, 0)]))
+    return decoder(buffer.fill([Segment(0, start, tokens, len(tokens))]))
+
+
 def worst_error(found, expected):
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
@@ -42,8 +53,8 @@ def test_window_layers_match_transformers_at_the_last_positions(tmp_path):
     positions = torch.arange(start, LENGTH)[None]
     expected = tiny.judge(folder)(torch.tensor([tokens]), position_ids=positions).logits[0]
     for backend in BACKENDS:
-        found = Rig(folder, backend, length=LENGTH, slots=1).logits(tokens, start=start)
-        # Earlier rows can still see, through two windows, the empty cache before the first token.
+        found = far_logits(folder, backend, tokens[:PAGE_TOKENS], start, tokens)
+        # Earlier rows can still see, through two windows, what lies before the first token.
         assert worst_error(found[2 * tiny.WINDOW :], expected[2 * tiny.WINDOW :]) < 0.01
 
 
@@ -51,13 +62,8 @@ def test_window_layers_match_transformers_at_the_last_positions(tmp_path):
 def test_full_layers_match_transformers_over_a_million_keys(tmp_path):
     """Every page but the last is the first one. To transformers, that is a bias on its scores."""
     folder, tokens = write_model(tmp_path, "full_attention"), tiny.random_tokens(PAGE_TOKENS + 4)
-    layout, last_page = describe_model(locate(str(folder))), LENGTH - PAGE_TOKENS
-    binder = make_binder(make_backend(KERNELS[0]), layout.layers, torch.bfloat16, LENGTH)
-    table = binder.caches[None].page_table
-    table[0, :-1] = int(table[0, 0])
-    decoder, buffer = Decoder(layout, binder), BatchBuffer(PAGE_TOKENS, torch.device("cpu"))
-    decoder(buffer.fill([Segment(0, 0, tokens[:PAGE_TOKENS], 0)]))
-    found = decoder(buffer.fill([Segment(0, last_page, tokens[PAGE_TOKENS:], 4)]))
+    last_page = LENGTH - PAGE_TOKENS
+    found = far_logits(folder, KERNELS[0], tokens[:PAGE_TOKENS], last_page, tokens[PAGE_TOKENS:])
 
     mask = torch.full((len(tokens), len(tokens)), -torch.inf).triu(1)
     mask[PAGE_TOKENS:, :PAGE_TOKENS] = math.log(last_page / PAGE_TOKENS)
