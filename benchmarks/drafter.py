@@ -1,0 +1,138 @@
+"""A trained drafter on a real model: its prompts, and what it gains on others.
+
+python benchmarks/drafter.py prompts > prompts.jsonl
+leadout train-drafter MODEL drafter --prompts prompts.jsonl --minutes 90
+python benchmarks/drafter.py measure MODEL drafter
+
+Measuring uses the prompts of workloads.py, none of which is in the training set.
+"""
+
+import argparse
+import itertools
+import json
+import random
+from contextlib import closing
+from pydoc_data.topics import topics
+
+from harness import print_table, prose
+from leadout.chat.template import ChatTemplate
+from leadout.engine.blocking import updates
+from leadout.engine.interface import Request
+from leadout.engine.loading import load_engine
+from leadout.engine.options import EngineOptions
+from leadout.sampling.params import SamplingParams
+from leadout.speculation.config import SpeculativeConfig
+from speculation import race, summary
+from workloads import WORKLOADS
+
+SUBJECTS = """
+    volcanoes, the Roman Empire, sleep, inflation, chess, vaccines, solar power, jazz, coral reefs,
+    the printing press, public speaking, black holes, gardening, electric cars, democracy, bees,
+    remote work, photography, the human heart, marathon training, ancient Egypt, recycling, poetry,
+    online privacy, coffee, earthquakes, learning a language, saving money, the Moon, friendship,
+    machine learning, rainforests, job interviews, baking bread, world trade, meditation, wolves,
+    city planning, the immune system, film making, databases, climate change, travel, painting,
+    the industrial revolution, nutrition, robots, libraries, football, genetics, starting a shop,
+    computer networks, deserts, time management, philosophy, trains, the weather, music theory,
+    teaching children, space travel, cats, architecture, statistics, operating systems
+"""
+QUESTIONS = (
+    "Explain {} to a beginner.",
+    "What are the most important things to know about {}?",
+    "Write a short essay on {}.",
+    "List five common misconceptions about {}.",
+    "Tell a story that involves {} and {}.",
+    "Compare {} with {}.",
+    "Write an email that invites a colleague to a talk on {}.",
+    "How does {} affect {}?",
+    "Give me practical advice about {}.",
+    "Write three quiz questions on {}, with answers.",
+    "Describe {} as a JSON object.",
+    "Why should anyone care about {}?",
+)
+ACTIONS = "sorts, reverses, validates, merges, parses, searches, counts the items of, prints"
+THINGS = "a list of numbers, a string, a dictionary, a text file, a matrix, a list of dates, a tree"
+REQUESTS = (
+    "Write a Python function that {} {}.",
+    "Write a Python class with a method that {} {}, and show how to use it.",
+    "Write unit tests for a function that {} {}.",
+    "Write a JavaScript function that {} {}.",
+)
+MEASURED_TOKENS = 160
+
+
+def _items(text):
+    return [" ".join(item.split()) for item in text.split(",")]
+
+
+def training_prompts():
+    chance, subjects = random.Random(0), _items(SUBJECTS)
+    prompts = [
+        question.format(subject, chance.choice(subjects))
+        for question, subject, _ in itertools.product(QUESTIONS, subjects, range(6))
+    ]
+    prompts += [
+        request.format(action, thing)
+        for request, action, thing in itertools.product(REQUESTS, _items(ACTIONS), _items(THINGS))
+    ]
+    # A few long ones, on chapters that the measurement does not read.
+    chapters = [text for text in topics.values() if len(text) > 2000 and text not in prose()]
+    prompts += [f"{text[:12000]}\n\n{chance.choice(prompts)}" for text in chapters[:24]]
+    return list(dict.fromkeys(prompts))
+
+
+def start(target, **speculative):
+    config = SpeculativeConfig(**speculative)
+    return load_engine(EngineOptions(model=target, max_model_len=4608, speculative=config))
+
+
+def held_out():
+    return [*WORKLOADS["prose"], *WORKLOADS["new code"], *WORKLOADS["structured"]]
+
+
+def tokens_per_round(engine, context):
+    """Each prompt follows enough unrelated text to make `context` tokens."""
+    tokenizer, template = engine.info.tokenizer, ChatTemplate.load(engine.info.folder)
+    filler = tokenizer.decode(tokenizer.encode(prose(), add_special_tokens=False)[:context])
+    params, tokens, rounds = SamplingParams(temperature=0, max_tokens=MEASURED_TOKENS), 0, 0
+    for prompt in held_out():
+        text = template.render([{"role": "user", "content": f"{filler}\n\n{prompt}".strip()}])
+        request = Request(prompt=tokenizer.encode(text, add_special_tokens=False), params=params)
+        _, *decoded = updates(engine, request)
+        tokens += sum(len(update.tokens) for update in decoded)
+        rounds += len(decoded)
+    return f"{tokens / rounds:.2f}"
+
+
+def measure(model, drafter):
+    with closing(start(model, model=drafter, adaptive=False)) as engine:
+        print_table(
+            "DFlash alone, at its full depth",
+            ["Tokens before the prompt", "Tokens a round"],
+            ((context, tokens_per_round(engine, context)) for context in (0, 500, 4000)),
+        )
+    engines = {"plain": start(model, method="none"), "planner": start(model, model=drafter)}
+    races = [race(engines, [prompt], {"temperature": 0}, seed=0) for prompt in held_out()]
+    header = ["Plain tok/s", "Planner, overall", "Planner, median"]
+    print_table(
+        "With the planner and copying, times plain; outputs are equal", header, [summary(races)]
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("prompts")
+    measuring = commands.add_parser("measure")
+    measuring.add_argument("model")
+    measuring.add_argument("drafter")
+    arguments = parser.parse_args()
+    if arguments.command == "measure":
+        measure(arguments.model, arguments.drafter)
+        return
+    for prompt in training_prompts():
+        print(json.dumps({"messages": [{"role": "user", "content": prompt}]}))
+
+
+if __name__ == "__main__":
+    main()
