@@ -61,6 +61,9 @@ struct StripProduct {
 template <class Element, int kRows>
 __attribute__((noinline)) void multiply_strip_rows(const StripProduct& product) {
   constexpr int kStripBytes = kStrip * Element::kBytes;
+  // The steps that read one cache line, and so need one prefetch. Every depth is a multiple.
+  constexpr int kLine = kStripBytes < 64 ? 64 / kStripBytes : 1;
+  const ptrdiff_t left_stride = product.left_stride;
   const uint8_t* right = product.right;
   const uintptr_t jump = uintptr_t(product.next) - uintptr_t(right);
   for (int strip = 0; strip < product.strips; ++strip) {
@@ -72,17 +75,20 @@ __attribute__((noinline)) void multiply_strip_rows(const StripProduct& product) 
       sums[row][0] = product.accumulate ? load<Floats>(from) : Floats{};
       sums[row][1] = product.accumulate ? load<Floats>(from + kLanes) : Floats{};
     }
-    for (int i = 0; i < product.depth; ++i, right += kStripBytes) {
+    for (const float *left = product.left, *end = left + product.depth; left < end; left += kLine) {
       if constexpr (Element::kBytes < 4) {
         __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(right) + jump), 0, 2);
       }
-      Floats first, second;
-      Element::read(right, first, second);
       LEADOUT_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const Floats factor = splat(product.left[row * product.left_stride + i]);
-        sums[row][0] = fused(first, factor, sums[row][0]);
-        sums[row][1] = fused(second, factor, sums[row][1]);
+      for (int i = 0; i < kLine; ++i, right += kStripBytes) {
+        Floats first, second;
+        Element::read(right, first, second);
+        LEADOUT_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          const Floats factor = splat(left[row * left_stride + i]);
+          sums[row][0] = fused(first, factor, sums[row][0]);
+          sums[row][1] = fused(second, factor, sums[row][1]);
+        }
       }
     }
     LEADOUT_UNROLL
