@@ -1,7 +1,8 @@
 """A trained drafter on a real model: its prompts, and what it gains on others.
 
 python benchmarks/drafter.py prompts > prompts.jsonl
-leadout train-drafter MODEL drafter --prompts prompts.jsonl --minutes 90
+leadout train-drafter MODEL drafter --prompts prompts.jsonl --minutes 75 \\
+    --quantization 8bit --dense-precision 8bit
 python benchmarks/drafter.py measure MODEL drafter
 
 Measuring uses the prompts of workloads.py, none of which is in the training set.
@@ -82,8 +83,11 @@ def training_prompts():
 
 
 def start(target, **speculative):
+    precision = {"quantization": "8bit", "dense_precision": "8bit"}
     config = SpeculativeConfig(**speculative)
-    return load_engine(EngineOptions(model=target, max_model_len=4608, speculative=config))
+    return load_engine(
+        EngineOptions(model=target, max_model_len=4608, speculative=config, **precision)
+    )
 
 
 def held_out():

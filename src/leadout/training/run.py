@@ -38,7 +38,8 @@ from leadout.training.workspace import Workspace, tensor_file
 
 log = logging.getLogger(__name__)
 
-_GENERATION_SHARE = 0.45
+# On a CPU, training on a token costs more than writing it, and a token is worth several passes.
+_GENERATION_SHARE = 0.3
 # The end of the time, for the last measurement and for writing.
 _CLOSING_SHARE = 0.01
 _LEAST_TRAINING_SHARE = 0.25
