@@ -50,13 +50,17 @@ _WARM_UP_ROWS = (1, 2, 4, 8, 1)
 
 
 def load_engine(
-    options: EngineOptions, progress: Progress | None = None, tapped: Tapped | None = None
+    options: EngineOptions,
+    progress: Progress | None = None,
+    tapped: Tapped | None = None,
+    resolved: Resolved | None = None,
 ) -> Engine:
+    """A caller that has resolved the options passes that on, so that both see one commit."""
     if options.node_rank:
         raise OptionError("only machine 0 takes requests; start the others with `leadout serve`")
     own = Assignment.of(options, 0, (options.master_addr, options.master_port))
     backend = rank_backend(own)
-    resolved = resolve(options)
+    resolved = resolved or resolve(options)
     if own.w4a4 and not any(matrix.input_scale for matrix, _ in matrices(resolved.layout)):
         raise OptionError(
             "--activation-precision nvfp4 needs NVFP4 weights with input scales, and this "

@@ -116,7 +116,8 @@ def train_drafter(
             longest = max(map(len, syllabus.prompts)) + recipe.max_tokens
             length = options.max_model_len or min(longest, target.max_positions)
             recorder = Recorder(taps, window, recipe.max_tokens)
-            engine = load_engine(replace(options, max_model_len=length), progress, recorder.decoder)
+            options = replace(options, max_model_len=length)
+            engine = load_engine(options, progress, recorder.decoder, resolved)
             with closing(engine):
                 generate(
                     Writers(engine, recorder),
