@@ -1,7 +1,7 @@
 """A trained drafter on a real model: its prompts, and what it gains on others.
 
 python benchmarks/drafter.py prompts > prompts.jsonl
-leadout train-drafter MODEL drafter --prompts prompts.jsonl --minutes 75 \\
+leadout train-drafter MODEL drafter --prompts prompts.jsonl --minutes 85 \\
     --quantization 8bit --dense-precision 8bit
 python benchmarks/drafter.py measure MODEL drafter
 
@@ -59,6 +59,21 @@ REQUESTS = (
     "Write unit tests for a function that {} {}.",
     "Write a JavaScript function that {} {}.",
 )
+LANGUAGES = "Python, Java, C, C++, Go, Rust, TypeScript, Bash, SQL"
+PROGRAMS = """
+    a stack, a linked list, a priority queue, a cache that forgets old entries, a bank account,
+    binary search, counting words, renaming files, a small web server, retrying a failed request,
+    a to-do list, a calculator, finding prime numbers, reading a log, a game of tic-tac-toe,
+    converting temperatures, finding duplicates, a rate limiter, a shopping cart, a timer,
+    checking disk space, multiplying matrices, walking a graph, a password checker, sending mail
+"""
+FORMATS = "a JSON object, a JSON list, a YAML file, a CSV file, a Markdown table, an XML document"
+RECORDS = """
+    books with their authors and years, planets, orders in a shop, students and their grades,
+    countries and their capitals, the settings of a web application, a week of meals, flights,
+    the steps of a build pipeline, films, user accounts, the services of a Docker project, animals,
+    products with prices, weather readings, the routes of an API, songs, a database's settings
+"""
 MEASURED_TOKENS = 160
 
 
@@ -70,11 +85,21 @@ def training_prompts():
     chance, subjects = random.Random(0), _items(SUBJECTS)
     prompts = [
         question.format(subject, chance.choice(subjects))
-        for question, subject, _ in itertools.product(QUESTIONS, subjects, range(6))
+        for question, subject, _ in itertools.product(QUESTIONS, subjects, range(4))
     ]
     prompts += [
         request.format(action, thing)
         for request, action, thing in itertools.product(REQUESTS, _items(ACTIONS), _items(THINGS))
+    ]
+    prompts += [
+        request.format(language, program)
+        for request in ("Write {} code for {}.", "Show a commented {} example of {}.")
+        for language, program in itertools.product(_items(LANGUAGES), _items(PROGRAMS))
+    ]
+    prompts += [
+        request.format(form, records)
+        for request in ("Write {} of {}.", "Make up {} of {}.", "Show me {} that describes {}.")
+        for form, records in itertools.product(_items(FORMATS), _items(RECORDS))
     ]
     # A few long ones, on chapters that the measurement does not read.
     chapters = [text for text in topics.values() if len(text) > 2000 and text not in prose()]
