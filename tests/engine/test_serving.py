@@ -65,6 +65,18 @@ def test_a_branch_resumes_from_the_nearest_snapshot(tiny_model):
         assert ask(engine, request(shared, max_tokens=1)).finish.cached_tokens == 672
 
 
+def test_a_third_prompt_resumes_where_two_parted(tiny_model):
+    document = tiny.random_tokens(450)
+    asked = [
+        request(document + tiny.random_tokens(90, n), max_tokens=20, **FREE) for n in (1, 2, 3)
+    ]
+    with closing(start(tiny_model())) as engine:
+        replies = [ask(engine, each) for each in asked]
+        assert [reply.finish.cached_tokens for reply in replies] == [0, 0, 448]
+        cold = ask(engine, replace(asked[-1], reuse_cached_prefix=False))
+        assert replies[-1].visible == cold.visible
+
+
 def test_a_full_cache_preempts_and_resumes_with_the_same_tokens_and_drafts(tiny_model, drafting):
     asked = [request(tiny.random_tokens(90, n), max_tokens=250, **FREE) for n in range(8)]
     small = {

@@ -2,8 +2,9 @@
 
 Layers with the same window form a group with its own pages. A page's name is a hash of all the
 tokens up to its end. Full layers keep every page for reuse. Window layers give up pages as the
-window moves on, except at snapshots: the prompt's end, some message ends, regular intervals, and
-wherever the request stops. A prefix can be resumed where every group has what its next row sees.
+window moves on, except at snapshots: the prompt's end, some message ends, regular intervals, where
+it parts from an earlier prompt, and wherever the request stops. A prefix can be resumed where every
+group has what its next row sees.
 """
 
 import hashlib
@@ -50,7 +51,7 @@ class Lease:
             *branch_points[-_LAST_BRANCHES:],
             len(tokens) - 1,
         ]
-        self._snapshots = {point // PAGE_TOKENS for point in points}
+        self.snapshots = {point // PAGE_TOKENS for point in points}
         self._names: list[bytes] = []
 
     def name(self, index: int) -> bytes:
@@ -62,7 +63,7 @@ class Lease:
 
     def in_snapshot(self, index: int, window: int) -> bool:
         return any(
-            end % _SNAPSHOT_INTERVAL == 0 or end in self._snapshots
+            end % _SNAPSHOT_INTERVAL == 0 or end in self.snapshots
             for end in range(index + 1, index + 1 + pages_for(window - 1))
         )
 
@@ -123,6 +124,11 @@ class KvCache:
             self._write_table(window, lease.slot, holding.first, holding.pages)
         if full:
             self._grow(lease, None, pages_for(len(lease.tokens)))
+            # Where two prompts part, as after one document in a message, a third is likely to.
+            shared, last = reused, (len(lease.tokens) - 1) // PAGE_TOKENS
+            while shared < last and full.find(lease.name(shared)) is not None:
+                shared += 1
+            lease.snapshots.add(shared)
         return True
 
     def reserve(self, lease: Lease, length: int) -> bool:
