@@ -3,9 +3,9 @@
 python benchmarks/drafter.py prompts > prompts.jsonl
 leadout train-drafter MODEL drafter --prompts prompts.jsonl --minutes 85 \\
     --quantization 8bit --dense-precision 8bit
-python benchmarks/drafter.py measure MODEL drafter
+python benchmarks/drafter.py measure MODEL drafter [its GGUF exports]
 
-Measuring uses the prompts of workloads.py, none of which is in the training set.
+No measured prompt is in the training set, or made from one of its templates.
 """
 
 import argparse
@@ -74,7 +74,38 @@ RECORDS = """
     the steps of a build pipeline, films, user accounts, the services of a Docker project, animals,
     products with prices, weather readings, the routes of an API, songs, a database's settings
 """
+# Beside those of workloads.py. A few replies that repeat themselves would sway a small sample.
+MEASURED_PROMPTS = """
+    Why is the sky blue?
+    My landlord has not returned my deposit. What should I do?
+    Summarise the plot of Hamlet.
+    Plan a weekend in Lisbon for two people.
+    Draft a cover letter for a post as a nurse.
+    How do tides work?
+    Suggest a birthday present for a ten-year-old, and say why.
+    What happened during the French Revolution?
+    I have eggs, rice and onions. What can I cook?
+    What is the difference between a process and a thread?
+    Implement merge sort in Python and state its complexity.
+    My Python script raises a KeyError. How do I find the cause?
+    How do I undo my last commit in git?
+    Implement a React component with a button that counts clicks.
+    Which regular expression matches a phone number? Show it in use.
+    How can I load a spreadsheet with pandas and plot one column?
+    Implement a Python decorator that logs each call's arguments.
+    Build an HTML page with a login form.
+    Create a package.json for a command-line tool.
+    I need a Dockerfile for a Flask application.
+    Draw up an agenda for a one-hour team meeting, with times.
+    Create a Makefile for a project with three C files.
+    Make a packing checklist for a camping trip.
+    Design the tables of a hotel's booking system.
+    Produce a changelog for version 2.0 of a photo editor.
+    Create an nginx configuration for a reverse proxy.
+    Outline a ten-slide presentation about a new bicycle.
+"""
 MEASURED_TOKENS = 160
+CONTEXTS = (0, 500, 4000)
 
 
 def _items(text):
@@ -116,7 +147,8 @@ def start(target, **speculative):
 
 
 def held_out():
-    return [*WORKLOADS["prose"], *WORKLOADS["new code"], *WORKLOADS["structured"]]
+    own = map(str.strip, MEASURED_PROMPTS.strip().splitlines())
+    return [*WORKLOADS["prose"], *WORKLOADS["new code"], *WORKLOADS["structured"], *own]
 
 
 def tokens_per_round(engine, context):
@@ -130,17 +162,21 @@ def tokens_per_round(engine, context):
         _, *decoded = updates(engine, request)
         tokens += sum(len(update.tokens) for update in decoded)
         rounds += len(decoded)
-    return f"{tokens / rounds:.2f}"
+    return f"{tokens / rounds:.3f}"
 
 
-def measure(model, drafter):
+def acceptance_row(model, drafter):
     with closing(start(model, model=drafter, adaptive=False)) as engine:
-        print_table(
-            "DFlash alone, at its full depth",
-            ["Tokens before the prompt", "Tokens a round"],
-            ((context, tokens_per_round(engine, context)) for context in (0, 500, 4000)),
-        )
-    engines = {"plain": start(model, method="none"), "planner": start(model, model=drafter)}
+        return drafter, *(tokens_per_round(engine, context) for context in CONTEXTS)
+
+
+def measure(model, drafters):
+    print_table(
+        "Tokens a round of DFlash alone at its full depth, by the tokens before the prompt",
+        ["Drafter", *map(str, CONTEXTS)],
+        (acceptance_row(model, drafter) for drafter in drafters),
+    )
+    engines = {"plain": start(model, method="none"), "planner": start(model, model=drafters[0])}
     races = [race(engines, [prompt], {"temperature": 0}, seed=0) for prompt in held_out()]
     header = ["Plain tok/s", "Planner, overall", "Planner, median"]
     print_table(
@@ -154,10 +190,10 @@ def main():
     commands.add_parser("prompts")
     measuring = commands.add_parser("measure")
     measuring.add_argument("model")
-    measuring.add_argument("drafter")
+    measuring.add_argument("drafters", nargs="+", help="the first is also timed")
     arguments = parser.parse_args()
     if arguments.command == "measure":
-        measure(arguments.model, arguments.drafter)
+        measure(arguments.model, arguments.drafters)
         return
     for prompt in training_prompts():
         print(json.dumps({"messages": [{"role": "user", "content": prompt}]}))
