@@ -6,31 +6,38 @@ import pytest
 import torch
 
 import tiny
-from engines import ask, request, start
+from engines import ask, request, start, submit
 
 PROMPT = tiny.random_tokens(60)
 
 
 @pytest.mark.parametrize("name", ["laguna", "generic"])
+@pytest.mark.parametrize("depth", [3, 7])
 @torch.no_grad()
-def test_the_engine_verifies_the_references_drafts(tiny_model, tiny_drafters, name, monkeypatch):
+def test_the_engine_verifies_the_references_drafts(
+    tiny_model, tiny_drafters, name, depth, monkeypatch
+):
     drafter, model = tiny_drafters[name], tiny_model("qwen3")
     config = {"model": str(drafter.folder), "adaptive": False, "quantization": "none"}
+    config["num_speculative_tokens"] = depth
     with closing(start(model, config, max_num_batched_tokens=7)) as engine:
         policy, seen = engine._runner.policy, []
         plan = policy.plan
 
         def record(streams, limits, spare_rows):
             drafts = plan(streams, limits, spare_rows)
-            seen.append((list(streams[0].tokens), drafts[0]))
+            seen.append([(list(s.tokens), d) for s, d in zip(streams, drafts, strict=True) if d])
             return drafts
 
         monkeypatch.setattr(policy, "plan", record)
-        ask(engine, request(PROMPT, temperature=0, max_tokens=30, ignore_eos=True))
+        params = {"temperature": 0, "max_tokens": 30, "ignore_eos": True}
+        for wait in [submit(engine, request(prompt, **params)) for prompt in (PROMPT, PROMPT[40:])]:
+            wait()
+    assert any(len(drafts) == 2 for drafts in seen[:12])
     target = tiny.judge(model)
-    for tokens, draft in seen[:20]:
-        logits = drafter.logits(target, tokens[:-1], tokens[-1])
-        assert (logits.max(-1).values - logits[range(7), draft.tokens]).max() < 0.02
+    for tokens, draft in (each for drafts in seen[:12] for each in drafts):
+        logits = drafter.logits(target, tokens[:-1], tokens[-1])[:depth]
+        assert (logits.max(-1).values - logits[range(depth), draft.tokens]).max() < 0.02
 
 
 def test_sharing_the_noise_makes_drafts_hold_where_chance_would_not(tiny_model, tiny_drafters):

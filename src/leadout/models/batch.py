@@ -14,8 +14,10 @@ class Segment(NamedTuple):
     slot: int
     first_position: int
     tokens: Sequence[int]
-    # How many of the last tokens need logits.
+    # How many tokens need logits. They are the last ones before the filler.
     outputs: int
+    # Tokens at the end that are only there to be attended to.
+    filler: int = 0
 
 
 class Batch(NamedTuple):
@@ -51,7 +53,8 @@ class BatchBuffer:
             end = row + len(segment.tokens)
             tokens[row:end] = segment.tokens
             span[:] = row, end - row, segment.first_position, segment.slot
-            output_rows[output : output + segment.outputs] = range(end - segment.outputs, end)
+            last = end - segment.filler
+            output_rows[output : output + segment.outputs] = range(last - segment.outputs, last)
             row, output = end, output + segment.outputs
         if self._device is None:
             return Batch(*map(torch.from_numpy, (tokens, spans.reshape(-1, 4), output_rows)))

@@ -55,11 +55,12 @@ class DFlashDrafter:
     def _propose(self, streams: Sequence[Stream], masks: int, depth: int) -> list[Draft]:
         block = [self._model.mask_token] * masks
         segments = [
-            Segment(s.slot, len(s.tokens) - 1, [s.tokens[-1], *block], masks) for s in streams
+            Segment(s.slot, len(s.tokens) - 1, [s.tokens[-1], *block], depth, masks - depth)
+            for s in streams
         ]
         logits = self._model(self._buffer.fill(segments))
         picks = [
-            stream.sampler.draft_pick(index * masks + ahead, ahead)
+            stream.sampler.draft_pick(index * depth + ahead, ahead)
             for index, stream in enumerate(streams)
             for ahead in range(depth)
         ]
