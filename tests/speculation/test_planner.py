@@ -13,7 +13,7 @@ from leadout.errors import OptionError
 from leadout.speculation.config import SpeculativeConfig
 from leadout.speculation.copying import CopyDrafter
 from leadout.speculation.cost import CostModel, Load, Mixture
-from leadout.speculation.dflash import draft_from
+from leadout.speculation.dflash import PRIORS, draft_from
 from leadout.speculation.grams import GRAM_SIZES, GramIndex
 from leadout.speculation.health import Health
 from leadout.speculation.planner import Planner
@@ -108,6 +108,36 @@ def test_plain_decoding_is_still_measured_when_drafts_always_hold():
     assert plain == 3
 
 
+def test_a_drafter_that_lost_to_a_copy_is_back_when_the_copy_ends():
+    now = 0.0
+
+    def propose(streams, depth):
+        nonlocal now
+        now += 0.3
+        return [draft_from([(token, 0.99) for token in as_drafted()[:2]])]
+
+    model = SimpleNamespace(source="dflash", priors=PRIORS, propose=propose)
+    planner = Planner(CopyDrafter(), model, 7, taught(0.1), clock=lambda: now)
+    text, sources = Text([0]), []
+
+    def play(rounds, commit):
+        for _ in range(rounds):
+            [draft] = planner.plan([text], [7], 7)
+            sources.append(draft and draft.source)
+            text.tokens += (committed := commit())
+            planner.settle(text, committed)
+
+    def as_drafted():
+        return [100 + len(text.tokens) + i for i in range(3)]
+
+    play(30, as_drafted)
+    text.tokens += [1] * 80
+    play(5, lambda: [1] * 8)
+    text.tokens += as_drafted()
+    play(1, as_drafted)
+    assert sources[-7:] == ["dflash", *["ngram"] * 5, "dflash"]
+
+
 def test_the_cost_model_learns_through_drift_and_disturbances():
     rng, cost = random.Random(0), CostModel(Mixture(layers=10, experts=64, top_k=4))
 
@@ -148,6 +178,16 @@ def test_a_copy_repeats_a_renaming_until_the_old_name_is_kept():
     assert drafter.propose([text], 5)[0].tokens == [23, 24, 25, 2, 26]
     text.tokens += [23, 24, 25, 2, *range(26, 30), 1]
     assert drafter.propose([text], 2)[0].tokens == [30, 1]
+
+
+def test_a_copy_of_records_trusts_their_keys_more_than_their_values():
+    drafter, text = CopyDrafter(), Text([99])
+    for token in [1, 2, 3, 4, 100, 5, 1, 2, 3, 4, 101, 5, 1, 2, 3]:
+        text.tokens.append(token)
+        [draft] = drafter.propose([text], 2)
+    assert draft.tokens == [4, 101]
+    key, value = (drafter.priors[evidence] for evidence in draft.evidence)
+    assert key > 0.8 > 0.6 > value
 
 
 def test_a_copy_prefers_the_longer_match_and_wraps_around():

@@ -8,14 +8,23 @@ from leadout.speculation.draft import Draft, Stream
 from leadout.speculation.grams import GRAM_SIZES, GramIndex
 from leadout.speculation.stats import Source
 
-# A token's evidence is the length of the match that it would extend, in classes from these on.
+# A token's evidence is its original's history, and the length of the match that it would extend.
+# In a list of records, the keys were foreseen by a copy and will be again; the values broke one.
+_IN_PROMPT, _FRESH, _FORESEEN, _BROKE_A_COPY = range(4)
+# Lengths are in classes from these on.
 _MATCH_LENGTHS = (2, 3, 4, 6, 8, 12, 20, 32, 64)
 _LONGEST = _MATCH_LENGTHS[-1]
 _CLASSES = tuple(bisect.bisect_right(_MATCH_LENGTHS, n) - 1 for n in range(_LONGEST + 1))
+# By history and length, smoothed from Granite's replies to editing, coding, data and prose prompts.
+_MATCH_PRIORS = (
+    (0.42, 0.51, 0.7, 0.74, 0.84, 0.91, 0.97, 0.99, 0.995),
+    (0.44, 0.54, 0.6, 0.68, 0.72, 0.88, 0.95, 0.98, 0.995),
+    (0.7, 0.72, 0.85, 0.85, 0.9, 0.92, 0.97, 0.99, 0.995),
+    (0.24, 0.24, 0.43, 0.55, 0.6, 0.65, 0.85, 0.95, 0.99),
+)
 # Two more classes: the token after a change to a long copy, and a change that is made again.
-_AFTER_CHANGE, _REPLACED = len(_MATCH_LENGTHS), len(_MATCH_LENGTHS) + 1
-# As measured on Granite's replies to a mix of editing, coding, data and prose prompts.
-_PRIORS = (0.42, 0.51, 0.7, 0.74, 0.84, 0.91, 0.97, 0.99, 0.995, 0.25, 0.75)
+_PRIORS = (*(prior for by_length in _MATCH_PRIORS for prior in by_length), 0.3, 0.8)
+_AFTER_CHANGE, _REPLACED = len(_PRIORS) - 2, len(_PRIORS) - 1
 _LONG = GRAM_SIZES[-1]
 
 
@@ -29,7 +38,8 @@ class Copier:
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self._grams = GramIndex(tokens)
-        self._seen = len(tokens)
+        # One for each token that has been seen.
+        self._histories = bytearray([_IN_PROMPT]) * len(tokens)
         # The position that would be copied next, and how many tokens before it have matched.
         self._source = 0
         self._length = 0
@@ -38,9 +48,8 @@ class Copier:
         self._replacements: dict[int, int] = {}
 
     def draft(self, tokens: Sequence[int], depth: int) -> Draft:
-        for token in tokens[self._seen :]:
-            self._follow(tokens[self._source], token)
-        self._seen = len(tokens)
+        for token in tokens[len(self._histories) :]:
+            self._histories.append(self._follow(tokens[self._source], token))
         self._grams.extend(tokens)
         if self._length < _LONG:
             self._search(tokens)
@@ -48,31 +57,36 @@ class Copier:
             return Draft("ngram", (), ())
 
         # A copy that catches up with the text's end goes on copying itself.
-        period = tokens[self._source : self._source + depth]
-        copied = [period[i % len(period)] for i in range(depth)]
-        length = _LONG if self._change else self._length
+        period = len(tokens) - self._source
+        originals = [self._source + i % period for i in range(depth)]
+        copied = [tokens[position] for position in originals]
+        first_length = _LONG if self._change else self._length
         evidence = [
-            _REPLACED if token in self._replacements else _CLASSES[min(length + i, _LONGEST)]
-            for i, token in enumerate(copied)
+            _REPLACED
+            if tokens[position] in self._replacements
+            else self._histories[position] * len(_MATCH_LENGTHS) + _CLASSES[min(length, _LONGEST)]
+            for length, position in enumerate(originals, first_length)
         ]
         if self._change:
             evidence[0] = _AFTER_CHANGE
         return Draft("ngram", [self._replacements.get(token, token) for token in copied], evidence)
 
-    def _follow(self, original: int, token: int) -> None:
+    def _follow(self, original: int, token: int) -> int:
+        """Move past a committed token, and return its history."""
         change, self._change = self._change, None
         if not (self._length or change):
-            return
+            return _FRESH
         self._source += 1
         if token == original:
             self._replacements.pop(original, None)
         elif token != self._replacements.get(original):
             self._change = (original, token) if self._length >= _LONG else None
             self._length = 0
-            return
+            return _BROKE_A_COPY
         if change:
             self._replacements[change[0]] = change[1]
         self._length = _LONG if change else self._length + 1
+        return _FORESEEN
 
     def _search(self, tokens: Sequence[int]) -> None:
         for source in self._grams.followers(tokens):

@@ -1,5 +1,6 @@
 """Where the last few tokens of a text occurred before."""
 
+import bisect
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -30,7 +31,8 @@ class GramIndex:
                 entries.append(
                     (hashes | np.uint64(_POSITION_MASK)) - np.uint64(_POSITION_MASK) + positions
                 )
-        self._entries = np.sort(np.concatenate(entries))
+        # A round leaves the processor's caches cold, and then `bisect` is quicker than NumPy.
+        self._entries = np.sort(np.concatenate(entries)).data
         self._recent: dict[int, int] = {}
         self._length = len(prompt)
 
@@ -48,8 +50,8 @@ class GramIndex:
         for key in reversed(_keys(tokens, len(tokens))):
             if key in self._recent:
                 yield self._recent[key]
-            elif index := int(self._entries.searchsorted(np.uint64(key))):
-                entry = int(self._entries[index - 1])
+            elif index := bisect.bisect_left(self._entries, key):
+                entry = self._entries[index - 1]
                 if entry | _POSITION_MASK == key:
                     yield entry & _POSITION_MASK
 

@@ -24,6 +24,9 @@ _PLAIN_EVERY = 128
 _MARGIN = 1.07
 # The share of the time that goes to probing a paused drafter.
 _PROBE_SHARE = 0.005
+# Weighing up a paused drafter takes a hundredth of a small model's round. Only a new draft or a
+# new request can change the answer quickly, so without those it stands for this many rounds.
+_REST_ROUNDS = 16
 _RECENT_DRAFTS = 8
 _RECENCY = 0.8
 # The model drafter looks this much further than its recent drafts were worth verifying.
@@ -75,6 +78,7 @@ class Planner:
         # Each draft spends it, and each round earns a little back.
         self._probe_seconds = 0.0
         self._probes = 0
+        self._rest_rounds = 0
         self._rounds_since_plain = 0
 
     @property
@@ -99,7 +103,7 @@ class Planner:
         depths, rate = self._allot(offers, plain, spare_rows, 0.0)
         if self._model and spare_rows:
             prices = _Prices(self._cost, plain, rate)
-            if seconds := self._run_model(self._model, offers, prices):
+            if seconds := self._run_model(self._model, offers, prices, copying=any(depths)):
                 depths, _ = self._allot(offers, plain, spare_rows, seconds)
         self._rounds_since_plain = self._rounds_since_plain + 1 if any(depths) else 0
         return [
@@ -128,6 +132,7 @@ class Planner:
             shared = self._calibrations[stream.sampler.greedy]
             own = {source: Acceptance(calibration) for source, calibration in shared.items()}
             request = self._requests[stream] = _Request(own, self._recent.copy())
+            self._rest_rounds = 0
         request.proposed.clear()
         return request
 
@@ -156,12 +161,20 @@ class Planner:
             depths[index] += 1
         return depths, best_rate
 
-    def _run_model(self, model: Drafter, offers: Sequence[_Offer], prices: "_Prices") -> float:
+    def _run_model(
+        self, model: Drafter, offers: Sequence[_Offer], prices: "_Prices", *, copying: bool
+    ) -> float:
         """Draft for the streams where that should pay. Returns the seconds that it took."""
         able = [offer for offer in offers if offer.limit]
         if not able:
             return 0.0
-        chosen, depth = self._worth_drafting(model.source, able, prices)
+        chosen: list[_Offer] = []
+        if self._rest_rounds:
+            self._rest_rounds -= 1
+        else:
+            chosen, depth = self._worth_drafting(model.source, able, prices)
+            # A drafter that has only lost to a copy is needed as soon as that ends.
+            self._rest_rounds = 0 if copying else _REST_ROUNDS
         if not chosen:
             self._probes += 1
             chosen, depth = [able[self._probes % len(able)]], min(_LOOK_BEYOND, self._max_depth)
@@ -172,7 +185,7 @@ class Planner:
         started = self._clock()
         drafts = model.propose([offer.stream for offer in chosen], depth)
         seconds = self._clock() - started
-        self._probe_seconds = -seconds
+        self._probe_seconds, self._rest_rounds = -seconds, 0
         self._draft_cost.observe(_draft_load(chosen, depth), seconds)
         for offer, draft in zip(chosen, drafts, strict=True):
             offer.request.recent.appendleft(draft.evidence)
