@@ -179,9 +179,8 @@ def measure(model, drafters):
     engines = {"plain": start(model, method="none"), "planner": start(model, model=drafters[0])}
     races = [race(engines, [prompt], {"temperature": 0}, seed=0) for prompt in held_out()]
     header = ["Plain tok/s", "Planner, overall", "Planner, median"]
-    print_table(
-        "With the planner and copying, times plain; outputs are equal", header, [summary(races)]
-    )
+    row = [f"{figure:.2f}" for figure in summary(races)]
+    print_table("With the planner and copying, times plain; outputs are equal", header, [row])
 
 
 def main():

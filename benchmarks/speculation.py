@@ -1,9 +1,10 @@
 """Plain decoding, fixed depths and the planner, side by side on real Granite in NVFP4.
 
-python benchmarks/speculation.py [depths] [drafter] [batch]
+python benchmarks/speculation.py [depths] [drafter] [batch] [--runs N]
 
 This machine's speed drifts by more than the differences that matter. So the engines take turns a
-few rounds at a time on the same request, and each is charged for its own turns alone.
+few rounds at a time on the same request, and each is charged for its own turns alone. Even two
+plain engines then differ by a few percent, so each run loads its own and a figure is their median.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import statistics
 import tempfile
 import threading
 import time
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from harness import granite_folder, print_table
@@ -33,12 +35,16 @@ TURN_TOKENS = 16
 HANDOVER_SECONDS = 0.004
 
 
-def start(**speculative):
-    config = SpeculativeConfig(**speculative)
-    folder = str(granite_folder())
-    return load_engine(
-        EngineOptions(model=folder, quantization="nvfp4", max_model_len=2048, speculative=config)
-    )
+@contextmanager
+def started(speculative):
+    """A plain engine, and one for each of the named settings."""
+    common = {"model": str(granite_folder()), "quantization": "nvfp4", "max_model_len": 2048}
+    with ExitStack() as stack:
+        engines = {}
+        for name, settings in {"plain": {"method": "none"}, **speculative}.items():
+            options = EngineOptions(**common, speculative=SpeculativeConfig(**settings))
+            engines[name] = stack.enter_context(closing(load_engine(options)))
+        yield engines
 
 
 class Racer:
@@ -68,9 +74,9 @@ class Racer:
     def run_until(self, tokens):
         if not self.done and self.tokens < tokens:
             time.sleep(HANDOVER_SECONDS)
-            self._goal, started = tokens, time.perf_counter()
+            self._goal, resumed = tokens, time.perf_counter()
             self._resume.release()
-            self.seconds += self._paused.get(timeout=600) - started
+            self.seconds += self._paused.get(timeout=600) - resumed
 
     def _hear(self, output, update):
         output += [token.id for token in update.tokens]
@@ -108,72 +114,80 @@ def rates(races):
     }
 
 
-def depth_rows(plain, planner):
-    fixed = {d: start(method="ngram", adaptive=False, num_speculative_tokens=d) for d in DEPTHS}
-    engines = {"plain": plain, **fixed, "planner": planner}
-    for label, sampling in SAMPLING.items():
-        races = {
-            workload: [race(engines, [prompt], sampling, seed=0) for prompt in prompts]
-            for workload, prompts in WORKLOADS.items()
-        }
-        races["mix"] = [each for group in races.values() for each in group]
-        for workload, group in races.items():
-            rate = rates(group)
-            best = max(rate[depth] for depth in DEPTHS)
-            ratios = (f"{rate[name] / rate['plain']:.2f}" for name in (*DEPTHS, "planner"))
-            yield label, workload, f"{rate['plain']:.1f}", *ratios, f"{rate['planner'] / best:.2f}"
+def depth_rows():
+    fixed = {d: {"method": "ngram", "adaptive": False, "num_speculative_tokens": d} for d in DEPTHS}
+    with started({**fixed, "planner": {}}) as engines:
+        for label, sampling in SAMPLING.items():
+            races = {
+                workload: [race(engines, [prompt], sampling, seed=0) for prompt in prompts]
+                for workload, prompts in WORKLOADS.items()
+            }
+            races["mix"] = [each for group in races.values() for each in group]
+            for workload, group in races.items():
+                rate = rates(group)
+                best = max(rate[depth] for depth in DEPTHS)
+                ratios = (rate[name] / rate["plain"] for name in (*DEPTHS, "planner"))
+                yield (label, workload), (rate["plain"], *ratios, rate["planner"] / best)
 
 
-def drafter_rows(plain):
+def drafter_rows():
     config = json.loads((granite_folder() / "config.json").read_text())
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_random_drafter(Path(scratch, "drafter"), config, layers=5, variant="generic")
-        engines = {"plain": plain, "planner": start(model=str(folder))}
-    # Prose, where copying cannot hide the drafter's cost.
-    for label, sampling in SAMPLING.items():
-        races = [
-            race(engines, [p], sampling, seed) for seed in range(2) for p in WORKLOADS["prose"]
-        ]
-        yield label, *summary(races)
+        with started({"planner": {"model": str(folder)}}) as engines:
+            # Prose, where copying cannot hide the drafter's cost.
+            prompts = [(prompt, seed) for seed in range(2) for prompt in WORKLOADS["prose"]]
+            for label, sampling in SAMPLING.items():
+                races = [race(engines, [prompt], sampling, seed) for prompt, seed in prompts]
+                yield (label,), summary(races)
 
 
-def batch_rows(plain, planner):
-    engines = {"plain": plain, "planner": planner}
+def batch_rows():
     batches = {
         "one of each workload": list(zip(*WORKLOADS.values(), strict=True)),
         "prose and new code": [WORKLOADS["prose"][:2] + WORKLOADS["new code"][:2]],
     }
-    for label, sampling in SAMPLING.items():
-        for name, groups in batches.items():
-            yield (
-                label,
-                name,
-                *summary([race(engines, group, sampling, seed=1) for group in groups]),
-            )
+    with started({"planner": {}}) as engines:
+        for label, sampling in SAMPLING.items():
+            for name, groups in batches.items():
+                races = [race(engines, group, sampling, seed=1) for group in groups]
+                yield (label, name), summary(races)
 
 
 def summary(races):
+    """Plain tokens a second, and the planner's multiple of that: overall, and in the median."""
     rate, each = rates(races), [rates([one]) for one in races]
     median = statistics.median(one["planner"] / one["plain"] for one in each)
-    return f"{rate['plain']:.1f}", f"{rate['planner'] / rate['plain']:.2f}", f"{median:.2f}"
+    return rate["plain"], rate["planner"] / rate["plain"], median
+
+
+def over_runs(rows, runs):
+    """A row's figures are a rate and then ratios. The last two, the planner's, get their range."""
+    results = [dict(rows()) for _ in range(runs)]
+    for labels in results[0]:
+        rate, *ratios = zip(*(result[labels] for result in results), strict=True)
+        cells = [f"{statistics.median(ratio):.2f}" for ratio in ratios]
+        for last in (-2, -1):
+            cells[last] += f" ({min(ratios[last]):.2f} to {max(ratios[last]):.2f})"
+        yield *labels, f"{statistics.median(rate):.1f}", *cells
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help="depths, drafter or batch; all by default")
-    tables = parser.parse_args().tables or ["depths", "drafter", "batch"]
-    plain, planner = start(method="none"), start()
+    parser.add_argument("--runs", type=int, default=5, help="each takes about ten minutes")
+    arguments = parser.parse_args()
+    by_depth = ["Plain tok/s", *(f"Depth {d}" for d in DEPTHS), "Planner", "Planner / best depth"]
     columns = ["Plain tok/s", "Planner, overall", "Planner, median"]
-    if "depths" in tables:
-        header = ["Sampling", "Workload", "Plain tok/s", *(f"Depth {depth}" for depth in DEPTHS)]
-        header += ["Planner", "Planner / best depth"]
-        print_table("Copy drafting, times plain", header, depth_rows(plain, planner))
-    if "drafter" in tables:
-        title = "With a random five-layer DFlash drafter, times plain"
-        print_table(title, ["Sampling", *columns], drafter_rows(plain))
-    if "batch" in tables:
-        header = ["Sampling", "Requests", *columns]
-        print_table("Four requests at once, times plain", header, batch_rows(plain, planner))
+    tables = {
+        "depths": ("Copy drafting", ["Workload", *by_depth], depth_rows),
+        "drafter": ("With a random five-layer DFlash drafter", columns, drafter_rows),
+        "batch": ("Four requests at once", ["Requests", *columns], batch_rows),
+    }
+    if arguments.runs < 1 or not tables.keys() >= set(arguments.tables):
+        parser.error(f"the tables are {', '.join(tables)}, and --runs is at least 1")
+    for title, header, rows in (tables[name] for name in arguments.tables or tables):
+        print_table(f"{title}, times plain", ["Sampling", *header], over_runs(rows, arguments.runs))
 
 
 if __name__ == "__main__":
