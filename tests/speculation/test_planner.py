@@ -98,6 +98,14 @@ def test_dearer_rows_mean_shallower_drafts():
     assert drafts[2] is None
 
 
+def test_a_long_copy_stops_where_more_rows_gain_almost_nothing():
+    planner = Planner(CopyDrafter(), None, 31, taught(0.4))
+    [draft] = planner.plan([Text(list(range(100)) * 2)], [31], 31)
+    rates = [(1 - 0.99**rows) / (1 + 0.4 * rows) for rows in range(1, 33)]
+    assert rates[len(draft.tokens)] >= 0.975 * max(rates)
+    assert len(draft.tokens) < 0.7 * rates.index(max(rates))
+
+
 def test_plain_decoding_is_still_measured_when_drafts_always_hold():
     planner, text, plain = Planner(CopyDrafter(), None, 7, taught(0.1)), Text([1] * 80), 0
     for _ in range(400):

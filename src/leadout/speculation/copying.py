@@ -17,9 +17,9 @@ _LONGEST = _MATCH_LENGTHS[-1]
 _CLASSES = tuple(bisect.bisect_right(_MATCH_LENGTHS, n) - 1 for n in range(_LONGEST + 1))
 # By history and length, smoothed from Granite's replies to editing, coding, data and prose prompts.
 _MATCH_PRIORS = (
-    (0.42, 0.51, 0.7, 0.74, 0.84, 0.91, 0.97, 0.99, 0.995),
-    (0.44, 0.54, 0.6, 0.68, 0.72, 0.88, 0.95, 0.98, 0.995),
-    (0.7, 0.72, 0.85, 0.85, 0.9, 0.92, 0.97, 0.99, 0.995),
+    (0.42, 0.51, 0.7, 0.74, 0.84, 0.91, 0.97, 0.99, 0.99),
+    (0.44, 0.54, 0.6, 0.68, 0.72, 0.88, 0.95, 0.98, 0.99),
+    (0.7, 0.72, 0.85, 0.85, 0.9, 0.92, 0.97, 0.99, 0.99),
     (0.24, 0.24, 0.43, 0.55, 0.6, 0.65, 0.85, 0.95, 0.99),
 )
 # Two more classes: the token after a change to a long copy, and a change that is made again.

@@ -22,6 +22,10 @@ _PLAIN_EVERY = 128
 # Drafts must promise this much more than plain decoding. The best of many uncertain estimates
 # tends to be too high, and near break-even there is nothing to win.
 _MARGIN = 1.07
+# Copies stop at the fewest rows that promise this share of the best rate. The rate is nearly flat
+# around its peak, the last rows' chances and costs are the least known, and the copy goes on in
+# the next round. The rest of a model's block would be lost, so that goes to the peak.
+_ENOUGH = 0.98
 # The share of the time that goes to probing a paused drafter.
 _PROBE_SHARE = 0.005
 # Weighing up a paused drafter takes a hundredth of a small model's round. Only a new draft or a
@@ -100,11 +104,11 @@ class Planner:
             copies = self._copier.propose(streams, self._max_depth)
             for offer, draft in zip(offers, copies, strict=True):
                 offer.draft, offer.survival = draft, self._register(offer, draft)
-        depths, rate = self._allot(offers, plain, spare_rows, 0.0)
+        depths, rate = self._allot(offers, plain, spare_rows, 0.0, _ENOUGH)
         if self._model and spare_rows:
             prices = _Prices(self._cost, plain, rate)
             if seconds := self._run_model(self._model, offers, prices, copying=any(depths)):
-                depths, _ = self._allot(offers, plain, spare_rows, seconds)
+                depths, _ = self._allot(offers, plain, spare_rows, seconds, 1.0)
         self._rounds_since_plain = self._rounds_since_plain + 1 if any(depths) else 0
         return [
             offer.draft.first(depth) if offer.draft and depth else None
@@ -142,24 +146,24 @@ class Planner:
         return offer.request.acceptance[draft.source].survival(draft.evidence[: offer.limit])
 
     def _allot(
-        self, offers: Sequence[_Offer], plain: Load, spare_rows: int, overhead: float
+        self, offers: Sequence[_Offer], plain: Load, spare_rows: int, overhead: float, enough: float
     ) -> tuple[list[int], float]:
-        """The depths with the best tokens a second, and that rate. Likelier rows go in first."""
+        """The depths to verify, and their tokens a second. Likelier rows go in first."""
         rows = sorted(
             ((chance, index) for index, offer in enumerate(offers) for chance in offer.survival),
             reverse=True,
         )[:spare_rows]
         load, tokens = plain, float(plain.sequences)
-        best_rate, best_count = tokens / (self._cost.seconds(load) + overhead), 0
-        least = best_rate * _MARGIN
-        for count, (chance, index) in enumerate(rows, 1):
+        rates = [tokens / (self._cost.seconds(load) + overhead)]
+        for chance, index in rows:
             load, tokens = load.deeper(1, len(offers[index].stream.tokens)), tokens + chance
-            if (rate := tokens / (self._cost.seconds(load) + overhead)) > max(best_rate, least):
-                best_rate, best_count = rate, count
+            rates.append(tokens / (self._cost.seconds(load) + overhead))
+        least = max(rates[0] * _MARGIN, max(rates) * enough)
+        count = next((count for count, rate in enumerate(rates) if rate >= least), 0)
         depths = [0] * len(offers)
-        for _, index in rows[:best_count]:
+        for _, index in rows[:count]:
             depths[index] += 1
-        return depths, best_rate
+        return depths, rates[count]
 
     def _run_model(
         self, model: Drafter, offers: Sequence[_Offer], prices: "_Prices", *, copying: bool
