@@ -1,4 +1,4 @@
-"""Prompts for the speculation benchmark. None of them was used to tune the planner."""
+"""Prompts for the speculation benchmark. The planner's constants were fitted on others."""
 
 _ACCOUNT = """class Account:
     def __init__(self, owner, opening):
