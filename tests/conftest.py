@@ -6,15 +6,32 @@ import pytest
 import torch
 from hypothesis import settings
 
-# Triton reads its switch when it is first imported, which transformers does too.
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
-
 # Workers inherit this. With a pool of threads each, they would spin on each other's cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+_GPU_TESTS = Path(__file__).parent / "backends" / "gpu"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulated-card", type=int, choices=(89, 120, 121), default=121, help="its sm number"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """The GPU's tests run on a real one if there is one. Emulation runs only when asked for."""
+    asked = "emulated" in config.option.markexpr
+    if asked or not torch.cuda.is_available():
+        for item in items:
+            if item.path.is_relative_to(_GPU_TESTS):
+                item.add_marker("emulated")
+    if not asked:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("emulated")])
+        items[:] = [item for item in items if not item.get_closest_marker("emulated")]
 
 
 @pytest.fixture(scope="session")

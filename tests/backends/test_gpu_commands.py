@@ -78,6 +78,8 @@ def test_the_gpu_command_runs_from_a_bare_checkout():
         f"runpy.run_path({str(BENCHMARKS / 'gpu.py')!r}, run_name='__main__')"
     )
     command = [sys.executable, "-c", script, "--tiny", "--skip-tests", "--json"]
-    report = json.loads(subprocess.check_output(command))
+    report = json.loads(
+        subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"})
+    )
     assert report["logit_error"] < 0.05 and len(report["steps"]) == 6
     assert all(step["seconds"] > step["floor"] > 0 for step in report["steps"])

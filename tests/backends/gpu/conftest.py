@@ -1,6 +1,4 @@
-"""The cuda back end's tests run natively on a GPU, and elsewhere under Triton's interpreter."""
-
-from dataclasses import replace
+"""The cuda back end's tests run on a GPU, or under `-m emulated` on an emulated one."""
 
 import pytest
 import torch
@@ -8,35 +6,47 @@ import torch
 from leadout.backends.reference.backend import ReferenceBackend
 
 
-@pytest.fixture(scope="session", autouse=True)
-def quicker_interpreter():
-    """It works out whether each integer operation overflows, and then ignores the answer."""
-    from triton.runtime.interpreter import interpreter_builder as builder
-
-    builder.options = replace(builder.options, sanitize_overflow=False)
-
-
 @pytest.fixture(scope="session")
+def emulated_gpu(pytestconfig):
+    from emulator.gpu import EmulatedGpu
+    from emulator.kernel import build_machine
+    from gpu_cards import CARDS
+
+    machine = build_machine(pytestconfig.cache.mkdir("emulator"))
+    return EmulatedGpu(machine, CARDS[pytestconfig.option.emulated_card])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def gpu(request):
+    """The emulated one, or `None`."""
+    if "emulated" not in request.config.option.markexpr:
+        yield None
+        return
+    with request.getfixturevalue("emulated_gpu").installed() as emulated:
+        yield emulated
+
+
+@pytest.fixture(scope="module")
 def many_rows(device):
     """Enough for the shapes of a prefill."""
     return device.card.few_rows + 2
 
 
-@pytest.fixture(scope="session")
-def device():
+@pytest.fixture(scope="module")
+def device(gpu):
     from leadout.backends.cuda.device import open_device
 
     return open_device(0)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cuda(device):
     from leadout.backends.cuda.backend import CudaBackend
 
     return CudaBackend(device)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def reference():
     return ReferenceBackend(torch.device("cpu"))
 
@@ -48,7 +58,7 @@ def samples():
     return Samples()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def fp4_cores(device):
     from leadout.backends.cuda.products import has_fp4_cores
 
