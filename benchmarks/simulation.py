@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from harness import print_table
+from leadout.backends.interface import Picked
 from leadout.speculation.cost import CostModel, Load, Mixture
 from leadout.speculation.dflash import PRIORS, draft_from
 from leadout.speculation.planner import Planner
@@ -66,7 +67,7 @@ class World:
 
     def propose(self, streams, depth):
         self.spend(DRAFT_BYTES)
-        return [draft_from(self.guesses[len(self.tokens) :][:depth])]
+        return [draft_from([Picked(*each) for each in self.guesses[len(self.tokens) :][:depth]])]
 
     def spend(self, size):
         seconds = size / BANDWIDTH * self.random.lognormvariate(0, TIMING_NOISE)

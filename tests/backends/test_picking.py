@@ -50,10 +50,10 @@ def test_draws_follow_the_distribution(options, varied):
     picks = [
         first.draft_pick(0, index)
         if varied == "position"
-        else Sampler(SamplingParams(seed=index, **options), [0], ()).pick(0)
+        else Sampler(SamplingParams(seed=index, **options), [0], ()).picks(0)[0]
         for index in range(draws)
     ]
-    tokens = [token for token, _ in make_backend(KERNELS[0]).pick(LOGITS, picks)]
+    tokens = [each.token for each in make_backend(KERNELS[0]).pick(LOGITS, picks)]
     counts, expected = np.bincount(tokens, minlength=45), transformers_distribution(**options)
     assert counts[expected == 0].sum() == 0
     assert chisquare(counts[expected > 0], draws * expected[expected > 0]).pvalue > 0.001
@@ -85,12 +85,24 @@ def test_back_ends_agree(
     if masked:
         pick = pick._replace(allowed=random.integers(-(2**31), 2**31, size // 32 + 1, np.int32))
     before = logits.clone()
-    (token, chance), *others = (each.pick(logits, [pick], confidence=True)[0] for each in backends)
+    (token, chance), *others = (
+        each.pick(logits, [pick], confidence=True)[0][:2] for each in backends
+    )
     assert others == [(token, pytest.approx(chance, rel=1e-3))] * len(others)
     assert torch.equal(logits, before)
 
-    (total, top), *others = (each.rank(logits, 0, 5) for each in backends)
-    assert others == [(pytest.approx(total, abs=1e-5), top)] * len(others)
+    forced = [Pick(0, forced=size // 2, logprobs=5)]
+    (token, _, expected), *others = (each.pick(logits, forced)[0] for each in backends)
+    assert token == size // 2
+    assert expected.chosen == pytest.approx(float(logits[0].log_softmax(0)[token]), abs=1e-5)
+    for other in others:
+        assert (other.token, other.logprobs.chosen) == (
+            token,
+            pytest.approx(expected.chosen, abs=1e-5),
+        )
+        assert other.logprobs.top == [
+            (top, pytest.approx(each, abs=1e-5)) for top, each in expected.top
+        ]
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -99,7 +111,7 @@ def test_logits_that_are_not_finite_give_no_token(backends, value):
     logits[0, 40] = value
     for backend in backends:
         picked = backend.pick(logits, [Pick(0), Pick(0, 1.0)])
-        assert [token for token, _ in picked] == [NO_TOKEN] * 2
+        assert [each.token for each in picked] == [NO_TOKEN] * 2
 
 
 def test_a_reduced_vocabulary_shares_the_noise_of_the_whole(backends):
@@ -108,4 +120,6 @@ def test_a_reduced_vocabulary_shares_the_noise_of_the_whole(backends):
     picks = [Pick(0, 1.0, noise_key=key * 0x9E3779B97F4A7C1) for key in range(20)]
     for backend in backends:
         reduced = backend.pick(LOGITS[:, kept], picks, tokens=kept)
-        assert [token for token, _ in reduced] == [token for token, _ in backend.pick(whole, picks)]
+        assert [each.token for each in reduced] == [
+            each.token for each in backend.pick(whole, picks)
+        ]

@@ -1,7 +1,7 @@
 """An emulated GPU, on which the cuda back end runs unchanged.
 
 `ptx` reads what Triton has compiled, and `machine/` executes it warp by warp with every memory
-access checked. `tensors` and `runtime` stand in for PyTorch's CUDA, and refuse what it would refuse.
+access checked. `tensors` and `stream` stand in for PyTorch's CUDA, and `gpu` installs them all.
 
 It does not cover the assembler, Hopper's `wgmma`, NCCL or the driver, and says nothing of speed.
 """

@@ -53,12 +53,15 @@ def engines(tiny_model, tiny_drafters):
     configs = {
         "plain": None,
         "scripted": {},
+        "ahead": {},
         "planned": {"model": laguna},
         "laguna": {"model": laguna, "adaptive": False},
         "generic": {"model": generic, "adaptive": False, "num_speculative_tokens": 3},
         "copy": {"method": "ngram", "adaptive": False, "num_speculative_tokens": 5},
     }
     started = {name: start(tiny_model(), config, **OPTIONS) for name, config in configs.items()}
+    # It prepares and picks all of a round's rows at once, as a GPU does.
+    started["ahead"]._runner.backend.is_asynchronous = True
     yield started
     for engine in started.values():
         engine.close()
@@ -67,10 +70,11 @@ def engines(tiny_model, tiny_drafters):
 def with_perfect_drafts(engines, asked):
     """The plain reply, after checking that perfect drafts give the same."""
     expected = ask(engines["plain"], asked)
-    draft_with(engines["scripted"], Oracle([*asked.prompt, *expected.ids]))
-    found = ask(engines["scripted"], asked)
-    assert found.visible == expected.visible
-    assert all(len(update.tokens) == 8 for update in found.updates[1:-1])
+    for name in ("scripted", "ahead"):
+        draft_with(engines[name], Oracle([*asked.prompt, *expected.ids]))
+        found = ask(engines[name], asked)
+        assert found.visible == expected.visible
+        assert all(len(update.tokens) == 8 for update in found.updates[1:-1])
     return expected
 
 
@@ -79,9 +83,9 @@ def with_perfect_drafts(engines, asked):
 def test_any_drafter_gives_the_plain_reply(engines, prompt, params):
     asked = request(prompt, **params)
     expected = with_perfect_drafts(engines, asked)
-    for chance in (0.0, 0.7):
-        draft_with(engines["scripted"], Oracle([*prompt, *expected.ids], chance))
-        assert ask(engines["scripted"], asked).visible == expected.visible
+    for name, chance in [("scripted", 0.0), ("scripted", 0.7), ("ahead", 0.7)]:
+        draft_with(engines[name], Oracle([*prompt, *expected.ids], chance))
+        assert ask(engines[name], asked).visible == expected.visible
     for name in ("planned", "laguna", "generic", "copy"):
         assert ask(engines[name], asked).visible == expected.visible, name
 

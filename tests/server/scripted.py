@@ -14,6 +14,7 @@ import httpx
 from tokenizers.decoders import DecodeStream
 
 from chat.models import END, TAGGED, tokenizer, write_template
+from leadout.backends.interface import Logprobs
 from leadout.engine.interface import (
     Engine,
     EngineInfo,
@@ -21,7 +22,6 @@ from leadout.engine.interface import (
     Finish,
     GuardEvent,
     Listener,
-    Logprobs,
     Request,
     Token,
     Update,

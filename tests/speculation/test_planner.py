@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import simulation
+from leadout.backends.interface import Picked
 from leadout.errors import OptionError
 from leadout.speculation.config import SpeculativeConfig
 from leadout.speculation.copying import CopyDrafter
@@ -122,7 +123,7 @@ def test_a_drafter_that_lost_to_a_copy_is_back_when_the_copy_ends():
     def propose(streams, depth):
         nonlocal now
         now += 0.3
-        return [draft_from([(token, 0.99) for token in as_drafted()[:2]])]
+        return [draft_from([Picked(token, 0.99) for token in as_drafted()[:2]])]
 
     model = SimpleNamespace(source="dflash", priors=PRIORS, propose=propose)
     planner = Planner(CopyDrafter(), model, 7, taught(0.1), clock=lambda: now)
@@ -205,7 +206,9 @@ def test_a_copy_prefers_the_longer_match_and_wraps_around():
 
 
 def test_a_draft_ends_before_its_first_unsure_token():
-    assert draft_from([(5, 0.9), (6, 0.4), (7, 0.9)], min_confidence=0.5).tokens == [5]
+    assert draft_from(
+        [Picked(5, 0.9), Picked(6, 0.4), Picked(7, 0.9)], min_confidence=0.5
+    ).tokens == [5]
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,25 @@ class Pick(NamedTuple):
     edits: NDArray[np.float32] | None = None
     # A bit for each token, the lowest first. Tokens past its end are not allowed.
     allowed: NDArray[np.int32] | None = None
+    # The token to take whatever the logits say.
+    forced: int | None = None
+    # With it, the token's log-probability is wanted, and those of this many of the likeliest.
+    logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Log-probabilities of the model's own distribution, before any sampling option."""
+
+    chosen: float
+    top: Sequence[tuple[int, float]]
+
+
+class Picked(NamedTuple):
+    token: int
+    # Its probability under the pick's options, if that was asked for.
+    confidence: float
+    logprobs: Logprobs | None = None
 
 
 # The token of a row that has a NaN, or no finite logit that is allowed.
@@ -162,8 +181,15 @@ class Backend(Protocol):
     def device(self) -> torch.device: ...
 
     @property
+    def is_asynchronous(self) -> bool:
+        """Whether calls only queue their work, so that each result that is read stalls a device."""
+
+    @property
     def experts_read(self) -> int:
-        """How many routed experts have been multiplied, each counted once a call."""
+        """Routed experts multiplied, each counted once a call, as of the last wait."""
+
+    def wait(self) -> None:
+        """Return when all the work that is queued has been done."""
 
     def peak_magnitude(self, matrix: FloatMatrix) -> float: ...
 
@@ -215,12 +241,9 @@ class Backend(Protocol):
         *,
         tokens: Tensor | None = None,
         confidence: bool = False,
-    ) -> list[tuple[int, float]]:
-        """A token for each pick, with its probability if `confidence` is set.
+    ) -> Sequence[Picked]:
+        """A token for each pick. Reading the first of any call's results is a `wait`.
 
-        `tokens` (int32) names the columns of a reduced vocabulary, whose picks may have no edits
-        or mask. The logits are left as they are.
+        `tokens` (int32) names the columns of a reduced vocabulary, whose picks may have only the
+        options of the distribution. The logits are left as they are.
         """
-
-    def rank(self, logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
-        """A row's log-sum-exp, and its `count` likeliest tokens in order."""

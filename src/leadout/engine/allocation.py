@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from leadout.backends.interface import Backend, PagedCache
+from leadout.backends.transfers import upload_into
 from leadout.models.binding import Binder
 from leadout.models.precision import Conversion
 
@@ -54,5 +56,5 @@ class Allocation:
 def write_table(
     binder: Binder, window: int | None, slot: int, first: int, pages: Sequence[int]
 ) -> None:
-    entries = torch.tensor(pages, dtype=torch.int32)
-    binder.caches[window].page_table[slot, first : first + len(pages)] = entries
+    entries = binder.caches[window].page_table[slot, first : first + len(pages)]
+    upload_into(entries, np.array(pages, np.int32))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, get_args
 
+from leadout.backends.interface import Logprobs
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.repetition import Loop
 from leadout.errors import LeadoutError, RequestError
@@ -93,14 +94,6 @@ class Request:
     guard: GuardSettings = GuardSettings()
     # `None` if the whole reply is an answer.
     reasoning: Reasoning | None = None
-
-
-@dataclass(frozen=True)
-class Logprobs:
-    """Log-probabilities of the model's own distribution, before any sampling option."""
-
-    chosen: float
-    top: Sequence[tuple[int, float]]
 
 
 @dataclass(frozen=True)

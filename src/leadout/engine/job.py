@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
+from leadout.backends.interface import Logprobs
 from leadout.checkpoints.tokenizer import Tokenizer
-from leadout.engine.interface import Finish, Listener, Logprobs, Origin, Request, Token
+from leadout.engine.interface import Finish, Listener, Origin, Request, Token
 from leadout.engine.loop_guard import LoopGuard
 from leadout.engine.text import Detokenizer, StopStrings
 from leadout.sampling.grammar import Constraint

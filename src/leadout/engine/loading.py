@@ -240,14 +240,14 @@ def _warm_up(runner: RoundRunner, cache: KvCache, vocab_size: int, max_model_len
         runner.forward([Segment(lease.slot, 0, tokens, count)])  # touches the buffers
         if runner.drafter:
             runner.drafter(runner.buffer.fill([Segment(lease.slot, 0, tokens, count)]))
+        runner.backend.wait()
         for rows in (min(rows, count) for rows in _WARM_UP_ROWS):
             if not (policy := runner.policy):
                 break
             segments = [Segment(lease.slot, 0, tokens[:rows], rows)]
             started, experts = time.perf_counter(), runner.backend.experts_read
-            logits = runner.forward(segments)
-            assert logits is not None
-            logits[0, 0].item()  # waits for the device
+            runner.forward(segments)
+            runner.backend.wait()
             seconds = time.perf_counter() - started
             policy.observe(load_of(segments), seconds, runner.backend.experts_read - experts)
     cache.close(lease)

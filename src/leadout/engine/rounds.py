@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from leadout.backends.interface import NO_TOKEN, Backend, Pick
-from leadout.engine.interface import Logprobs, Origin, Token
+from leadout.backends.interface import NO_TOKEN, Backend, Pick, Picked
+from leadout.engine.interface import Origin, Token
 from leadout.engine.job import Job
 from leadout.engine.scheduler import Schedule
 from leadout.errors import LeadoutError, RequestError
@@ -64,6 +64,12 @@ class Step:
         outputs = 1 + len(self.drafted) if self.known == job.uncomputed else 0
         return Segment(job.slot, job.computed, tokens, outputs)
 
+    def picks(self, first_row: int, *, ahead: bool) -> list[Pick]:
+        """For its next row and, if `ahead`, for the rows after it as if the draft held."""
+        job, place = self.job, len(self.tokens)
+        picks = job.sampler.picks(first_row + place, self.drafted[place:] if ahead else ())
+        return picks if job.guard.forced is None else [picks[0]._replace(forced=job.guard.forced)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class RoundRunner:
@@ -90,6 +96,8 @@ class RoundRunner:
         started, experts = time.perf_counter(), self.backend.experts_read
         if (logits := self.forward(segments)) is not None:
             self._commit(steps, segments, logits)
+        else:
+            self.backend.wait()  # or the pacer would time a prefill's launches, and not its work
         if self.policy and streams:
             if not schedule.prefilling:
                 seconds = time.perf_counter() - started
@@ -107,42 +115,44 @@ class RoundRunner:
         return logits
 
     def _commit(self, steps: Sequence[Step], segments: Sequence[Segment], logits: Tensor) -> None:
-        """Each job takes its rows in turn, so its sampler has seen every token before the next."""
+        """Each job takes its rows in turn, so its sampler has seen every token before the next.
+
+        A GPU picks all the rows at once, to be waited for once. A CPU picks only those reached.
+        """
         live, row = [], 0
         for step, segment in zip(steps, segments, strict=True):
             if segment.outputs:
                 live.append((step, row))
             row += segment.outputs
         while live:
-            picks = []
+            picks: list[Pick] = []
+            turns = []
             for step, row in live:
                 with step.own_failure():
-                    picks.append((step, step.job.sampler.pick(row)))
-            picked, live = self.backend.pick(logits, [pick for _, pick in picks]), []
-            for (step, pick), (token, _) in zip(picks, picked, strict=True):
+                    own = step.picks(row, ahead=self.backend.is_asynchronous)
+                    turns.append((step, row, range(len(picks), len(picks) + len(own))))
+                    picks += own
+            picked, live = self.backend.pick(logits, picks), []
+            for step, row, indices in turns:
                 with step.own_failure():
-                    if self._commit_token(step, token, logits, pick.row):
-                        live.append((step, pick.row + 1))
+                    if all(self._commit_token(step, picks[i], picked[i], logits) for i in indices):
+                        live.append((step, row))
 
-    def _commit_token(self, step: Step, token: int, logits: Tensor, row: int) -> bool:
+    def _commit_token(self, step: Step, pick: Pick, picked: Picked, logits: Tensor) -> bool:
         """Whether the next row holds too: it does if it was computed from this very token."""
+        job, place = step.job, len(step.tokens)
         origin: Origin = "target"
-        place = len(step.tokens)
-        if (forced := step.job.guard.forced) is not None:
-            token, origin = forced, "guard"
-        elif token == NO_TOKEN:
-            if self.backend.pick(logits, [Pick(row)])[0][0] == NO_TOKEN:
+        if pick.forced is not None:
+            origin = "guard"
+        elif picked.token == NO_TOKEN:
+            if self.backend.pick(logits, [Pick(pick.row)])[0].token == NO_TOKEN:
                 raise LeadoutError("the model's logits are not finite; its weights may be damaged")
             raise RequestError("the grammar, min_tokens and stop tokens together allow no token")
-        elif step.draft and place < len(step.drafted) and step.drafted[place] == token:
+        elif step.draft and place < len(step.drafted) and step.drafted[place] == picked.token:
             origin = step.draft.source
-        logprobs = None
-        if (count := step.job.request.params.logprobs) is not None:
-            total, top = self.backend.rank(logits, row, count)
-            chosen, *values = (value - total for value in logits[row, [token, *top]].tolist())
-            logprobs = Logprobs(chosen, list(zip(top, values, strict=True)))
-        step.tokens.append(step.job.commit(token, origin, logprobs))
-        return origin not in _UNDRAFTED and step.job.finish is None
+        step.tokens.append(job.commit(picked.token, origin, picked.logprobs))
+        # The next row's pick may have been prepared before the guard stepped in.
+        return origin not in _UNDRAFTED and job.finish is None and job.guard.forced is None
 
 
 def load_of(segments: Sequence[Segment]) -> Load:

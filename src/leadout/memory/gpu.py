@@ -9,8 +9,8 @@ from leadout.models.layout import DrafterLayout, LayerLayout, ModelLayout
 _RUNTIME_BYTES = 1280 * 2**20
 # PyTorch's allocator keeps the blocks of one size while it hands out another.
 _ALLOCATOR_FACTOR = 2
-_LOGIT_BYTES = 8
-_PICKING_BYTES = 768
+# The target's and the drafter's logits, and three rows of scratch memory to pick from each.
+_LOGIT_BYTES = 20
 
 
 def round_bytes(
@@ -20,7 +20,7 @@ def round_bytes(
     layers = [*layout.layers, *(drafter.layers if drafter else ())]
     row = 8 * hidden + max(_row_bytes(layer, hidden, w4a4) for layer in layers)
     row += 6 * drafter.fuse.shape[1] if drafter else 0
-    logits = (_LOGIT_BYTES * logit_rows + _PICKING_BYTES) * layout.vocab_size
+    logits = _LOGIT_BYTES * logit_rows * layout.vocab_size
     return _RUNTIME_BYTES + _ALLOCATOR_FACTOR * rows * row + logits
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leadout.backends.transfers import upload_into
+
 
 class Segment(NamedTuple):
     """Consecutive tokens of one sequence."""
@@ -58,8 +60,5 @@ class BatchBuffer:
             row, output = end, output + segment.outputs
         if self._device is None:
             return Batch(*map(torch.from_numpy, (tokens, spans.reshape(-1, 4), output_rows)))
-        # PyTorch keeps a pinned copy until the transfer has ended, so nothing waits for it.
-        host = torch.from_numpy(used)
-        host = host.pin_memory() if self._device.is_cuda else host
-        copy = self._device[: len(used)].copy_(host, non_blocking=True)
+        copy = upload_into(self._device[: len(used)], used)
         return Batch(copy[parts[0]], copy[parts[1]].view(-1, 4), copy[parts[2]])

@@ -1,5 +1,6 @@
 """Biases, penalties and bans, kept as the sparse table that a `Pick` carries."""
 
+import copy
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -28,8 +29,18 @@ class LogitEdits:
                 self._set(token, _PENALTY, self._penalty)
 
     def table(self) -> tuple[NDArray[np.int32] | None, NDArray[np.float32] | None]:
+        """Views, which follow later changes until `detach_table`."""
         count = len(self._rows)
         return (self._tokens[:count], self._edits[:count]) if count else (None, None)
+
+    def detach_table(self) -> None:
+        self._edits = self._edits.copy()  # tokens are only ever appended
+
+    def copy(self) -> "LogitEdits":
+        other = copy.copy(self)
+        other._rows, other._counts = self._rows.copy(), self._counts.copy()
+        other._tokens, other._edits = self._tokens.copy(), self._edits.copy()
+        return other
 
     def count(self, token: int) -> None:
         if self._penalized:

@@ -43,6 +43,10 @@ class Constraint:
         self._matcher.consume_token(token)
         self._check("cannot be continued")
 
+    def copy(self) -> "Constraint":
+        """Rolling back would be cheaper, but cannot undo an error, and some grammars refuse it."""
+        return Constraint(self._matcher.deep_copy())
+
     def _check(self, fault: str) -> None:
         if self._matcher.is_error():
             raise RequestError(f"the output's grammar {fault}: {self._matcher.get_error()[:500]}")

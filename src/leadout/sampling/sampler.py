@@ -1,9 +1,12 @@
-"""One request's sampling state. It only ever sees committed tokens, one at a time."""
+"""One request's sampling state. Only committed tokens change it, one at a time."""
 
+import copy
 import secrets
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 from leadout.backends.interface import Pick
+from leadout.errors import RequestError
 from leadout.sampling.edits import LogitEdits
 from leadout.sampling.grammar import Constraint
 from leadout.sampling.params import SamplingParams
@@ -40,6 +43,7 @@ class Sampler:
             params.min_p or 0.0,
         )
         self._seed = _scramble(secrets.randbits(64) if params.seed is None else params.seed & _MASK)
+        self._logprobs = params.logprobs
         self._position = len(prompt)
         self._may_end_at = len(prompt) + params.min_tokens
         self._edits = LogitEdits(params, prompt)
@@ -52,16 +56,22 @@ class Sampler:
     def greedy(self) -> bool:
         return self._options[0] == 0
 
-    def pick(self, row: int) -> Pick:
-        """How the next token is chosen."""
-        constraint = self._constraint if self._awaited is None else None
-        allowed = constraint.allowed() if constraint else None
-        too_early = self._position < self._may_end_at or self._awaited is not None
-        banned = too_early and not (constraint and constraint.exhausted)
-        if banned != self._banned:
-            self._edits.ban(self._end_tokens, banned)
-            self._banned = banned
-        return Pick(row, *self._options, self._noise_key(0), *self._edits.table(), allowed)
+    def picks(self, row: int, drafted: Sequence[int] = ()) -> list[Pick]:
+        """How the next token is chosen, and the token after each drafted one, should that hold.
+
+        They end where the draft cannot hold, or where its grammar would fail. Such a failure is
+        raised only once the tokens before it have been committed.
+        """
+        picks = [self._pick(row)]
+        ahead = self._fork() if drafted else self
+        with suppress(RequestError):
+            for token in drafted:
+                if token in self._end_tokens or not _allows(picks[-1], token):
+                    break
+                ahead.advance(token)
+                picks.append(ahead._pick(row + len(picks)))
+                ahead._edits.detach_table()
+        return picks
 
     def draft_pick(self, row: int, ahead: int) -> Pick:
         """How a drafter should guess the token `ahead` places after the next: by the same noise."""
@@ -79,5 +89,34 @@ class Sampler:
         elif self._constraint:
             self._constraint.advance(token)
 
+    def _pick(self, row: int) -> Pick:
+        constraint = self._constraint if self._awaited is None else None
+        allowed = constraint.allowed() if constraint else None
+        too_early = self._position < self._may_end_at or self._awaited is not None
+        banned = too_early and not (constraint and constraint.exhausted)
+        if banned != self._banned:
+            self._edits.ban(self._end_tokens, banned)
+            self._banned = banned
+        return Pick(
+            row,
+            *self._options,
+            self._noise_key(0),
+            *self._edits.table(),
+            allowed,
+            None,
+            self._logprobs,
+        )
+
+    def _fork(self) -> "Sampler":
+        fork = copy.copy(self)
+        fork._edits = self._edits.copy()
+        fork._constraint = self._constraint and self._constraint.copy()
+        return fork
+
     def _noise_key(self, ahead: int) -> int:
         return _scramble(self._seed + self._position + ahead)
+
+
+def _allows(pick: Pick, token: int) -> bool:
+    mask, (word, bit) = pick.allowed, divmod(token, 32)
+    return mask is None or (word < len(mask) and bool(mask[word] >> bit & 1))

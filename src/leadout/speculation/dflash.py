@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Sequence
 
-from leadout.backends.interface import NO_TOKEN, Backend
+from leadout.backends.interface import NO_TOKEN, Backend, Picked
 from leadout.models.batch import BatchBuffer, Segment
 from leadout.models.dflash import DFlash
 from leadout.speculation.draft import Draft, Stream
@@ -15,16 +15,15 @@ _EDGES = (0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
 PRIORS = 2 * (0.1, 0.2, 0.3, 0.42, 0.57, 0.72, 0.85, 0.93, 0.97)
 
 
-def draft_from(picked: Sequence[tuple[int, float]], min_confidence: float = 0.0) -> Draft:
-    """`picked` holds each token with the drafter's probability of it."""
+def draft_from(picked: Sequence[Picked], min_confidence: float = 0.0) -> Draft:
     tokens: list[int] = []
     evidence = []
-    for token, confidence in picked:
+    for token, confidence, _ in picked:
         if token == NO_TOKEN or confidence < min_confidence:
             break
         evidence.append(bisect.bisect(_EDGES, confidence) + (len(_EDGES) + 1) * bool(tokens))
         tokens.append(token)
-    return Draft("dflash", tokens, evidence, picked[0][0] if picked else None)
+    return Draft("dflash", tokens, evidence, picked[0].token if picked else None)
 
 
 class DFlashDrafter:
@@ -44,15 +43,21 @@ class DFlashDrafter:
 
     def propose(self, streams: Sequence[Stream], depth: int) -> list[Draft]:
         most = self._model.block_size - 1
-        masks = min(depth, most) if self._model.causal else most
+        depth = min(depth, most)
+        masks = depth if self._model.causal else most
         at_once = self._max_rows // (masks + 1)
-        return [
-            draft
+        # Every pass is queued before any result is read, so that a GPU is waited for once.
+        passes = [
+            self._run_pass(streams[start : start + at_once], masks, depth)
             for start in range(0, len(streams), at_once)
-            for draft in self._propose(streams[start : start + at_once], masks, min(depth, most))
+        ]
+        return [
+            draft_from(picked[start : start + depth], self._min_confidence)
+            for picked in passes
+            for start in range(0, len(picked), depth)
         ]
 
-    def _propose(self, streams: Sequence[Stream], masks: int, depth: int) -> list[Draft]:
+    def _run_pass(self, streams: Sequence[Stream], masks: int, depth: int) -> Sequence[Picked]:
         block = [self._model.mask_token] * masks
         segments = [
             Segment(s.slot, len(s.tokens) - 1, [s.tokens[-1], *block], depth, masks - depth)
@@ -64,8 +69,4 @@ class DFlashDrafter:
             for index, stream in enumerate(streams)
             for ahead in range(depth)
         ]
-        picked = self._backend.pick(logits, picks, tokens=self._model.tokens, confidence=True)
-        return [
-            draft_from(picked[start : start + depth], self._min_confidence)
-            for start in range(0, len(picked), depth)
-        ]
+        return self._backend.pick(logits, picks, tokens=self._model.tokens, confidence=True)

@@ -34,6 +34,11 @@ def added(backend, block, hidden, *spans):
     return result.cpu() - hidden
 
 
+def experts_read(backend):
+    backend.wait()
+    return backend.experts_read
+
+
 def errors(found, expected):
     return (found - expected).norm(dim=1) / expected.norm(dim=1)
 
@@ -160,11 +165,11 @@ def test_feed_forward_in_every_shape(cuda, reference, samples, many_rows, option
     rows = many_rows if options else max(many_rows, 50)  # the experts' largest tile
     parts, hidden = feed_forward(samples, **options), samples.normal(rows, WIDTH)
     hidden[0] *= 1e6  # as on Laguna's attention sinks
-    block, before = cuda.feed_forward(*parts), (cuda.experts_read, reference.experts_read)
+    block, before = cuda.feed_forward(*parts), (experts_read(cuda), reference.experts_read)
     whole = added(cuda, block, hidden)
     wrong = errors(whole, added(reference, reference.feed_forward(*parts), hidden))[1:] > 0.02
     assert wrong.sum() <= 2 and whole.isfinite().all()  # rounding may swap a row's experts
-    assert cuda.experts_read - before[0] == reference.experts_read - before[1]
+    assert experts_read(cuda) - before[0] == reference.experts_read - before[1]
     for rows in (2, 17):
         assert torch.equal(added(cuda, block, hidden[-rows:]), whole[-rows:])
 
@@ -222,10 +227,10 @@ def test_padding_in_a_graph_changes_nothing_and_reads_no_expert(cuda, device, sa
     else:
         chain = Graphs(device, functools.partial(run_blocks, device, graphed), record)
     for spans in [([0, 3, 0, 0],), ([0, 2, 3, 0], [2, 1, 0, 2], [3, 2, 0, 1]), ([0, 1, 5, 0],)]:
-        hidden, counts = samples.normal(sum(span[1] for span in spans), WIDTH), [cuda.experts_read]
+        hidden, counts = samples.normal(sum(span[1] for span in spans), WIDTH), [experts_read(cuda)]
         results = []
         for block in (functools.partial(run_blocks, device, eager), chain):
             results.append(added(cuda, block, hidden, *spans))
-            counts.append(cuda.experts_read)
+            counts.append(experts_read(cuda))
         assert torch.equal(*results) and torch.equal(*taps[:, : len(hidden)])
         assert counts[2] - counts[1] == counts[1] - counts[0]

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.emulated
 
 from emulator.kernel import KernelFaultError
 from emulator.stream import CudaMisuseError
 from leadout.backends.cuda.graphs import Recorder
 from leadout.backends.cuda.weights import Coding
 from leadout.backends.interface import Pick
+
+pytestmark = pytest.mark.emulated
 
 NVFP4 = Coding("nvfp4", 16, torch.float8_e4m3fn)
 BARRIER = r"\bbar(rier)?\.sync\s+0;"
@@ -49,7 +50,7 @@ def test_a_missing_barrier_in_global_memory(gpu, cuda):
     """One thread edits a logit that another has copied."""
     logits, edited = torch.zeros(1, 4000, device=cuda.device), torch.tensor([3999]).int().numpy()
     pick = Pick(0, edited=edited, edits=torch.ones(1, 3).numpy())
-    assert cuda.pick(logits, [pick])[0][0] == 3999
+    assert cuda.pick(logits, [pick])[0].token == 3999
 
     def edit(name, ptx):
         before, after = ptx.split("st.global", 1)

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from leadout.backends.interface import Pick
-
 _Bytes = NDArray[np.uint8]
 _Floats = NDArray[np.float32]
 _Ints = NDArray[np.int32]
@@ -149,6 +147,11 @@ def multiply(
     runtime: Runtime, matrix: Matrix, rows: _Floats, scale: float, out: _Floats, /
 ) -> None: ...
 def pick(
-    runtime: Runtime, logits: _Floats, picks: Sequence[Pick], tokens: _Ints, confidence: bool, /
+    runtime: Runtime,
+    logits: _Floats,
+    picks: Sequence[tuple[object, ...]],
+    tokens: _Ints,
+    confidence: bool,
+    /,
 ) -> list[tuple[int, float]]: ...
 def rank(runtime: Runtime, logits: _Floats, row: int, count: int, /) -> tuple[float, list[int]]: ...

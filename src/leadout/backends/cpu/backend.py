@@ -23,14 +23,18 @@ from leadout.backends.interface import (
     Norm,
     PagedCache,
     Pick,
+    Picked,
     RowNorm,
 )
+from leadout.backends.logprobs import finish_pick
 from leadout.checkpoints.formats import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
 from leadout.errors import OptionError
 
 MAX_THREADS = 1024
 
 _CONVERTED_FORMATS = {"nvfp4": _native.Format.NVFP4, "8bit": _native.Format.INT8}
+# The kernel takes the fields of a pick that come before this one.
+_NATIVE_PICK_FIELDS = Pick._fields.index("forced")
 
 
 def supported_kernels() -> list[str]:
@@ -47,6 +51,7 @@ class CpuBackend:
         kernels = kernels or supported_kernels()[0]
         self.device = torch.device("cpu")
         self.description = f"cpu back end, {kernels} kernels, {threads} thread(s)"
+        self.is_asynchronous = False
         self._runtime = _native.Runtime(kernels, threads)
         # Layers with the same rotary settings share one table.
         self._rotary = functools.cache(_native.Rotary)
@@ -55,6 +60,9 @@ class CpuBackend:
     @property
     def experts_read(self) -> int:
         return self._runtime.experts_read
+
+    def wait(self) -> None:
+        """Each call has finished when it returns."""
 
     def peak_magnitude(self, matrix: FloatMatrix) -> float:
         return _native.peak_magnitude(self._runtime, *float_rows(matrix))
@@ -162,11 +170,16 @@ class CpuBackend:
         *,
         tokens: Tensor | None = None,
         confidence: bool = False,
-    ) -> list[tuple[int, float]]:
+    ) -> Sequence[Picked]:
         names = self._all_tokens(logits.shape[1]) if tokens is None else tokens.numpy()
-        return _native.pick(self._runtime, logits.numpy(), picks, names, confidence)
+        fields = [pick[:_NATIVE_PICK_FIELDS] for pick in picks]
+        chosen = _native.pick(self._runtime, logits.numpy(), fields, names, confidence)
+        return [
+            finish_pick(logits, pick, token, chance, self._rank)
+            for pick, (token, chance) in zip(picks, chosen, strict=True)
+        ]
 
-    def rank(self, logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
+    def _rank(self, logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
         return _native.rank(self._runtime, logits.numpy(), row, count)
 
     def _fill(self, target: BlockMatrix, source: FloatMatrix, global_scale: float) -> BlockMatrix:

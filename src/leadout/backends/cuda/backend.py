@@ -27,9 +27,9 @@ from leadout.backends.interface import (
     Norm,
     PagedCache,
     Pick,
+    Picked,
     RowNorm,
 )
-from leadout.backends.reference.sampling import rank_tokens
 from leadout.checkpoints.formats import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
 
 _CONVERTED_BLOCKS = 128
@@ -41,6 +41,7 @@ class CudaBackend:
         self._run = lane_run(device)
         self._graphs = device.is_gpu and not enforce_eager
         self.device = device.place
+        self.is_asynchronous = True
         self.description = (
             f"cuda back end, {device.card if device.is_gpu else device.card.name}, "
             f"Triton {triton.__version__}, {'with' if self._graphs else 'no'} CUDA graphs"
@@ -48,7 +49,10 @@ class CudaBackend:
 
     @property
     def experts_read(self) -> int:
-        return int(self._device.experts_read)
+        return self._device.experts_read
+
+    def wait(self) -> None:
+        self._device.wait()
 
     def peak_magnitude(self, matrix: FloatMatrix) -> float:
         return float(torch.linalg.vector_norm(matrix.values.to(self.device), torch.inf))
@@ -145,11 +149,8 @@ class CudaBackend:
         *,
         tokens: Tensor | None = None,
         confidence: bool = False,
-    ) -> list[tuple[int, float]]:
+    ) -> Sequence[Picked]:
         return pick_tokens(self._device, logits, picks, tokens, confidence)
-
-    def rank(self, logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
-        return rank_tokens(logits[row], count)
 
     def _convert(
         self, kernel: object, matrix: FloatMatrix, codes: Tensor, scales: Tensor, *options: float

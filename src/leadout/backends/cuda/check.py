@@ -236,6 +236,7 @@ class CheckedBackend(CudaBackend):
             expected = self._reference.pick(logits, picks, tokens=tokens, confidence=True)
             own = None if tokens is None else tokens.to(self.device)
             found = self.pick(logits.to(self.device), picks, tokens=own, confidence=True)
+            found, expected = ([each[:2] for each in side] for side in (found, expected))
             if not np.allclose(found, expected, rtol=0, atol=1e-3):
                 raise _MismatchError(f"gives {found}, and the reference {expected}")
 

@@ -44,7 +44,9 @@ class Device:
         self.place = place
         self.card = card
         self.is_gpu = place.type == "cuda"
-        self.experts_read = torch.zeros(1, dtype=torch.int64, device=place)
+        # Routing counts on the device, and each wait brings the count back.
+        self.expert_counter = torch.zeros(1, dtype=torch.int64, device=place)
+        self.experts_read = self._waits = 0
         # Rows from this one on are padding. A graph puts a tensor of its own here as it is made.
         self.live_rows = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=place)
         self._side = torch.cuda.Stream(place) if self.is_gpu else None  # type: ignore[no-untyped-call]
@@ -91,10 +93,23 @@ class Device:
     def floats(self, vector: Tensor) -> Tensor:
         return vector.detach().to(self.place, torch.float32, copy=True).contiguous()
 
-    def upload(self, array: NDArray[np.int32]) -> Tensor:
-        """Without waiting for the work that is queued."""
-        host = torch.from_numpy(array)
-        return (host.pin_memory() if self.is_gpu else host).to(self.place, non_blocking=True)
+    def download(self, words: Tensor) -> Callable[[], NDArray[np.int32]]:
+        """Queues the copy. The function waits for it, unless something else has waited since."""
+        host, waits = words.to("cpu", non_blocking=True), self._waits
+
+        def fetch() -> NDArray[np.int32]:
+            if self._waits == waits:
+                self.wait()
+            return host.numpy()
+
+        return fetch
+
+    def wait(self) -> None:
+        counted = self.expert_counter.to("cpu", non_blocking=True)
+        if self.is_gpu:
+            torch.cuda.current_stream(self.place).synchronize()
+        self.experts_read = int(counted)
+        self._waits += 1
 
     def expect(self, rows: int) -> None:
         """Before the largest round so far, frees cached temporaries, which are too small for it."""

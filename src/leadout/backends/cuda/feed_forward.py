@@ -91,7 +91,7 @@ class _Routed:
             route,
             (rows,),
             *(logits, len(logits), logits.stride(0), logits.stride(1), self._bias),
-            *(device.live_rows, groups, device.experts_read, rows, experts, routing.top_k),
+            *(device.live_rows, groups, device.expert_counter, rows, experts, routing.top_k),
             *(float(routing.softcap), float(routing.scale), routing.score == "sigmoid"),
             *(routing.normalize, len(self.counts)),
             warps=1,

@@ -1,6 +1,12 @@
-"""Choosing tokens on the device: one upload, one launch and one download a call."""
+"""Choosing tokens on the device: one upload, one launch and one download for any number of rows.
 
-from collections.abc import Sequence
+Log-probabilities take a second launch, and come back in the same download.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import overload
 
 import numpy as np
 import torch
@@ -9,39 +15,68 @@ from torch import Tensor
 
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.kernels import sampling
-from leadout.backends.interface import Pick
-
-# Each pick takes three rows of scratch memory.
-_AT_ONCE = 64
+from leadout.backends.interface import NO_TOKEN, Logprobs, Pick, Picked
+from leadout.backends.transfers import upload_into
 
 
 def pick_tokens(
     device: Device, logits: Tensor, picks: Sequence[Pick], names: Tensor | None, confidence: bool
-) -> list[tuple[int, float]]:
+) -> Sequence[Picked]:
     assert logits.stride(1) == 1
-    picked: list[tuple[int, float]] = []
-    for start in range(0, len(picks), _AT_ONCE):
-        batch, size = picks[start : start + _AT_ONCE], logits.shape[1]
-        results = device.empty(len(batch), 2, dtype=torch.int32)
-        device.launch(
-            sampling.pick,
-            (len(batch),),
-            *(logits, logits.stride(0), size, names, device.upload(_request(batch))),
-            *(device.empty(len(batch), 3, size), results, confidence),
-            warps=sampling.WARPS,
-            greedy=True,
-        )
-        words = results.cpu().numpy()
-        picked += zip(words[:, 0].tolist(), words.view(np.float32)[:, 1].tolist(), strict=True)
-    return picked
+    if not picks:
+        return []
+    size = logits.shape[1]
+    counts = [-1 if pick.logprobs is None else min(pick.logprobs, size) for pick in picks]
+    words = _request(picks, counts)
+    request = upload_into(device.empty(len(words), dtype=torch.int32), words)
+    results = device.empty(len(picks), sampling.TOP.value + 2 * max(*counts, 0), dtype=torch.int32)
+    common = logits, logits.stride(0), size, request, results, results.stride(0)
+    launch = functools.partial(device.launch, warps=sampling.WARPS, greedy=True)
+    launch(
+        sampling.pick, (len(picks),), *common, names, device.empty(len(picks), 3, size), confidence
+    )
+    if max(counts) >= 0:
+        launch(sampling.rank, (len(picks),), *common)
+    return _Results(device.download(results), counts)
 
 
-def _request(picks: Sequence[Pick]) -> NDArray[np.int32]:
+class _Results(Sequence[Picked]):
+    """Only the rows that are read are unpacked: most of a rejected draft's never are."""
+
+    def __init__(self, fetch: Callable[[], NDArray[np.int32]], counts: Sequence[int]) -> None:
+        self._fetch = fetch
+        self._counts = counts
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    @overload
+    def __getitem__(self, index: int) -> Picked: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Picked]: ...
+
+    def __getitem__(self, index: int | slice) -> Picked | list[Picked]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        count, row = self._counts[index], self._fetch()[index]
+        integers, floats = row.tolist(), row.view(np.float32).tolist()
+        token, (confidence, peak, mass, chosen) = integers[0], floats[1 : sampling.TOP.value]
+        if count < 0 or token == NO_TOKEN:
+            return Picked(token, confidence)
+        total = peak + math.log(mass)
+        places = range(sampling.TOP.value, sampling.TOP.value + 2 * count, 2)
+        top = [(integers[place], floats[place + 1] - total) for place in places]
+        return Picked(token, confidence, Logprobs(chosen - total, top))
+
+
+def _request(picks: Sequence[Pick], counts: Sequence[int]) -> NDArray[np.int32]:
     """Each pick's options, and then the edits and masks that they point to."""
     options = np.zeros((len(picks), sampling.FIELDS.value), np.int32)
     parts, end = [options.reshape(-1)], options.size
-    for words, pick in zip(options, picks, strict=True):
-        words[[0, 2, 10]] = pick.row, pick.top_k, -1
+    for words, pick, count in zip(options, picks, counts, strict=True):
+        forced = NO_TOKEN if pick.forced is None else pick.forced
+        words[[0, 2, 10, 11, 12]] = pick.row, pick.top_k, -1, forced, count
         words.view(np.float32)[[1, 3, 4]] = pick.temperature, pick.top_p, pick.min_p
         words.view(np.uint32)[5:7] = pick.noise_key & 0xFFFFFFFF, pick.noise_key >> 32
         if pick.edited is not None and pick.edits is not None:

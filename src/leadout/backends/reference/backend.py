@@ -19,8 +19,10 @@ from leadout.backends.interface import (
     Norm,
     PagedCache,
     Pick,
+    Picked,
     RowNorm,
 )
+from leadout.backends.logprobs import finish_pick
 from leadout.backends.reference import ops
 from leadout.backends.reference.blocks import Attention, EagerContext, FeedForward
 from leadout.backends.reference.sampling import pick_token, rank_tokens
@@ -34,7 +36,12 @@ class ReferenceBackend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.description = f"reference back end, PyTorch on {device}"
+        self.is_asynchronous = False  # each block reads its spans or its routing
         self.experts_read = 0
+
+    def wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def peak_magnitude(self, matrix: FloatMatrix) -> float:
         return float(matrix.values.abs().max())
@@ -110,13 +117,13 @@ class ReferenceBackend:
         *,
         tokens: Tensor | None = None,
         confidence: bool = False,
-    ) -> list[tuple[int, float]]:
+    ) -> Sequence[Picked]:
         if tokens is None:
             tokens = torch.arange(logits.shape[1], device=self.device)
-        return [pick_token(logits[pick.row], pick, tokens) for pick in picks]
-
-    def rank(self, logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
-        return rank_tokens(logits[row], count)
+        return [
+            finish_pick(logits, pick, *pick_token(logits[pick.row], pick, tokens), rank_tokens)
+            for pick in picks
+        ]
 
     def _count_experts(self, count: int) -> None:
         self.experts_read += count

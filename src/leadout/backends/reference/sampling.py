@@ -34,9 +34,9 @@ def pick_token(logits: Tensor, pick: Pick, tokens: Tensor) -> tuple[int, float]:
     return int(tokens[winner]), float(weights[winner] / total)
 
 
-def rank_tokens(logits: Tensor, count: int) -> tuple[float, list[int]]:
-    order = logits.sort(descending=True, stable=True).indices
-    return float(logits.double().logsumexp(0)), order[:count].tolist()
+def rank_tokens(logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
+    order = logits[row].sort(descending=True, stable=True).indices
+    return float(logits[row].double().logsumexp(0)), order[:count].tolist()
 
 
 def _edit(logits: Tensor, pick: Pick) -> Tensor:

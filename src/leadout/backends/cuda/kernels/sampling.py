@@ -12,11 +12,16 @@ from leadout.backends import interface
 from leadout.backends.cuda.kernels.numbers import as_bits, as_float, device_function
 
 # The int32 words of a pick. `picking.py` writes them.
-FIELDS = tl.constexpr(11)
+FIELDS = tl.constexpr(13)
+# A result is a token and its probability. `rank` adds the row's highest logit, its mass below that
+# and the token's logit, and from this word on each of the likeliest tokens with its logit.
+TOP = tl.constexpr(5)
 WARPS = 8
 _NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 _BLOCK = tl.constexpr(4096)
 _LIST_BLOCK = tl.constexpr(512)
+_PILE_BLOCK = tl.constexpr(256)
+_ONE = tl.constexpr(0x3F800000)  # as a float's bits
 _ONE_BITS = tl.constexpr(30)  # of a weight, which is at most 1
 
 
@@ -85,35 +90,96 @@ def _noise(tokens, options):
     return tl.where(u < 0.05, series, -tl.log(rest))
 
 
-@triton.jit(do_not_specialize=["logits_stride", "size"], do_not_specialize_on_alignment=["logits"])
-def pick(logits, logits_stride, size, names, request, scratch, results, confidence):
-    """`scratch` has three rows for each pick. A result is a token and its probability's bits."""
-    options, results = request + FIELDS * tl.program_id(0), results + 2 * tl.program_id(0)
+@device_function
+def _load_ordered(row, columns, size):
+    """A NaN counts as the highest value, so that it cannot hide."""
+    values = tl.load(row + columns, columns < size, float("-inf"))
+    return tl.where(values == values, values, float("inf"))
+
+
+@device_function
+def _peaks(row, size, first, stride, COUNT: tl.constexpr, below, after):
+    """Deals the columns from `first` on, `stride` apart, to COUNT piles. Returns each pile's
+    highest value and its first column, among those that rank behind `below` at column `after`."""
+    peaks, firsts = tl.full((COUNT,), float("-inf"), tl.float32), tl.full((COUNT,), size, tl.int32)
+    for start in range(first, size, COUNT * stride):
+        columns = start + tl.arange(0, COUNT) * stride
+        values = _load_ordered(row, columns, size)
+        behind = (columns < size) & ((values < below) | ((values == below) & (columns > after)))
+        leads = behind & ((values > peaks) | (firsts == size))
+        peaks, firsts = tl.where(leads, values, peaks), tl.where(leads, columns, firsts)
+    return peaks, firsts
+
+
+@device_function
+def _highest(peaks, firsts, size):
+    peak = tl.max(peaks)
+    return peak, tl.min(tl.where(peaks == peak, firsts, size))
+
+
+@device_function
+def _mass(row, size, peak):
+    masses = tl.full((_BLOCK,), 0, tl.float32)
+    for start in range(0, size, _BLOCK):
+        columns = start + tl.arange(0, _BLOCK)
+        masses += tl.exp(tl.load(row + columns, columns < size, float("-inf")) - peak)
+    return tl.maximum(tl.sum(masses), 1.0)
+
+
+_VARYING = {
+    "do_not_specialize": ["logits_stride", "size", "result_words"],
+    "do_not_specialize_on_alignment": ["logits"],
+}
+
+
+@triton.jit(**_VARYING)
+def rank(logits, logits_stride, size, request, results, result_words):
+    """It follows `pick`. Each of the likeliest tokens costs a look at one pile, not at the row."""
+    options = request + FIELDS * tl.program_id(0)
+    results += result_words * tl.program_id(0)
+    row = logits + tl.load(options).to(tl.int64) * logits_stride
+    count, token = tl.load(options + 12), tl.load(results)
+    if count < 0 or token == _NO_TOKEN:
+        return
+    peaks, firsts = _peaks(row, size, 0, 1, _BLOCK, float("inf"), -1)
+    tl.store(results + 2, as_bits(tl.max(peaks)))
+    tl.store(results + 3, as_bits(_mass(row, size, tl.max(peaks))))
+    tl.store(results + 4, as_bits(tl.load(row + token)))
+    for place in range(count):
+        value, column = _highest(peaks, firsts, size)
+        tl.store(results + TOP + 2 * place, column)
+        tl.store(results + TOP + 2 * place + 1, as_bits(value))
+        others, places = _peaks(row, size, column % _BLOCK, _BLOCK, _PILE_BLOCK, value, column)
+        successor, its_column = _highest(others, places, size)
+        peaks = tl.where(firsts == column, successor, peaks)
+        firsts = tl.where(firsts == column, its_column, firsts)
+
+
+@triton.jit(**_VARYING)
+def pick(logits, logits_stride, size, request, results, result_words, names, scratch, confidence):
+    """`scratch` has three rows for each pick."""
+    options = request + FIELDS * tl.program_id(0)
+    results += result_words * tl.program_id(0)
+    forced = tl.load(options + 11)
+    if forced != _NO_TOKEN:
+        tl.store(results, forced)
+        tl.store(results + 1, _ONE)
+        return
     values = scratch + 3 * tl.program_id(0).to(tl.int64) * size
     weights, candidates = values + size, (values + 2 * size).to(tl.pointer_type(tl.int32))
     _edit(logits + tl.load(options).to(tl.int64) * logits_stride, values, size, request, options)
     temperature, top_k = as_float(tl.load(options + 1)), tl.load(options + 2)
     top_p, min_p = as_float(tl.load(options + 3)), as_float(tl.load(options + 4))
 
-    peaks, firsts = tl.full((_BLOCK,), float("-inf"), tl.float32), tl.arange(0, _BLOCK)
-    for start in range(0, size, _BLOCK):
-        columns = start + tl.arange(0, _BLOCK)
-        row = tl.load(values + columns, columns < size, float("-inf"))
-        row = tl.where(row == row, row, float("inf"))
-        peaks, firsts = tl.maximum(peaks, row), tl.where(row > peaks, columns, firsts)
-    peak = tl.max(peaks)
+    peaks, firsts = _peaks(values, size, 0, 1, _BLOCK, float("inf"), -1)
+    peak, likeliest = _highest(peaks, firsts, size)
     if tl.abs(peak) == float("inf"):
         tl.store(results, _NO_TOKEN)
         tl.store(results + 1, 0)
         return
 
     if temperature == 0:
-        masses = tl.full((_BLOCK,), 0, tl.float32)
-        for start in range(0, tl.where(confidence, size, 0), _BLOCK):
-            columns = start + tl.arange(0, _BLOCK)
-            masses += tl.exp(tl.load(values + columns, columns < size, float("-inf")) - peak)
-        winner = tl.min(tl.where(peaks == peak, firsts, size))
-        chance = 1 / tl.maximum(tl.sum(masses), 1.0)
+        winner, chance = likeliest, 1 / _mass(values, tl.where(confidence, size, 0), peak)
     else:
         limited = (top_k > 0) & (top_k < size)
         if limited:

@@ -1,0 +1,20 @@
+"""Finishing picks on the back ends that return each result as they compute it."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from leadout.backends.interface import NO_TOKEN, Logprobs, Pick, Picked
+
+# Takes logits, a row and a count. Gives the row's log-sum-exp, and its likeliest tokens in order.
+Rank = Callable[[Tensor, int, int], tuple[float, list[int]]]
+
+
+def finish_pick(logits: Tensor, pick: Pick, token: int, confidence: float, rank: Rank) -> Picked:
+    if pick.forced is not None:
+        token, confidence = pick.forced, 1.0
+    if pick.logprobs is None or token == NO_TOKEN:
+        return Picked(token, confidence)
+    total, top = rank(logits, pick.row, pick.logprobs)
+    chosen, *values = (value - total for value in logits[pick.row, [token, *top]].tolist())
+    return Picked(token, confidence, Logprobs(chosen, list(zip(top, values, strict=True))))
