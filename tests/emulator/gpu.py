@@ -63,7 +63,6 @@ class EmulatedGpu:
             is_integrated=card.name == "GB10",
         )
         return {
-            "is_current_stream_capturing": lambda: False,
             "is_available": lambda: True,
             "device_count": lambda: 1,
             "current_device": lambda: DEVICE.index,

@@ -181,5 +181,6 @@ def _poison_of(tensor):
 
 
 def _require_unchanged(source, sent):
-    if not torch.equal(*(each.flatten().contiguous().view(torch.uint8) for each in (source, sent))):
+    now = source.detach().clone(memory_format=torch.contiguous_format)
+    if now.numel() and not torch.equal(*(each.view(-1).view(torch.uint8) for each in (now, sent))):
         raise CudaMisuseError("the host changed a buffer while it was being uploaded")

@@ -53,7 +53,9 @@ class Decoder:
         hidden = self._layers(self.embed(batch.tokens, self._embedding_scale), batch.spans)
         if not batch.output_rows.shape[0]:
             return None
-        hidden = self._select(hidden, batch.output_rows)
         if self._last_mlp:
-            hidden = self._last_mlp(hidden, batch.spans)
-        return self.head(self._final_norm(hidden), self._logit_scale)
+            selected = self._select(hidden, batch.output_rows)
+            normed = self._final_norm(self._last_mlp(selected, batch.spans))
+        else:
+            normed = self._final_norm(hidden, batch.output_rows)
+        return self.head(normed, self._logit_scale)

@@ -8,7 +8,6 @@ import torch
 
 pytest.importorskip("triton")
 
-from leadout.backends.cuda.graphs import Graphs
 from leadout.backends.cuda.stream import run_blocks
 from leadout.backends.cuda.weights import Coding
 from leadout.backends.interface import (
@@ -207,25 +206,16 @@ def test_experts_that_cannot_share_a_kernel(cuda, samples, coding, message):
 
 
 def test_padding_in_a_graph_changes_nothing_and_reads_no_expert(cuda, device, samples):
-    """Without a GPU, a stand-in replays the recorded launches with their recorded arguments."""
     bind, parts = attention(samples, window=40), feed_forward(samples, shared=None, count=12)
     taps = device.empty(2, 6, WIDTH)
 
     def foreign(hidden, spans):
         return hidden * 2
 
-    def record(work):
-        launches = []
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(device, "launch", lambda *args, **named: launches.append((args, named)))
-            work()
-        return lambda: [device.launch(*args, **named) for args, named in launches]
-
-    eager, graphed = ([bind(cuda), cuda.feed_forward(*parts), cuda.tap(None, out)] for out in taps)
-    if device.is_gpu:
-        eager, chain = [*eager, foreign], cuda.chain([*graphed, foreign])
-    else:
-        chain = Graphs(device, functools.partial(run_blocks, device, graphed), record)
+    eager, graphed = (
+        [bind(cuda), cuda.feed_forward(*parts), cuda.tap(None, out), foreign] for out in taps
+    )
+    chain = cuda.chain(graphed)
     for spans in [([0, 3, 0, 0],), ([0, 2, 3, 0], [2, 1, 0, 2], [3, 2, 0, 1]), ([0, 1, 5, 0],)]:
         hidden, counts = samples.normal(sum(span[1] for span in spans), WIDTH), [experts_read(cuda)]
         results = []

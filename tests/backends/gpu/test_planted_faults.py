@@ -84,7 +84,7 @@ def test_a_misaligned_address(gpu, multiply):
 
 
 def test_a_host_tensor_given_to_a_kernel(cuda):
-    with pytest.raises(CudaMisuseError, match="update_rows is given a tensor of the host"):
+    with pytest.raises(CudaMisuseError, match="copy_rows is given a tensor of the host"):
         cuda.norm(None)(torch.zeros(1, 64))
 
 

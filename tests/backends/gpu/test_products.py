@@ -50,7 +50,7 @@ def test_each_weight_is_its_own_nearest_bf16_in_either_order_of_lanes(device, sa
     out, packed = device.empty(128, 128), pack(matrix, device.place, run)
     identity = torch.eye(128, dtype=torch.bfloat16, device=device.place)
     for rows in torch.arange(128).split(device.card.few_rows if coding.w4a4 else 128):
-        products.multiply(device, identity[rows], packed, out[rows[0] :])
+        products.multiply(device, [products.Product(identity[rows], packed, out[rows[0] :])])
     assert torch.equal(out.T.cpu(), matrix.dequantize().bfloat16().float())
 
 

@@ -1,15 +1,17 @@
 """The attention half of a layer, with its cache, and a drafter's context."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from leadout.backends.cuda.device import Device, power_of_two
+from leadout.backends.cuda.device import Device, power_of_two, within_shared_memory
 from leadout.backends.cuda.kernels import attention as kernels
-from leadout.backends.cuda.products import Projections
-from leadout.backends.cuda.stream import Residual, Update, own_norm, write_rows
+from leadout.backends.cuda.kernels.rows import context_rows
+from leadout.backends.cuda.products import Projections, multiply
+from leadout.backends.cuda.stream import Residual, Update, launch_on_rows
 from leadout.backends.interface import (
     PAGE_TOKENS,
     AttentionSettings,
@@ -23,7 +25,8 @@ from leadout.errors import OptionError
 # With 8 key heads, that is 256 programs at one row.
 _MOST_LANES = 32
 _UNLIMITED = 2**30
-_MERGED_AT_ONCE = 4
+# Pages in a run, as exponents of 2. A window is short, and needs short runs to fill a card.
+_FULL_RUN_SHIFT, _LEAST_WINDOW_RUN_SHIFT = 3, 1
 
 
 def check_head_dim(head_dim: int) -> None:
@@ -52,7 +55,7 @@ class Attention(Residual):
         self._gates = weights.gate.shape[0] // self._heads if weights.gate else 0
         matrices = [weights.query, weights.key, weights.value, weights.gate]
         self._inputs = Projections.bind(device, [each for each in matrices if each], run)
-        self._context_inputs = self._inputs.between(1, 3)
+        self.context_inputs = self._inputs.between(1, 3)
         self._output = Projections.bind(device, [weights.output], run)
 
         norms = weights.query_norm, weights.key_norm
@@ -69,7 +72,12 @@ class Attention(Residual):
         )
         reach = (settings.window or _UNLIMITED) - 1
         self._reach = reach, 0 if settings.causal else reach
-        self._lanes = min(-(-reach // (kernels.RUN_PAGES.value * PAGE_TOKENS)) + 1, _MOST_LANES)
+        self._group = self._heads // self._kv_heads
+        self._lanes, self._run_shift = _MOST_LANES, _FULL_RUN_SHIFT
+        if settings.window:
+            self._lanes, self._run_shift = _window_lanes(sum(self._reach), self._group)
+        most_tiles = self._tiles(device.card.few_rows, device.card.few_rows)
+        self._arrivals = device.empty(most_tiles, self._kv_heads, dtype=torch.int32).zero_()
 
     def update(self, normed: Tensor, spans: Tensor) -> Update:
         device, cache, rows, dim = self.device, self._cache, len(normed), self._settings.head_dim
@@ -79,34 +87,38 @@ class Attention(Residual):
         gates = device.empty(rows, self._heads, self._gates) if self._gates else None
         self._prepare(self._inputs(normed), self._inputs.columns[1:4], spans, queries, gates)
 
-        group = self._heads // self._kv_heads
-        shared = rows <= device.card.few_rows
+        # A window is short enough for one program, once its tiles alone fill the card.
+        tiles = self._tiles(rows, len(spans))
+        fills_card = self._settings.window and tiles * self._kv_heads >= device.card.multiprocessors
+        shared = rows <= device.card.few_rows and not fills_card
         shares = rows * self._heads * self._lanes
-        states, totals = (device.empty(shares, each) if shared else None for each in (2, dim))
-        attended = device.empty(rows, self._heads * dim, dtype=torch.bfloat16)
-        tiles = rows * group // kernels.QUERIES.value + len(spans)
-        score_scale = self._settings.score_scale * cache.key_scale * math.log2(math.e)
-        device.launch(
-            kernels.attend,
-            (tiles, self._kv_heads, self._lanes if shared else 1),
-            *(queries, gates, self._keys, self._values, spans, len(spans)),
-            *(cache.page_table, cache.page_table.stride(0), attended, states, totals),
-            *(group, *self._reach, self._lanes, score_scale, float(cache.value_scale)),
-            *(self._gates, dim, power_of_two(dim)),
-            stages=5 if dim <= 128 else 3,
+        scratch = (
+            (device.empty(shares, 2), device.empty(shares, dim), self._arrivals)
+            if shared
+            else (None,) * 3
         )
-        if shared:
-            device.launch(
-                kernels.merge_lanes,
-                (-(-rows * self._heads // _MERGED_AT_ONCE),),
-                *(states, totals, gates, attended, rows * self._heads, float(cache.value_scale)),
-                *(self._lanes, self._gates, dim, power_of_two(dim), _MERGED_AT_ONCE),
+        attended = device.empty(rows, self._heads * dim, dtype=torch.bfloat16)
+        score_scale = self._settings.score_scale * cache.key_scale * math.log2(math.e)
+        within_shared_memory(
+            lambda fewer_stages: device.launch(
+                kernels.attend,
+                (tiles, self._kv_heads, self._lanes if shared else 1),
+                *(queries, gates, self._keys, self._values, spans, len(spans)),
+                *(cache.page_table, cache.page_table.stride(0), attended, *scratch),
+                *(self._group, *self._reach, self._lanes, self._run_shift, score_scale),
+                *(float(cache.value_scale), self._gates, dim, power_of_two(dim)),
+                stages=max((5 if dim <= 128 else 3) - fewer_stages, 1),
             )
+        )
         return Update(self._output(attended), scale=self._output_scale)
 
-    def write_context(self, normed: Tensor, spans: Tensor) -> None:
-        inputs = self._context_inputs
-        self._prepare(inputs(normed), inputs.columns, spans, None, None)
+    def write_context(self, sums: Tensor, spans: Tensor) -> None:
+        """`sums` are those of `context_inputs`."""
+        self._prepare(sums, self.context_inputs.columns, spans, None, None)
+
+    def _tiles(self, rows: int, sequences: int) -> int:
+        """Enough for any lengths of the sequences."""
+        return int(rows * self._group // kernels.QUERIES.value) + sequences
 
     def _prepare(
         self,
@@ -118,7 +130,7 @@ class Attention(Residual):
     ) -> None:
         """`columns` are where the keys, the values and the gates start."""
         cache, dim, rotary = self._cache, self._settings.head_dim, self._settings.rotary
-        group = 0 if queries is None else self._heads // self._kv_heads
+        group = 0 if queries is None else self._group
         self.device.launch(
             kernels.prepare_heads,
             (sums.shape[1], self._kv_heads),
@@ -130,6 +142,15 @@ class Attention(Residual):
             *(len(rotary.frequencies), power_of_two(group + 2), power_of_two(dim)),
             warps=min(power_of_two(group + 2), 8),
         )
+
+
+def _window_lanes(reach: int, group: int) -> tuple[int, int]:
+    """The lanes and the shortest runs such that each run that a tile sees has its own lane."""
+    furthest_apart = reach + -(-(kernels.QUERIES.value - 1) // group)
+    for run_shift in itertools.count(_LEAST_WINDOW_RUN_SHIFT):
+        if (lanes := -(-furthest_apart // (PAGE_TOKENS << run_shift)) + 1) <= _MOST_LANES:
+            break
+    return lanes, run_shift
 
 
 class Context:
@@ -146,20 +167,31 @@ class Context:
     ) -> None:
         self._device = device
         self._fuse = Projections.bind(device, [fuse], run)
-        self._norm = own_norm(device, norm)
         self._layers = layers
-        self._through_input_norms = through_input_norms
+        own = [layer.norm for layer in layers]
+        self._norms = torch.stack([device.floats(each.weight) for each in (norm, *own)])
+        epsilons = [each.epsilon if through_input_norms else -1.0 for each in own]
+        self._epsilons = device.floats(torch.tensor([norm.epsilon, *epsilons]))
 
     def __call__(self, features: Tensor, spans: Tensor) -> None:
-        device = self._device
-        context = device.empty(len(features), len(self._norm.weight))
-        normed = torch.empty_like(context, dtype=torch.bfloat16)
-        out = context if self._through_input_norms else normed
-        write_rows(device, None, out, self._norm, update=Update(self._fuse(features.bfloat16())))
-        for layer in self._layers:
-            if self._through_input_norms:
-                write_rows(device, context, normed, layer.norm)
-            layer.write_context(normed, spans)
+        device, width = self._device, self._norms.shape[1]
+        fused = self._fuse(features.bfloat16())
+        normed = device.empty(len(self._layers), len(features), width, dtype=torch.bfloat16)
+        launch_on_rows(
+            device,
+            context_rows,
+            (len(features), len(self._layers)),
+            width,
+            *(fused, len(fused), fused.stride(0), self._norms, self._epsilons, normed),
+        )
+        # Two layers at a time, which share a launch.
+        for first in range(0, len(self._layers), 2):
+            layers = self._layers[first : first + 2]
+            pairs = zip(layers, normed[first : first + 2], strict=True)
+            prepared = [layer.context_inputs.prepare(rows) for layer, rows in pairs]
+            multiply(device, [each for _, products in prepared for each in products])
+            for layer, (sums, _) in zip(layers, prepared, strict=True):
+                layer.write_context(sums, spans)
 
     def flush(self, spans: Tensor) -> None:
         """Nothing ever waits."""

@@ -12,8 +12,8 @@ from leadout.backends.cuda.feed_forward import FeedForward
 from leadout.backends.cuda.graphs import Graphs, Recorder
 from leadout.backends.cuda.kernels.quantize import weights_to_int8, weights_to_nvfp4
 from leadout.backends.cuda.picking import pick_tokens
-from leadout.backends.cuda.products import lane_run, multiply
-from leadout.backends.cuda.stream import own_norm, run_blocks, write_rows
+from leadout.backends.cuda.products import Product, lane_run, multiply
+from leadout.backends.cuda.stream import Tap, copy_rows, own_norm, run_blocks
 from leadout.backends.cuda.weights import pack
 from leadout.backends.interface import (
     AttentionSettings,
@@ -74,31 +74,23 @@ class CudaBackend:
         return BlockMatrix("8bit", codes, scales)
 
     def embedding(self, table: FloatMatrix) -> Embedding:
-        values = table.copy_to(self.device).values.contiguous()
-
-        def embed(tokens: Tensor, scale: float) -> Tensor:
-            out = self._device.empty(len(tokens), values.shape[1])
-            write_rows(self._device, values, out, picked=tokens, scale=scale)
-            return out
-
-        return embed
+        values, no_norm = (
+            table.copy_to(self.device).values.contiguous(),
+            own_norm(self._device, None),
+        )
+        return lambda tokens, scale: copy_rows(self._device, values, tokens, no_norm, scale)
 
     def norm(self, norm: Norm | None) -> RowNorm:
-        own = own_norm(self._device, norm) if norm else None
-
-        def normalize(hidden: Tensor, rows: Tensor | None = None) -> Tensor:
-            out = self._device.empty(len(hidden if rows is None else rows), hidden.shape[1])
-            write_rows(self._device, hidden, out, own, picked=rows)
-            return out
-
-        return normalize
+        own = own_norm(self._device, norm)
+        return lambda hidden, rows=None: copy_rows(self._device, hidden, rows, own)
 
     def linear(self, matrix: Matrix) -> Linear:
         packed, outputs = pack(matrix, self.device, self._run), matrix.shape[0]
 
         def project(rows: Tensor, scale: float = 1.0) -> Tensor:
             out = self._device.empty(len(rows), packed.width)
-            multiply(self._device, rows.bfloat16().contiguous(), packed, out, scale=float(scale))
+            source = rows.bfloat16().contiguous()
+            multiply(self._device, [Product(source, packed, out, scale=float(scale))])
             return out[:, :outputs]
 
         return project
@@ -118,13 +110,7 @@ class CudaBackend:
         return FeedForward(self._device, self._run, norm, experts, shared, output_scale)
 
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
-        own = own_norm(self._device, norm) if norm else None
-
-        def copy(hidden: Tensor, spans: Tensor) -> Tensor:
-            write_rows(self._device, hidden, out[: len(hidden)], own)
-            return hidden
-
-        return copy
+        return Tap(self._device, norm, out)
 
     def context_writer(
         self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool

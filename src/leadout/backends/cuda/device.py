@@ -1,7 +1,8 @@
 """One GPU, or Triton's interpreter in its place."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +15,7 @@ from leadout.errors import OptionError
 
 # The first that converts FP8 in hardware.
 _OLDEST = (8, 9)
-
-First = TypeVar("First")
-Second = TypeVar("Second")
+_MOST_FEWER_STAGES = 4
 
 
 class Card(NamedTuple):
@@ -27,6 +26,10 @@ class Card(NamedTuple):
     # Up to this many rows, programs share the sums of a row, and a round can replay as a graph.
     few_rows: int = 128
 
+    @property
+    def has_asynchronous_products(self) -> bool:
+        return self.capability[0] in (9, 10, 11)
+
     def __str__(self) -> str:
         return f"{self.name} (sm_{self.capability[0]}{self.capability[1]})"
 
@@ -34,6 +37,17 @@ class Card(NamedTuple):
 def power_of_two(count: int) -> int:
     """The least that is not smaller."""
     return 1 << (count - 1).bit_length()
+
+
+def within_shared_memory(launch: Callable[[int], Any]) -> Any:
+    """`launch` takes how many of its stages to leave out, which changes no result.
+
+    Another card or compiler may need more shared memory than was planned for.
+    """
+    for fewer_stages in range(_MOST_FEWER_STAGES):
+        with suppress(OutOfResources):
+            return launch(fewer_stages)
+    return launch(_MOST_FEWER_STAGES)
 
 
 class Device:
@@ -49,7 +63,6 @@ class Device:
         self.experts_read = self._waits = 0
         # Rows from this one on are padding. A graph puts a tensor of its own here as it is made.
         self.live_rows = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=place)
-        self._side = torch.cuda.Stream(place) if self.is_gpu else None  # type: ignore[no-untyped-call]
         self._most_rows = card.few_rows
 
     def launch(
@@ -68,13 +81,7 @@ class Device:
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
         if greedy:
             options["maxnreg"] = min(2048 // warps, 255)
-        try:
-            return self.start(kernel, grid, args, options)
-        except OutOfResources:
-            # Another card or compiler may need more shared memory. Stages change no result.
-            if stages == 1:
-                raise
-            return self.launch(kernel, grid, *args, warps=warps, stages=stages - 1, greedy=greedy)
+        return self.start(kernel, grid, args, options)
 
     def start(
         self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], options: dict[str, Any]
@@ -120,23 +127,6 @@ class Device:
     def release(self) -> None:
         if self.is_gpu:
             torch.cuda.empty_cache()
-
-    def together(
-        self, first: Callable[[], First], second: Callable[[], Second]
-    ) -> tuple[First, Second]:
-        """Independent launches. In a graph they are parallel branches.
-
-        The second's temporaries are reused only by a later branch, which waits for all before it.
-        """
-        if self._side is None or not torch.cuda.is_current_stream_capturing():
-            return first(), second()
-        main = torch.cuda.current_stream(self.place)
-        self._side.wait_stream(main)
-        with torch.cuda.stream(self._side):
-            aside = second()
-        result = first()
-        main.wait_stream(self._side)
-        return result, aside
 
 
 def open_device(gpu: int) -> Device:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.kernels.rows import route
-from leadout.backends.cuda.products import Groups, Projections, expert_block, multiply
+from leadout.backends.cuda.products import Groups, Product, Projections, expert_block, multiply
 from leadout.backends.cuda.stream import Residual, Update
 from leadout.backends.cuda.weights import Packed, pack
 from leadout.backends.interface import Experts, Mlp, Norm
@@ -29,16 +29,19 @@ class FeedForward(Residual):
         self.counts = self._routed.counts if self._routed else None
 
     def update(self, normed: Tensor, spans: Tensor) -> Update:
-        shared, routed = self._shared, self._routed
-        results: tuple[Tensor, Tensor] | None
-        sums: Tensor | None
-        if shared and routed:
-            results, sums = self.device.together(lambda: routed(normed), lambda: shared(normed))
-        else:
-            results = routed(normed) if routed else None
-            sums = shared(normed) if shared else None
-        rows, weights = results or (None, None)
-        return Update(sums, rows, weights, self._output_scale)
+        """The shared MLP's products ride along with the experts'."""
+        update, mlps = Update(scale=self._output_scale), []
+        if self._routed:
+            weights, gated, down = self._routed.route(normed)
+            update = update._replace(routed=down.out, route_weights=weights)
+            mlps.append((gated, down))
+        if self._shared:
+            sums, gated, down = self._shared.prepare(normed)
+            update = update._replace(sums=sums)
+            mlps.append((gated, down))
+        for products in zip(*mlps, strict=True):
+            multiply(self.device, products)
+        return update
 
 
 class _Shared:
@@ -48,10 +51,11 @@ class _Shared:
         _check_input_scales(self._gate, self._up)
         self._down = Projections.bind(device, [mlp.down], run)
 
-    def __call__(self, normed: Tensor) -> Tensor:
+    def prepare(self, normed: Tensor) -> tuple[Tensor, Product, Product]:
+        """Its sums, and the two products that will fill them."""
         inner = self._device.empty(len(normed), self._gate.width, dtype=torch.bfloat16)
-        multiply(self._device, normed, self._gate, inner, up=self._up)
-        return self._down(inner)
+        sums, [down] = self._down.prepare(inner)
+        return sums, Product(normed, self._gate, inner, self._up), down
 
 
 class _Routed:
@@ -77,8 +81,8 @@ class _Routed:
         self._gate, self._up, self._down = stacks
         _check_input_scales(self._gate, self._up)
 
-    def __call__(self, normed: Tensor) -> tuple[Tensor, Tensor]:
-        """Each choice's result, and its weight."""
+    def route(self, normed: Tensor) -> tuple[Tensor, Product, Product]:
+        """Each choice's weight, and the two products that will give its result."""
         device, routing, rows, experts = self._device, self._routing, len(normed), len(self._bias)
         choices, logits = rows * routing.top_k, self._router(normed)
         groups = Groups(
@@ -97,10 +101,12 @@ class _Routed:
             warps=1,
         )
         inner = device.empty(choices, self._gate.width, dtype=torch.bfloat16)
-        multiply(device, normed, self._gate, inner, up=self._up, groups=groups)
         results = device.empty(choices, self._down.width, dtype=torch.bfloat16)
-        multiply(device, inner, self._down, results, groups=groups)
-        return results, groups.weights
+        return (
+            groups.weights,
+            Product(normed, self._gate, inner, self._up, groups),
+            Product(inner, self._down, results, groups=groups),
+        )
 
 
 def _check_input_scales(first: Packed, second: Packed) -> None:

@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from leadout.backends.cuda.device import Card, Device, power_of_two
+from leadout.backends.cuda.device import Card, Device, power_of_two, within_shared_memory
 from leadout.backends.cuda.kernels.fp4 import fp4_product
 from leadout.backends.cuda.kernels.product import product
 from leadout.backends.cuda.kernels.quantize import inputs_to_nvfp4
@@ -26,6 +26,35 @@ class Groups(NamedTuple):
     members: Tensor  # [experts, rows]: those choices
     experts: Tensor  # of each choice
     weights: Tensor  # of each choice
+
+
+class Product(NamedTuple):
+    """`source` (BF16) times `matrix`, or with `up` SwiGLU, into `out`'s first columns.
+
+    With `groups`, `out` has a row for each choice, and `source` one for each row or each choice.
+    With few rows it has a sum for each of the `segments`, which the reader adds up in order.
+    """
+
+    source: Tensor
+    matrix: Packed
+    out: Tensor
+    up: Packed | None = None
+    groups: Groups | None = None
+    segments: int = 1
+    scale: float = 1.0
+
+    @property
+    def rows(self) -> int:
+        return self.groups.members.shape[1] if self.groups else len(self.source)
+
+    @property
+    def matrices(self) -> list[Packed]:
+        return [self.matrix, self.up] if self.up else [self.matrix]
+
+    @property
+    def share(self) -> int:
+        """Consecutive choices that have the same row of the source."""
+        return len(self.groups.experts) // len(self.source) if self.groups else 1
 
 
 class Tile(NamedTuple):
@@ -46,52 +75,20 @@ def expert_block(experts: int) -> int:
     return max(power_of_two(experts), 256)
 
 
-def multiply(
-    device: Device,
-    source: Tensor,
-    matrix: Packed,
-    out: Tensor,
-    *,
-    up: Packed | None = None,
-    groups: Groups | None = None,
-    segments: int = 1,
-    scale: float = 1.0,
-) -> Any:
-    """Writes `source` (BF16) times `matrix`, or with `up` SwiGLU, to `out`'s first columns.
+def multiply(device: Device, products: Sequence[Product]) -> None:
+    """Independent products of the same rows. Of each two, only the first may be of experts.
 
-    With `groups`, `out` has a row for each choice, and `source` one for each row or each choice.
-    With few rows it has a sum for each of the `segments`, which the reader adds up in order.
+    With few rows, two share a launch. A small one would leave most of the card idle by itself.
     """
-    rows = groups.members.shape[1] if groups else len(source)
-    few = rows <= device.card.few_rows
-    if matrix.coding.w4a4 and not few:
-        compiled = _multiply_fp4(device, source, matrix, out, groups, scale, gated=False)
-        return _multiply_fp4(device, source, up, out, groups, 1.0, gated=True) if up else compiled
-    if groups:
-        each = len(groups.experts) / matrix.experts
-        tiles = [_SMALL] if each <= 8 or rows <= 16 else [_MEDIUM] if each <= 32 else _LARGE
-    else:
-        tiles = [_SMALL] if rows <= 16 else [_MEDIUM] if few else _LARGE
-    tile, depth, stages = _fit(device.card, tiles, [matrix, up] if up else [matrix])
-    split = bool(groups) or few
-    return device.launch(
-        product,
-        (_programs(tile, matrix, rows, groups), segments if split else 1),
-        *(
-            source,
-            source.shape[1],
-            matrix.argument,
-            up and up.argument,
-            out,
-            out.stride(-2),
-            groups,
-        ),
-        *(rows, matrix.panels, matrix.experts, _share(source, groups), segments, scale),
-        *(matrix.constants, up and up.constants, tile.outputs, tile.rows, depth),
-        *(expert_block(matrix.experts), split and not up),
-        warps=tile.warps,
-        stages=stages,
-    )
+    few = products[0].rows <= device.card.few_rows
+    for index, each in enumerate(products):
+        rider = products[index + 1] if index % 2 == 0 and index + 1 < len(products) else None
+        if not few and each.matrix.coding.w4a4:
+            _launch_fp4(device, each, gated=False)
+            if each.up:
+                _launch_fp4(device, each._replace(matrix=each.up, scale=1.0), gated=True)
+        elif not few or index % 2 == 0:
+            _launch(device, each, rider)
 
 
 @dataclass(frozen=True)
@@ -128,21 +125,19 @@ class Projections:
         return replace(self, launches=launches, columns=[*columns, width])
 
     def __call__(self, source: Tensor) -> Tensor:
-        """[segments, rows, width], to be added in order."""
+        sums, products = self.prepare(source)
+        multiply(self.device, products)
+        return sums
+
+    def prepare(self, source: Tensor) -> tuple[Tensor, list[Product]]:
+        """[segments, rows, width], to be added in order, and the products that will fill it."""
         parts = self.segments if len(source) <= self.device.card.few_rows else 1
         sums = self.device.empty(parts, len(source), self.columns[-1])
-
-        def launch(matrices: Sequence[Packed], column: int) -> None:
-            for matrix in matrices:
-                multiply(self.device, source, matrix, sums[..., column:], segments=self.segments)
-                column += matrix.width
-
-        first, *others = self.launches
-        if others:
-            self.device.together(lambda: launch([first], 0), lambda: launch(others, first.width))
-        else:
-            launch([first], 0)
-        return sums
+        starts = itertools.accumulate((matrix.width for matrix in self.launches), initial=0)
+        return sums, [
+            Product(source, matrix, sums[..., start:], segments=self.segments)
+            for matrix, start in zip(self.launches, starts, strict=False)
+        ]
 
 
 def lane_run(device: Device) -> int:
@@ -150,7 +145,7 @@ def lane_run(device: Device) -> int:
 
     Any value gives the same results. The wrong one sends decoded weights through shared memory.
     """
-    compiled = _probe(device, 1, None)
+    compiled = _launch(device, _probe(device, 1, None))
     return 4 if compiled and "kWidth = 4" in compiled.asm["ttgir"] else 2
 
 
@@ -159,18 +154,55 @@ def has_fp4_cores(device: Device) -> bool:
     if device.card.capability == (12, 1) and triton.__version__.startswith("3.6."):
         return False  # its compiler would fail, and print pages about it
     try:
-        compiled = _probe(device, device.card.few_rows + 1, 1.0)
+        compiled = _launch_fp4(device, _probe(device, device.card.few_rows + 1, 1.0), gated=False)
     except (RuntimeError, triton.TritonError):
         return False
     return not compiled or bool(re.search(r"mma\S*kind::mxf4nvf4", compiled.asm["ptx"]))
 
 
-def _probe(device: Device, rows: int, input_scale: float | None) -> Any:
+def _probe(device: Device, rows: int, input_scale: float | None) -> Product:
     codes = torch.zeros(STEP, STEP // 2, dtype=torch.uint8)
     scales = torch.zeros(STEP, STEP // NVFP4_BLOCK).to(torch.float8_e4m3fn)
     matrix = pack(BlockMatrix("nvfp4", codes, scales, input_scale=input_scale), device.place, 2)
     source = device.empty(rows, STEP, dtype=torch.bfloat16).zero_()
-    return multiply(device, source, matrix, device.empty(rows, STEP))
+    return Product(source, matrix, device.empty(rows, STEP))
+
+
+def _launch(device: Device, main: Product, rider: Product | None = None) -> Any:
+    """The rider is multiplied only if there are few rows."""
+    card, rows, groups = device.card, main.rows, main.groups
+    few = rows <= card.few_rows
+    if groups:
+        each = len(groups.experts) / main.matrix.experts
+        small, medium = each <= 8 or rows <= 16, each <= 32 or few
+    else:
+        small, medium = rows <= 16, few
+    tiles = [_SMALL] if small else [_MEDIUM] if medium else _LARGE
+    tile = next((t for t in tiles if 2 * _stage_bytes(t, main) <= card.shared_bytes), tiles[-1])
+    split = bool(groups) or few
+    # A short prefill gives its rider no programs, and so runs the binary that rounds run.
+    rider = rider if small or medium else None
+    rider_programs = _programs(tile, rider) * rider.segments if rider and few else 0
+
+    def start(fewer_stages: int) -> Any:
+        return device.launch(
+            product,
+            (rider_programs + _programs(tile, main) * (main.segments if split else 1),),
+            *_operands(main),
+            *(_operands(rider) if rider else [None] * len(_operands(main))),
+            *(rider_programs, groups, rows, main.matrix.experts, main.share),
+            *(each and _form(card, tile, each, fewer_stages) for each in (main, rider)),
+            *(tile.outputs, tile.rows, expert_block(main.matrix.experts), split),
+            warps=tile.warps,
+        )
+
+    return within_shared_memory(start)
+
+
+def _operands(each: Product) -> tuple[object, ...]:
+    source, matrix, out, up, _, segments, scale = each
+    weights = matrix.argument, up and up.argument
+    return source, source.shape[1], *weights, out, out.stride(-2), matrix.panels, segments, scale
 
 
 def _segments(card: Card, outputs: int, steps: int) -> int:
@@ -180,65 +212,57 @@ def _segments(card: Card, outputs: int, steps: int) -> int:
     return next(enough, max(possible, default=1))
 
 
-def _fit(card: Card, tiles: Sequence[Tile], matrices: Sequence[Packed]) -> tuple[Tile, int, int]:
-    """The first tile whose loads can run ahead in shared memory, its depth, and Triton's stages."""
-    depth = STEP // 2 if all(matrix.coding.kind == "bf16" for matrix in matrices) else STEP
-    weight_bytes = sum(matrix.coding.step_bytes for matrix in matrices)
-    # Asynchronous matrix instructions hold one more stage while they read it.
-    held = card.capability[0] in (9, 10, 11)
-    for tile in tiles:
-        stage = (tile.outputs * weight_bytes + tile.rows * 2 * STEP) * depth // STEP
-        if 2 * stage <= card.shared_bytes:
-            break
+def _depth(each: Product) -> int:
+    return STEP // 2 if all(matrix.coding.kind == "bf16" for matrix in each.matrices) else STEP
+
+
+def _stage_bytes(tile: Tile, each: Product) -> int:
+    weight_bytes = sum(matrix.coding.step_bytes for matrix in each.matrices)
+    return (tile.outputs * weight_bytes + tile.rows * 2 * STEP) * _depth(each) // STEP
+
+
+def _form(card: Card, tile: Tile, each: Product, fewer_stages: int) -> tuple[object, ...]:
+    """The kernel's FORM, with as many stages as let the loads run ahead in shared memory."""
+    stage = _stage_bytes(tile, each)
     # Two of the smaller tiles should share a multiprocessor.
     room = card.shared_bytes // (1 if tile.warps > 4 else 2) - 1024
     buffers = min(max(room // stage, 2), 4, card.shared_bytes // stage)
-    return tile, depth, buffers + (not held)
+    # Asynchronous matrix instructions hold one more stage while they read it.
+    held = card.has_asynchronous_products
+    stages = max(buffers + (not held) - fewer_stages, 1)
+    return each.matrix.constants, each.matrices[-1].constants, _depth(each), stages
 
 
-def _share(source: Tensor, groups: Groups | None) -> int:
-    return len(groups.experts) // len(source) if groups else 1
-
-
-def _programs(tile: Tile, matrix: Packed, rows: int, groups: Groups | None) -> int:
-    """For experts, enough for any routing."""
-    slots = -(-rows // tile.rows)
-    if groups:
-        choices = len(groups.experts)
-        used = min(matrix.experts, choices)
+def _programs(tile: Tile, each: Product) -> int:
+    """For one segment. For experts, enough for any routing."""
+    slots = -(-each.rows // tile.rows)
+    if each.groups:
+        choices = len(each.groups.experts)
+        used = min(each.matrix.experts, choices)
         slots = min(used * slots, (choices + used * (tile.rows - 1)) // tile.rows)
-    return slots * matrix.width // tile.outputs
+    return slots * each.matrix.width // tile.outputs
 
 
-def _multiply_fp4(
-    device: Device,
-    source: Tensor,
-    matrix: Packed,
-    out: Tensor,
-    groups: Groups | None,
-    scale: float,
-    *,
-    gated: bool,
-) -> Any:
+def _launch_fp4(device: Device, each: Product, *, gated: bool) -> Any:
     """Each choice's input is rounded with its own expert's scale."""
-    rows, count = (groups.members.shape[1], len(groups.experts)) if groups else (len(source),) * 2
-    blocks = matrix.steps * STEP // NVFP4_BLOCK
+    source, matrix, out, _, groups, _, scale = each
+    count, blocks = len(source) * each.share, matrix.steps * STEP // NVFP4_BLOCK
     words = device.empty(count, 2 * blocks, dtype=torch.int32)
     scales = device.empty(count, blocks, dtype=torch.uint8)
     device.launch(
         inputs_to_nvfp4,
         (count, -(-blocks // _QUANTIZED_BLOCKS)),
         *(source, source.shape[1], matrix.input_scales, groups and groups.experts),
-        *(_share(source, groups), words, scales, _QUANTIZED_BLOCKS),
+        *(each.share, words, scales, _QUANTIZED_BLOCKS),
     )
     assert matrix.tensors.scales is not None
     tensors = matrix.argument._replace(scales=matrix.tensors.scales.view(torch.float8_e4m3fn))
     return device.launch(
         fp4_product,
-        (_programs(_FP4, matrix, rows, groups),),
+        (_programs(_FP4, each),),
         *(words.view(torch.uint8), scales.view(torch.float8_e4m3fn), matrix.steps, tensors),
-        *(matrix.input_scales, out, out.stride(-2), groups, rows, matrix.panels, matrix.experts),
-        *(scale, gated, _FP4.outputs, _FP4.rows, expert_block(matrix.experts)),
+        *(matrix.input_scales, out, out.stride(-2), groups, each.rows, matrix.panels),
+        *(matrix.experts, scale, gated, _FP4.outputs, _FP4.rows, expert_block(matrix.experts)),
         warps=_FP4.warps,
         stages=4,
     )

@@ -1,8 +1,9 @@
 # mypy: ignore-errors
 """Paged attention, and what comes before it: head norms, rotary and the cache write.
 
-Keys are dealt to lanes in runs of 256 positions. Each lane has a softmax of its own, which takes
-its pages in order, and the lanes are merged in order. A page or a lane that a row cannot see
+Keys are dealt to lanes in runs of a few pages, by their position. Each lane has a softmax of its
+own, which takes its pages in order, and the lanes are merged in order. A window has a lane for
+each run that a tile can see, from the first such run on. A page or a lane that a row cannot see
 changes none of its bits. So it matters neither which rows share a tile, nor whether programs share
 the lanes.
 
@@ -18,9 +19,11 @@ from leadout.backends.cuda.kernels.numbers import clip, device_function, dot, na
 from leadout.backends.cuda.kernels.rows import sum_segments
 
 PAGE = tl.constexpr(interface.PAGE_TOKENS)
-RUN_PAGES = tl.constexpr(8)
 # A tile holds this many pairs of a row and a query head, all with the same key head.
 QUERIES = tl.constexpr(64)
+# Shared lanes are merged for this many queries at once, with this many channels being loaded.
+_MERGED_QUERIES = tl.constexpr(16)
+_MERGED_CHANNELS = tl.constexpr(1280)
 _NO_SCORE = tl.constexpr(-1e30)
 
 
@@ -125,10 +128,11 @@ def prepare_heads(
 
 
 @device_function
-def _merge(peak, mass, total, lane_peak, lane_mass, lane_total):
+def _merge(peak, mass, lane_peak, lane_mass):
+    """The joint peak and mass, and the factors of the two totals."""
     higher = tl.maximum(peak, lane_peak)
     old, new = tl.exp2(peak - higher), tl.exp2(lane_peak - higher)
-    return higher, mass * old + lane_mass * new, total * old[:, None] + lane_total * new[:, None]
+    return higher, mass * old + lane_mass * new, old[:, None], new[:, None]
 
 
 @device_function
@@ -146,11 +150,11 @@ def _finish(
 
 
 @device_function
-def _pages_below(page, lane, lanes):
-    """How many of a lane's pages come before this page."""
-    cycle = lanes * RUN_PAGES
-    rest = tl.minimum(tl.maximum(page % cycle - lane * RUN_PAGES, 0), RUN_PAGES)
-    return page // cycle * RUN_PAGES + rest
+def _lane_pages(pages, lane, lanes, run):
+    """How many of so many pages are dealt to a lane."""
+    return pages // (lanes * run) * run + tl.minimum(
+        tl.maximum(pages % (lanes * run) - lane * run, 0), run
+    )
 
 
 @device_function
@@ -161,12 +165,16 @@ def _nothing(COUNT: tl.constexpr, DIM_BLOCK: tl.constexpr):
 
 
 @device_function
-def _attend_lane(
-    queries, keys, values, table, first_page, end_page, lane, lanes, lowest, highest,
-    score_scale, DIM: tl.constexpr,
+def _attend_pages(
+    queries, keys, values, table, origin, pages, lane, turn, count, lanes, run_shift, lowest,
+    highest, score_scale, DIM: tl.constexpr, MERGE: tl.constexpr,
 ):  # fmt: skip
-    """Each query sees the positions from its `lowest` to its `highest`."""
-    tokens, channels = tl.arange(0, PAGE), tl.arange(0, queries.shape[1])
+    """`pages` are dealt from the page `origin` on. It takes `count`, from a lane's `turn` on.
+
+    With MERGE they go on into the next lanes, in a single loop so that loads keep running ahead.
+    Each query sees the positions from its `lowest` to its `highest`.
+    """
+    tokens, channels, run = tl.arange(0, PAGE), tl.arange(0, queries.shape[1]), 1 << run_shift
     keys += tokens[None, :] * DIM + channels[:, None]
     # With results wider than high, Triton would give each warp some keys of every query.
     HALF: tl.constexpr = queries.shape[1] // 2
@@ -174,8 +182,9 @@ def _attend_lane(
     values += low * PAGE + tokens[:, None]
     peak, mass, early = _nothing(QUERIES, HALF)
     late = early
-    for turn in range(_pages_below(first_page, lane, lanes), _pages_below(end_page, lane, lanes)):
-        page = (lanes * (turn // RUN_PAGES) + lane) * RUN_PAGES + turn % RUN_PAGES.value
+    all_peak, all_mass, all_early, all_late = peak, mass, early, late
+    for _ in range(count):
+        page = origin + (lanes * (turn >> run_shift) + lane) * run + (turn & (run - 1))
         start = tl.load(table + page).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
         start *= PAGE * DIM
         page_keys = tl.load(keys + start, (channels < DIM)[:, None], 0.0)
@@ -191,10 +200,55 @@ def _attend_lane(
         weights = narrow(weights, queries.dtype)
         early = dot(weights, early_values, early * kept[:, None])
         late = dot(weights, late_values, late * kept[:, None])
+        turn += 1
+        if MERGE:
+            ended = turn == _lane_pages(pages, lane, lanes, run)
+            lane, turn = tl.where(ended, lane + 1, lane), tl.where(ended, 0, turn)
+            if ended:
+                all_peak, all_mass, old, new = _merge(all_peak, all_mass, peak, mass)
+                all_early = tl.fma(early, new, all_early * old)
+                all_late = tl.fma(late, new, all_late * old)
+                peak, mass, early = _nothing(QUERIES, HALF)
+                late = early
+    if MERGE:
+        peak, mass, early, late = all_peak, all_mass, all_early, all_late
     return peak, mass, tl.reshape(tl.permute(tl.join(early, late), (0, 2, 1)), queries.shape)
 
 
-@triton.jit(do_not_specialize=["sequences", "table_width", "group", "behind", "ahead", "lanes"])
+@device_function
+def _places(members, first_row, group):
+    """Where a span's queries for this program's key head are, among all rows' heads."""
+    rows = (first_row + members // group).to(tl.int64)
+    return (rows * tl.num_programs(1) + tl.program_id(1)) * group + members % group
+
+
+@device_function
+def _merge_shared(
+    states, totals, places, present, lanes, used, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr
+):
+    """Other programs wrote these, so they are read past this multiprocessor's cache."""
+    channels = tl.arange(0, DIM_BLOCK)[None, :]
+    peak, mass, total = _nothing(_MERGED_QUERIES, DIM_BLOCK)
+    AT_ONCE: tl.constexpr = _MERGED_CHANNELS // (DIM_BLOCK if DIM_BLOCK > 128 else 128)
+    for first in tl.range(0, used, AT_ONCE, num_stages=1):
+        for offset in tl.static_range(AT_ONCE):
+            shares = places * lanes + first + offset
+            held = present & (first + offset < used)
+            lane_peak = tl.load(states + 2 * shares, held, _NO_SCORE, cache_modifier=".cg")
+            lane_mass = tl.load(states + 2 * shares + 1, held, 0.0, cache_modifier=".cg")
+            sources, mask = (
+                totals + shares[:, None] * DIM + channels,
+                held[:, None] & (channels < DIM),
+            )
+            lane_total = tl.load(sources, mask, 0.0, cache_modifier=".cg")
+            peak, mass, old, new = _merge(peak, mass, lane_peak, lane_mass)
+            total = tl.fma(lane_total, new, total * old)
+    return mass, total
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "table_width", "group", "behind", "ahead", "lanes", "run_shift"]
+)
 def attend(
     queries,
     gates,
@@ -205,12 +259,14 @@ def attend(
     table,
     table_width,
     out,
-    states,  # None, or [rows, heads, lanes, 2] if programs share the lanes, and then
-    totals,  # [rows, heads, lanes, DIM] is written in place of `out`
+    states,  # None, or [rows, heads, lanes, 2] if each lane has a program of its own
+    totals,  # [rows, heads, lanes, DIM] then
+    arrivals,  # and [tiles, key heads], which is zero before and after
     group,
     behind,  # how far back a row sees,
     ahead,  # and how far forward within its span
     lanes,
+    run_shift,  # a run has 2**run_shift pages
     score_scale,  # to the exponent of 2
     value_scale,
     GATES: tl.constexpr,
@@ -219,69 +275,46 @@ def attend(
 ):
     """Decoding and prefill have one tile shape, so that their sums are ordered alike."""
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest start first
-    head, heads = tl.program_id(1), tl.num_programs(1)
     index, first_row, rows, first_position, slot = _find_span(spans, sequences, tile, group, True)
     first = (tile - first_row * group // QUERIES - index) * QUERIES
-    if first >= rows * group:
-        return
-    members, channels = first + tl.arange(0, QUERIES), tl.arange(0, DIM_BLOCK)
-    present, inside = members < rows * group, channels < DIM
-    places = ((first_row + members // group).to(tl.int64) * heads + head) * group + members % group
-    mask = present[:, None] & inside[None, :]
-    own = tl.load(queries + places[:, None] * DIM + channels[None, :], mask, 0.0)
-
     last_position = first_position + rows - 1
-    positions = first_position + members // group
-    lowest, highest = positions - behind, tl.minimum(positions + ahead, last_position)
     first_page = tl.maximum(first_position + first // group - behind, 0) // PAGE
     furthest = first_position + (first + QUERIES - 1) // group + ahead
-    end_page = tl.minimum(furthest, last_position) // PAGE + 1
+    origin, run = first_page >> run_shift << run_shift, 1 << run_shift
+    pages = tl.minimum(furthest, last_position) // PAGE + 1 - origin
+    lane, used = tl.program_id(2), tl.minimum((pages + run - 1) >> run_shift, lanes)
+    if first >= rows * group or lane >= used:
+        return
 
-    table += slot * table_width
-    if states is not None:
-        lane = tl.program_id(2)
-        peak, mass, total = _attend_lane(
-            own, keys, values, table, first_page, end_page, lane, lanes, lowest, highest,
-            score_scale, DIM,
-        )  # fmt: skip
+    members, channels = first + tl.arange(0, QUERIES), tl.arange(0, DIM_BLOCK)
+    present, places = members < rows * group, _places(members, first_row, group)
+    mask = present[:, None] & (channels < DIM)[None, :]
+    own = tl.load(queries + places[:, None] * DIM + channels[None, :], mask, 0.0)
+    positions = first_position + members // group
+    lowest, highest = positions - behind, tl.minimum(positions + ahead, last_position)
+    # Table entries before the window are not pages.
+    turn = tl.where(lane == 0, first_page - origin, 0)
+    count = (pages if states is None else _lane_pages(pages, lane, lanes, run)) - turn
+    peak, mass, total = _attend_pages(
+        own, keys, values, table + slot * table_width, origin, pages, lane, turn, count, lanes,
+        run_shift, lowest, highest, score_scale, DIM, states is None,
+    )  # fmt: skip
+    if states is None:
+        _finish(out, gates, places, present, mass, total, value_scale, GATES, DIM)
+    else:
         shares = places * lanes + lane
         tl.store(states + 2 * shares, peak, present)
         tl.store(states + 2 * shares + 1, mass, present)
-        used = mask & (mass != 0)[:, None]
-        tl.store(totals + shares[:, None] * DIM + channels[None, :], total, used)
-    else:
-        peak, mass, total = _nothing(QUERIES, DIM_BLOCK)
-        for lane in range(tl.minimum(lanes, (end_page + RUN_PAGES - 1) // RUN_PAGES)):
-            lane_peak, lane_mass, lane_total = _attend_lane(
-                own, keys, values, table, first_page, end_page, lane, lanes, lowest, highest,
-                score_scale, DIM,
-            )  # fmt: skip
-            peak, mass, total = _merge(peak, mass, total, lane_peak, lane_mass, lane_total)
-        _finish(out, gates, places, present, mass, total, value_scale, GATES, DIM)
-
-
-@triton.jit(do_not_specialize=["count"])
-def merge_lanes(
-    states,
-    totals,
-    gates,
-    out,
-    count,  # rows * heads
-    value_scale,
-    LANES: tl.constexpr,
-    GATES: tl.constexpr,
-    DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    places, channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, DIM_BLOCK)
-    present = places < count
-    peak, mass, total = _nothing(BLOCK, DIM_BLOCK)
-    for lane in tl.static_range(LANES):
-        shares = places * LANES + lane
-        lane_peak = tl.load(states + 2 * shares, present, 0.0)
-        lane_mass = tl.load(states + 2 * shares + 1, present, 0.0)
-        used = (lane_mass != 0)[:, None] & (channels < DIM)[None, :]
-        lane_total = tl.load(totals + shares[:, None] * DIM + channels[None, :], used, 0.0)
-        peak, mass, total = _merge(peak, mass, total, lane_peak, lane_mass, lane_total)
-    _finish(out, gates, places, present, mass, total, value_scale, GATES, DIM)
+        tl.store(totals + shares[:, None] * DIM + channels[None, :], total, mask)
+        # The tile's last program to arrive merges the lanes, in their own order.
+        tl.debug_barrier()
+        arrivals += tile * tl.num_programs(1) + tl.program_id(1)
+        if tl.atomic_add(arrivals, 1, sem="acq_rel", scope="gpu") == used - 1:
+            tl.store(arrivals, 0)
+            for part in range(first, tl.minimum(first + QUERIES, rows * group), _MERGED_QUERIES):
+                some = part + tl.arange(0, _MERGED_QUERIES)
+                real, theirs = some < rows * group, _places(some, first_row, group)
+                masses, merged = _merge_shared(
+                    states, totals, theirs, real, lanes, used, DIM, DIM_BLOCK
+                )
+                _finish(out, gates, theirs, real, masses, merged, value_scale, GATES, DIM)

@@ -54,7 +54,7 @@ def fp4_product(
     EXPERTS: tl.constexpr,
 ):
     expert, panel, columns, members, present = find_tile(
-        groups, rows, panels, experts, OUTPUTS, ROWS, EXPERTS
+        tl.program_id(0), groups, rows, panels, experts, OUTPUTS, ROWS, EXPERTS
     )
     if expert >= experts:
         return

@@ -4,6 +4,8 @@
 The weights are the left operand, so that each warp decodes only its own, and 16 rows fill a tile.
 The inputs are summed in order within each of a matrix's segments, and then the segments in order:
 either here, or, when programs share them, by the kernel that reads the result.
+
+A small dense product may ride along as the first programs of a launch, with a coding of its own.
 """
 
 import triton
@@ -17,8 +19,7 @@ _BAND = tl.constexpr(8)
 
 
 @device_function
-def _dense_tile(rows, tiles, ROWS: tl.constexpr):
-    program = tl.program_id(0)
+def _dense_tile(program, rows, tiles, ROWS: tl.constexpr):
     first = program // (_BAND * tiles) * _BAND
     height = tl.minimum((rows + ROWS - 1) // ROWS - first, _BAND)
     within = program % (_BAND * tiles)
@@ -27,9 +28,9 @@ def _dense_tile(rows, tiles, ROWS: tl.constexpr):
 
 
 @device_function
-def _expert_tile(groups, rows, tiles, experts, ROWS: tl.constexpr, EXPERTS: tl.constexpr):
+def _expert_tile(program, groups, rows, tiles, experts, ROWS: tl.constexpr, EXPERTS: tl.constexpr):
     """This program's expert, which is `experts` or more if it has none, and its tile."""
-    slot, ids = tl.program_id(0) // tiles, tl.arange(0, EXPERTS)
+    slot, ids = program // tiles, tl.arange(0, EXPERTS)
     counts = tl.load(groups.counts + ids, ids < experts, 0)
     slots = (counts + ROWS - 1) // ROWS
     earlier = tl.cumsum(slots, 0) <= slot
@@ -39,20 +40,23 @@ def _expert_tile(groups, rows, tiles, experts, ROWS: tl.constexpr, EXPERTS: tl.c
     places = (slot - (both >> 32).to(tl.int32)) * ROWS + tl.arange(0, ROWS)
     present = places < tl.load(groups.counts + expert, expert < experts, 0)
     members = tl.load(groups.members + expert * rows + places, present, 0)
-    return expert, tl.program_id(0) % tiles, members, present
+    return expert, program % tiles, members, present
 
 
 @device_function
 def find_tile(
-    groups, rows, panels, experts, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr
-):
+    program, groups, rows, panels, experts,
+    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr,
+):  # fmt: skip
     """This program's expert, first panel, outputs, rows or choices, and which of those exist."""
     tiles = panels // (OUTPUTS // PANEL)
     if groups is None:
-        expert = tl.program_id(0) * 0
-        tile, members, present = _dense_tile(rows, tiles, ROWS)
+        expert = program * 0
+        tile, members, present = _dense_tile(program, rows, tiles, ROWS)
     else:
-        expert, tile, members, present = _expert_tile(groups, rows, tiles, experts, ROWS, EXPERTS)
+        expert, tile, members, present = _expert_tile(
+            program, groups, rows, tiles, experts, ROWS, EXPERTS
+        )
     panel = expert * panels + tile * (OUTPUTS // PANEL)
     return expert, panel, tile * OUTPUTS + tl.arange(0, OUTPUTS), members, present
 
@@ -78,13 +82,14 @@ def _load_inputs(source, picked, width, step, CODING: tl.constexpr, DEPTH: tl.co
 @device_function
 def _sum_steps(
     matrix, panel, steps, first, count, source, picked, width,
-    CODING: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
+    CODING: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     ROWS: tl.constexpr = picked.shape[0]
     begin, end = first * (STEP // DEPTH), (first + count) * (STEP // DEPTH)
+    tl.assume(end > begin)
     if ROWS <= 16:
         total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-        for step in range(begin, end):
+        for step in tl.range(begin, end, num_stages=STAGES):
             weights = decode_step(matrix, panel, steps, step, CODING, OUTPUTS, DEPTH)
             total = dot(weights, _load_inputs(source, picked, width, step, CODING, DEPTH), total)
     else:
@@ -93,7 +98,7 @@ def _sum_steps(
         even_rows, odd_rows = tl.split(tl.reshape(picked, (ROWS // 2, 2)))
         even = tl.full((OUTPUTS, ROWS // 2), 0, tl.float32)
         odd = tl.full((OUTPUTS, ROWS // 2), 0, tl.float32)
-        for step in range(begin, end):
+        for step in tl.range(begin, end, num_stages=STAGES):
             weights = decode_step(matrix, panel, steps, step, CODING, OUTPUTS, DEPTH)
             even = dot(weights, _load_inputs(source, even_rows, width, step, CODING, DEPTH), even)
             odd = dot(weights, _load_inputs(source, odd_rows, width, step, CODING, DEPTH), odd)
@@ -101,7 +106,60 @@ def _sum_steps(
     return total
 
 
-@triton.jit(do_not_specialize=["rows", "panels", "experts", "share", "segments"])
+@device_function
+def _multiply_tile(
+    program, source, width, matrix, up, out, out_width, groups, rows, panels, experts, share,
+    segments, scale,
+    FORM: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr,
+    SPLIT: tl.constexpr,
+):  # fmt: skip
+    CODING: tl.constexpr = FORM[0]
+    DEPTH: tl.constexpr = FORM[2]
+    STAGES: tl.constexpr = FORM[3]
+    segment = program * 0
+    if SPLIT and up is None:
+        program, segment = program // segments, program % segments
+    expert, panel, columns, members, present = find_tile(
+        program, groups, rows, panels, experts, OUTPUTS, ROWS, EXPERTS
+    )
+    if expert < experts:
+        picked = tl.where(present, members // share, -1)
+        steps = (width + STEP - 1) // STEP
+        count = steps // segments
+        factor = tl.load(matrix.factors + panel) * scale
+        if up is not None:
+            gates = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+            ups = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+            tl.assume(steps * (STEP // DEPTH) > 0)
+            for step in tl.range(steps * (STEP // DEPTH), num_stages=STAGES):
+                inputs = _load_inputs(source, picked, width, step, CODING, DEPTH)
+                weights = decode_step(matrix, panel, steps, step, CODING, OUTPUTS, DEPTH)
+                gates = dot(weights, inputs, gates)
+                weights = decode_step(up, panel, steps, step, FORM[1], OUTPUTS, DEPTH)
+                ups = dot(weights, inputs, ups)
+            total = swiglu(gates * factor, ups * tl.load(up.factors + panel))
+        elif SPLIT:
+            total = factor * _sum_steps(
+                matrix, panel, steps, segment * count, count, source, picked, width,
+                CODING, OUTPUTS, DEPTH, STAGES,
+            )  # fmt: skip
+        else:
+            total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+            for first in range(0, steps, count):
+                total += factor * _sum_steps(
+                    matrix, panel, steps, first, count, source, picked, width,
+                    CODING, OUTPUTS, DEPTH, STAGES,
+                )  # fmt: skip
+        places = (members + segment * rows).to(tl.int64)[None, :] * out_width + columns[:, None]
+        tl.store(out + places, narrow(total, out.dtype.element_ty), present[None, :])
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("rows", "panels", "segments", "experts", "share"),
+        *("rider_panels", "rider_segments", "rider_programs"),
+    ]
+)
 def product(
     source,  # BF16 [source rows, width]
     width,
@@ -109,50 +167,41 @@ def product(
     up,  # None, or a second matrix: the result is then silu(first product) * second product
     out,  # [1 or segments, rows or choices, out_width]
     out_width,
-    groups,  # None, or the choices of each expert
-    rows,
     panels,  # of one expert
-    experts,
-    share,  # consecutive choices that have the same source row
     segments,
     scale,
-    CODING: tl.constexpr,
-    UP_CODING: tl.constexpr,
+    rider_source,  # None, or these nine are the same again for a dense product
+    rider_width,
+    rider_matrix,
+    rider_up,
+    rider_out,
+    rider_out_width,
+    rider_panels,
+    rider_segments,
+    rider_scale,
+    rider_programs,
+    groups,  # None, or the choices of each expert
+    rows,
+    experts,
+    share,  # consecutive choices that have the same source row
+    FORM: tl.constexpr,  # the codings of `matrix` and `up`, the depth of a step, and the stages
+    RIDER_FORM: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
     EXPERTS: tl.constexpr,
-    SPLIT: tl.constexpr,  # whether the grid's second axis is the segments
+    SPLIT: tl.constexpr,  # whether each segment has a program of its own
 ):
-    expert, panel, columns, members, present = find_tile(
-        groups, rows, panels, experts, OUTPUTS, ROWS, EXPERTS
-    )
-    if expert >= experts:
-        return
-    picked = tl.where(present, members // share, -1)
-    steps = (width + STEP - 1) // STEP
-    count = steps // segments
-    factor = tl.load(matrix.factors + panel) * scale
-    if up is not None:
-        gates = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-        ups = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-        for step in range(steps * (STEP // DEPTH)):
-            inputs = _load_inputs(source, picked, width, step, CODING, DEPTH)
-            weights = decode_step(matrix, panel, steps, step, CODING, OUTPUTS, DEPTH)
-            gates = dot(weights, inputs, gates)
-            ups = dot(decode_step(up, panel, steps, step, UP_CODING, OUTPUTS, DEPTH), inputs, ups)
-        total = swiglu(gates * factor, ups * tl.load(up.factors + panel))
-    elif SPLIT:
-        first = tl.program_id(1) * count
-        total = factor * _sum_steps(
-            matrix, panel, steps, first, count, source, picked, width, CODING, OUTPUTS, DEPTH
-        )
-        members += tl.program_id(1) * rows
-    else:
-        total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-        for first in range(0, steps, count):
-            total += factor * _sum_steps(
-                matrix, panel, steps, first, count, source, picked, width, CODING, OUTPUTS, DEPTH
-            )
-    places = members.to(tl.int64)[None, :] * out_width + columns[:, None]
-    tl.store(out + places, narrow(total, out.dtype.element_ty), present[None, :])
+    program = tl.program_id(0)
+    if rider_source is not None:
+        if program < rider_programs:
+            _multiply_tile(
+                program, rider_source, rider_width, rider_matrix, rider_up, rider_out,
+                rider_out_width, None, rows, rider_panels, 1, 1, rider_segments, rider_scale,
+                RIDER_FORM, OUTPUTS, ROWS, EXPERTS, SPLIT,
+            )  # fmt: skip
+            return
+        program -= rider_programs
+    _multiply_tile(
+        program, source, width, matrix, up, out, out_width, groups, rows, panels, experts, share,
+        segments, scale, FORM, OUTPUTS, ROWS, EXPERTS, SPLIT,
+    )  # fmt: skip

@@ -7,6 +7,7 @@ import triton.language as tl
 from leadout.backends.cuda.kernels.numbers import device_function, narrow, widen
 
 MOST_SEGMENTS = tl.constexpr(8)
+_COUNTS_AT_ONCE = tl.constexpr(256)
 
 
 @device_function
@@ -19,51 +20,106 @@ def sum_segments(places, segments, stride, mask):
     return total
 
 
-@triton.jit(do_not_specialize=["segments"])
-def update_rows(
-    source,  # None, or rows; they are updated in place if there are sums or routed rows
+@device_function
+def _normalize(values, weight, epsilon, WIDTH: tl.constexpr):
+    """A negative epsilon stands for no norm."""
+    if epsilon >= 0:
+        columns = tl.arange(0, values.shape[0])
+        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
+        values *= tl.load(weight + columns, columns < WIDTH, 0.0)
+    return values
+
+
+@device_function
+def _store_row(out, values, WIDTH: tl.constexpr):
+    columns = tl.arange(0, values.shape[0])
+    tl.store(out + columns, narrow(values, out.dtype.element_ty), columns < WIDTH)
+
+
+@triton.jit
+def copy_rows(
+    source,
     source_stride,
     picked,  # None, or the source row of each row
-    source_scale,
+    scale,
+    norm,
+    epsilon,
+    out,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    source += source_stride * (row if picked is None else tl.load(picked + row).to(tl.int64))
+    values = widen(tl.load(source + columns, columns < WIDTH, 0.0)) * scale
+    _store_row(out + row * WIDTH, _normalize(values, norm, epsilon, WIDTH), WIDTH)
+
+
+@triton.jit(do_not_specialize=["segments", "tap_rows", "experts"])
+def update_rows(
+    hidden,  # updated in place if there are sums or routed rows
+    hidden_stride,
     sums,  # None, or [segments, rows, padded width]
     segments,
     sums_stride,
     routed,  # None, or [rows * TOP_K, padded width]
     route_weights,
     update_scale,
-    norm,  # None, or its weight
-    epsilon,
-    out,  # None, or where the rows go after the norm
+    tap,  # FP32 rows for a drafter
+    tap_rows,
+    tap_stride,
+    tap_norm,
+    tap_epsilon,
+    out,  # BF16 rows for the next block, unless their stride is 0
     out_stride,
-    counts,  # None, or the experts' counts, which are zeroed for the routing that follows
+    norm,
+    epsilon,
+    counts,  # of each of the next block's experts, which are zeroed for its routing
+    experts,
+    TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    TOP_K: tl.constexpr,
-    EXPERTS: tl.constexpr,
 ):
+    """What follows an update is not compiled in, so checking one block checks it in any place."""
     PADDED: tl.constexpr = (WIDTH + 127) // 128 * 128
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    values = tl.full((BLOCK,), 0, tl.float32)
-    if sums is not None:
-        values = sum_segments(sums + row * PADDED + columns, segments, sums_stride, inside)
-    for rank in tl.static_range(TOP_K):
-        result = widen(tl.load(routed + (row * TOP_K + rank) * PADDED + columns, inside, 0.0))
-        values += result * tl.load(route_weights + row * TOP_K + rank)
-    if source is not None:
-        source_row = row if picked is None else tl.load(picked + row).to(tl.int64)
-        places = source + source_row * source_stride + columns
-        values = widen(tl.load(places, inside, 0.0)) * source_scale + values * update_scale
-        if sums is not None or routed is not None:
-            tl.debug_barrier()  # in a narrow row, several threads have loaded the same value
-            tl.store(places, values, inside)
-    if norm is not None:
-        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
-        values *= tl.load(norm + columns, inside, 0.0)
-    if out is not None:
-        tl.store(out + row * out_stride + columns, narrow(values, out.dtype.element_ty), inside)
-    if counts is not None:
-        tl.store(counts + tl.arange(0, EXPERTS), 0, tl.full((EXPERTS,), 0, tl.int64) == row)
+    inside, places = columns < WIDTH, hidden + row * hidden_stride + columns
+    values = tl.load(places, inside, 0.0)
+    if sums is not None or routed is not None:
+        added = tl.full((BLOCK,), 0, tl.float32)
+        if sums is not None:
+            added = sum_segments(sums + row * PADDED + columns, segments, sums_stride, inside)
+        for rank in tl.static_range(TOP_K):
+            result = widen(tl.load(routed + (row * TOP_K + rank) * PADDED + columns, inside, 0.0))
+            added += result * tl.load(route_weights + row * TOP_K + rank)
+        values += added * update_scale
+        tl.debug_barrier()  # in a narrow row, several threads have loaded the same value
+        tl.store(places, values, inside)
+    if out_stride != 0:
+        _store_row(out + row * out_stride, _normalize(values, norm, epsilon, WIDTH), WIDTH)
+    if row < tap_rows:
+        _store_row(tap + row * tap_stride, _normalize(values, tap_norm, tap_epsilon, WIDTH), WIDTH)
+    for first in range(0, tl.where(row == 0, experts, 0), _COUNTS_AT_ONCE):
+        ids = first + tl.arange(0, _COUNTS_AT_ONCE)
+        tl.store(counts + ids, 0, ids < experts)
+
+
+@triton.jit(do_not_specialize=["segments"])
+def context_rows(
+    sums,  # the fused features, [segments, rows, padded width]
+    segments,
+    sums_stride,
+    norms,  # [1 + layers, WIDTH]: the context's, and then each layer's
+    epsilons,
+    out,  # [layers, rows, WIDTH]
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    PADDED: tl.constexpr = (WIDTH + 127) // 128 * 128
+    row, layer, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
+    values = sum_segments(sums + row * PADDED + columns, segments, sums_stride, columns < WIDTH)
+    values = _normalize(values, norms, tl.load(epsilons), WIDTH)
+    values = _normalize(values, norms + (1 + layer) * WIDTH, tl.load(epsilons + 1 + layer), WIDTH)
+    _store_row(out + (layer * tl.num_programs(0) + row) * WIDTH, values, WIDTH)
 
 
 @triton.jit(do_not_specialize=["segments", "rows", "experts", "top_k"])
