@@ -1,19 +1,44 @@
 """Compiling kernels for a card that is not in this machine."""
 
+import os
 from contextlib import contextmanager
+from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 
+from leadout.backends.cuda import device
 from leadout.backends.cuda.device import Card
 
 CARDS = {
     89: Card("RTX 4090", (8, 9), 128, 101_376),
-    90: Card("H100", (9, 0), 132, 232_448),
-    100: Card("B200", (10, 0), 148, 232_448),
+    90: Card("H100", (9, 0), 132, 232_448, has_asynchronous_products=True),
+    100: Card("B200", (10, 0), 148, 232_448, has_asynchronous_products=True),
     120: Card("RTX PRO 6000", (12, 0), 188, 101_376),
     121: Card("GB10", (12, 1), 48, 101_376),
 }
+
+
+@contextmanager
+def with_mma_sync():
+    """Gives Hopper the kernels of an RTX PRO 6000 or a Spark: their instructions, tiles and stages.
+
+    It must hold from before the first kernel is compiled.
+    """
+    read_card = device.read_card
+    with (
+        mock.patch.dict(os.environ, DISABLE_MMA_V3="1"),
+        mock.patch.object(device, "read_card", lambda gpu: as_mma_sync(read_card(gpu))),
+    ):
+        yield
+
+
+def as_mma_sync(card):
+    return card._replace(
+        name=f"{card.name} with mma.sync",
+        shared_bytes=CARDS[120].shared_bytes,
+        has_asynchronous_products=False,
+    )
 
 
 class _AbsentDriver:

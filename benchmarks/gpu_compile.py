@@ -2,69 +2,67 @@
 
     python benchmarks/gpu_compile.py 90 120 121
 
-The model runs on PyTorch's meta device, and each launch only compiles. Prints a JSON line a kernel.
+The model runs on PyTorch's meta device, and each launch only compiles. Prints a JSON line a kernel,
+and one with the launches of a round. It fails if a kernel does not fit, or is serialised.
 """
 
 import argparse
+import hashlib
 import json
 import re
 import subprocess
+import sys
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
-from gpu_model import BF16, NVFP4, RandomLaguna, Shape
+from gpu_cards import CARDS, as_mma_sync, compiling_for, with_mma_sync
 from leadout.backends.cuda.backend import CudaBackend
-from leadout.backends.cuda.device import Card, Device
-from leadout.backends.cuda.kernels import sampling
+from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.products import has_fp4_cores
 from leadout.backends.cuda.samples import Samples
+from leadout.backends.interface import Pick
+from leadout.doctor.card.random_laguna import BF16, NVFP4, RandomLaguna, Shape
 
-CARDS = {
-    89: Card("RTX 4090", (8, 9), 128, 101_376),
-    90: Card("H100", (9, 0), 132, 232_448),
-    100: Card("B200", (10, 0), 148, 232_448),
-    120: Card("RTX PRO 6000", (12, 0), 188, 101_376),
-    121: Card("GB10", (12, 1), 48, 101_376),
-}
 # The numbers of layers and experts are not compiled into any kernel.
-LAGUNA = Shape(layers=2, experts=16, draft_layers=1)
+LAGUNA = Shape(layers=2, experts=16, draft_layers=2)
 ROUNDS = (1, 40, 8192)
 
 
 class Absent(Device):
-    """It is also Triton's driver."""
-
-    def __init__(self, architecture):
-        super().__init__(torch.device("meta"), CARDS[architecture])
-        self.architecture, self.rows, self._seen = architecture, 1, set()
-
-    def get_current_device(self):
-        return self.architecture
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.architecture, 32)
+    def __init__(self, card):
+        super().__init__(torch.device("meta"), card)
+        self.rows, self.kernels, self.launches = 1, {}, []
 
     def start(self, kernel, grid, args, options):
         compiled = kernel.warmup(*args, grid=grid, **options)
-        if compiled.hash not in self._seen:
-            self._seen.add(compiled.hash)
-            known = {"sm": self.architecture, "rows": self.rows, "limit": self.card.shared_bytes}
-            print(json.dumps(known | describe(compiled)), flush=True)
+        self.launches.append(compiled.name)
+        self.kernels.setdefault(compiled.hash, (compiled, self.rows))
         return compiled
 
+    def download(self, words):
+        return None
 
-class Shapes(Samples):
-    def __init__(self):
-        super().__init__()
-        self._device, self._generator = torch.device("meta"), None
+
+def assemble(ptx):
+    """What the assembler that Triton uses says of a kernel."""
+    target = re.search(r"\.target (sm_(\d+)\w*)", ptx)
+    tool = triton.backends.nvidia.compiler.get_ptxas(int(target[2])).path
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "kernel.ptx")).write_text(ptx)
+        command = [tool, "-v", "--fmad=false", f"--gpu-name={target[1]}", source, "-o", "cubin"]
+        return subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, check=True
+        ).stderr
+
+
+def is_serialised(ptx):
+    """Whether each `wgmma` would wait for the one before. Only the assembler's log says so."""
+    return "wgmma" in ptx and "are serialized" in assemble(ptx)
 
 
 def describe(compiled):
@@ -76,27 +74,26 @@ def describe(compiled):
     ptx, layouts = compiled.asm["ptx"], compiled.asm["ttgir"]
     # A local array is no spill: sine and cosine keep one for very large angles.
     array = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", ptx)))
+    code = re.sub(r"\.(version|target) .*", "", ptx)
     return {
         "kernel": compiled.name,
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": max(int(re.search(r"STACK:(\d+)", usage)[1]) - -(-array // 8) * 8, 0),
+        "serialised": is_serialised(ptx),
         "matrix": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma)\.\S+", ptx))),
         "layouts": sorted(set(re.findall(r"nvidia_mma<.*(warpsPerCTA = \[.*?\])", layouts))),
         "runs": sorted(set(map(int, re.findall(r"kWidth = (\d+)", layouts)))),
         "prefetched": "ttg.async_copy_global_to_local" in layouts,
         # Operands that go from registers to shared memory and back.
         "staged": len(re.findall(r"ttg\.local_alloc %", layouts)),
+        "code": hashlib.sha256(code.encode()).hexdigest()[:12],
     }
 
 
-def compile_for(architecture):
-    device = Absent(architecture)
-    triton.runtime.driver.set_active(device)
-    backend, samples = CudaBackend(device), Shapes()
-    words, floats = device.empty(1, dtype=torch.int32), device.empty(1)
-    arguments = floats, LAGUNA.vocabulary, LAGUNA.vocabulary, None, words, floats, words, True
-    device.launch(sampling.pick, (1,), *arguments, warps=sampling.WARPS, greedy=True)
+def launch_everything(device, backend):
+    samples = Samples(device.place)
+    backend.pick(device.empty(1, LAGUNA.vocabulary), [Pick(0, logprobs=1)], confidence=True)
     matrix = samples.matrix(BF16, LAGUNA.expert_inner, LAGUNA.hidden)
     backend.to_int8(matrix)
     backend.to_nvfp4(matrix, 1.0)
@@ -107,24 +104,64 @@ def compile_for(architecture):
         (replace(LAGUNA, expert_coding=BF16, cache_dtype=torch.bfloat16), ROUNDS[::2]),
     ]
     device.rows = ROUNDS[-1]
-    if architecture >= 100 and has_fp4_cores(device):
+    if device.card.capability >= (10, 0) and has_fp4_cores(device):
         runs.append((replace(LAGUNA, expert_coding=NVFP4._replace(w4a4=True)), ROUNDS[::2]))
     for shape, rounds in runs:
-        model = RandomLaguna(backend, samples, shape, ROUNDS[-1])
+        model = RandomLaguna(backend, shape, ROUNDS[-1], ROUNDS[-1])
         for rows in rounds:
             device.rows = rows
             model.round(0, [0] * rows, 1)
             model.draft(0)
 
 
+def count_launches(device, backend):
+    """Of Triton's kernels in a round of the whole model, with its drafter's context and picks."""
+    chain, counts = backend.chain, {}
+
+    def counting(blocks):
+        def run(hidden, spans, layers=chain(blocks)):  # noqa: B008
+            before = len(device.launches)
+            hidden = layers(hidden, spans)
+            counts["in_the_graph"] = len(device.launches) - before
+            return hidden
+
+        return run
+
+    backend.chain = counting
+    model = RandomLaguna(backend, Shape(experts=LAGUNA.top_k), 8, 8)
+    device.launches.clear()
+    backend.pick(model.round(0, [0] * 8, 8), [Pick(row) for row in range(8)])
+    return counts | {"outside_it": len(device.launches) - counts["in_the_graph"]}
+
+
+def compile_for(architecture, mma_sync):
+    """Returns whether every kernel is sound."""
+    card, sound = as_mma_sync(CARDS[architecture]) if mma_sync else CARDS[architecture], True
+    with compiling_for(card):
+        device = Absent(card)
+        backend = CudaBackend(device)
+        launch_everything(device, backend)
+        launches = count_launches(device, backend)
+    for compiled, rows in device.kernels.values():
+        found = describe(compiled)
+        sound &= not found["serialised"] and found["shared"] <= card.shared_bytes
+        known = {"sm": architecture, "rows": rows, "limit": card.shared_bytes}
+        print(json.dumps(known | found), flush=True)
+    print(json.dumps({"sm": architecture, "launches": launches}), flush=True)
+    return sound
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("architectures", type=int, nargs="+", choices=CARDS)
-    architectures = parser.parse_args().architectures
+    parser.add_argument("--mma-sync", action="store_true", help="as in benchmarks/gpu.py")
+    options = parser.parse_args()
     if triton.knobs.runtime.interpret:
         parser.error("nothing is compiled under TRITON_INTERPRET; unset it")
-    for architecture in architectures:
-        compile_for(architecture)
+    with with_mma_sync() if options.mma_sync else nullcontext():
+        sound = [compile_for(each, options.mma_sync) for each in options.architectures]
+    if not all(sound):
+        sys.exit("error: a kernel needs too much shared memory, or its wgmma is serialised")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulated-card", type=int, choices=(89, 120, 121), default=121, help="its sm number"
     )
+    parser.addoption("--mma-sync", action="store_true", help="as in benchmarks/gpu.py")
 
 
 @pytest.hookimpl(tryfirst=True)

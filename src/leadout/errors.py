@@ -19,3 +19,21 @@ class RequestError(LeadoutError):
 
 class OverloadedError(LeadoutError):
     """The engine cannot take the request now: its queue is full, or it is shutting down."""
+
+
+GPU_MEMORY_REMEDY = (
+    "the GPU ran out of memory; stop other programs that use it, or lower "
+    "--gpu-memory-utilization, so that the plan leaves more room"
+)
+
+
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    """PyTorch's allocator, CUDA and Triton each raise a type of their own for it."""
+    return isinstance(error, RuntimeError) and "out of memory" in str(error)
+
+
+def engine_failure(error: Exception) -> LeadoutError:
+    """What a request is told of an error that is not one of ours."""
+    return LeadoutError(
+        GPU_MEMORY_REMEDY if is_out_of_gpu_memory(error) else f"the engine failed: {error!r}"
+    )

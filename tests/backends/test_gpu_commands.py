@@ -1,4 +1,4 @@
-"""Compiling for cards that are not here, and the command that tests and times one that is."""
+"""The commands around the cuda back end, each in a process of its own."""
 
 import importlib.util
 import json
@@ -6,80 +6,95 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+
+import gpu as benchmark
+from leadout.cli.main import main
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("triton"), reason="Triton is not installed"
 )
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-ARCHITECTURES = (90, 120, 121)
-KERNELS = {
-    *("product", "update_rows", "route", "prepare_heads", "attend", "merge_lanes", "pick"),
-    *("weights_to_int8", "weights_to_nvfp4"),
-}
+
+def test_tritons_interpreter_answers_as_the_reference(tiny_model, tiny_drafters):
+    drafting = {"model": str(tiny_drafters["laguna"].folder), "num_speculative_tokens": 1}
+    command = [sys.executable, "-m", "leadout", "chat", tiny_model(), "--max-model-len", "64"]
+    command += ["--temperature", "0", "--max-tokens", "2", "--backend"]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    found, expected = (
+        subprocess.check_output([*command, *rest], input=b"a", env=environment)
+        for rest in (["cuda", "--speculative-config", json.dumps(drafting)], ["reference"])
+    )
+    assert found == expected and found.strip()
 
 
-@pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    """All three at once, in processes where Triton does not interpret."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    folder, processes = tmp_path_factory.mktemp("compiled"), {}
-    for architecture in ARCHITECTURES:
-        command = [sys.executable, BENCHMARKS / "gpu_compile.py", str(architecture)]
-        with (folder / str(architecture)).open("w") as out:
-            processes[architecture] = subprocess.Popen(command, env=environment, stdout=out)
-    assert [process.wait() for process in processes.values()] == [0] * len(processes)
-    return {
-        architecture: list(map(json.loads, (folder / str(architecture)).read_text().splitlines()))
-        for architecture in ARCHITECTURES
-    }
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_kernel_compiles_and_fits(compiled, architecture):
-    kernels = compiled[architecture]
-    assert {each["kernel"] for each in kernels} >= KERNELS
-    assert [each for each in kernels if each["shared"] > each["limit"]] == []
-    assert [each for each in kernels if each["rows"] <= 16 and each["spilled"]] == []
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_loads_run_ahead_weights_stay_in_registers_and_shapes_sum_alike(compiled, architecture):
-    products = [each for each in compiled[architecture] if each["kernel"] == "product"]
-    assert all(each["prefetched"] and not each["staged"] for each in products)
-    attentions = [each for each in compiled[architecture] if each["kernel"] == "attend"]
-    # Decoding and prefill order their sums alike only if the compiler lays them out alike.
-    forms = {str([each[key] for key in ("matrix", "layouts", "runs")]) for each in attentions}
-    assert (len(attentions), len(forms)) == (4, 2)  # with a BF16 and with an FP8 cache
-    assert all(each["prefetched"] for each in attentions)
-    # One family of instructions for all tiles, which differ only in their width.
-    assert len({name.split(".")[0] for each in products for name in each["matrix"]}) == 1
-
-
-@pytest.mark.parametrize("architecture", [120, 121])
-def test_w4a4_runs_on_the_fp4_cores(compiled, architecture):
-    import triton
-
-    if architecture == 121 and triton.__version__.startswith("3.6"):
-        pytest.skip("this Triton has no FP4 for sm_121, and W4A4 is refused")
-    kernels = [each for each in compiled[architecture] if each["kernel"] == "fp4_product"]
-    assert len(kernels) == 3  # the probe, gate or down, and up
-    assert all("mxf4nvf4" in name and "e2m1" in name for each in kernels for name in each["matrix"])
-    assert all(each["matrix"] for each in kernels)
-
-
-def test_the_gpu_command_runs_from_a_bare_checkout():
-    absent = ["leadout.backends.cpu._native", "gguf", "llguidance", "fastapi", "pydantic"]
+@pytest.mark.emulated
+def test_the_engines_test_and_stage_run_in_a_bare_checkout():
+    absent = ["gguf", "llguidance", "fastapi", "pydantic", "dflash", "compressed_tensors", "scipy"]
+    tests = "test_it_generates_the_references_tokens or test_the_engine_is_loaded"
+    arguments = ["-q", "-m", "emulated", "tests/backends/gpu", "-k", tests]
     script = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
-        f"sys.path.insert(0, {str(BENCHMARKS)!r});"
-        f"runpy.run_path({str(BENCHMARKS / 'gpu.py')!r}, run_name='__main__')"
+        f"import sys, pytest; sys.modules.update(dict.fromkeys({absent}));"
+        f"sys.modules['leadout.backends.cpu._native'] = None; pytest.main({arguments})"
     )
-    command = [sys.executable, "-c", script, "--tiny", "--skip-tests", "--json"]
-    report = json.loads(
-        subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"})
+    root = Path(__file__).parents[2]
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
+    assert output.splitlines()[-1].startswith("2 passed"), output
+
+
+def test_stages_go_on_after_a_failure_and_keep_what_they_measured(tmp_path, monkeypatch, capsys):
+    out = tmp_path / "results.jsonl"
+    measuring = (
+        f"import gpu, pathlib; gpu.Results(pathlib.Path({str(out)!r}), 'rounds')('a', ms=1.5)"
     )
-    assert report["logit_error"] < 0.05 and len(report["steps"]) == 6
-    assert all(step["seconds"] > step["floor"] > 0 for step in report["steps"])
+    commands = {
+        "tests": [sys.executable, "-c", "raise SystemExit(1)"],
+        "memcheck": ["no-such-sanitizer"],
+        "rounds": [sys.executable, "-c", f"{measuring}; raise SystemExit(1)"],
+        "engine": [sys.executable, "-c", "pass"],
+    }
+    monkeypatch.setenv("PYTHONPATH", str(Path(benchmark.__file__).parent))
+    monkeypatch.setattr(benchmark, "command_for", lambda stage, options: (commands[stage], {}))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(sys, "argv", ["gpu.py", *commands, "--out", str(out)])
+    with pytest.raises(SystemExit, match="True"):
+        benchmark.main()
+    records = list(map(json.loads, out.read_text().splitlines()))
+    assert [each.get("outcome", "")[:7] for each in records] == [
+        *("FAILED", "not run", "", "FAILED", "passed")
+    ]
+    assert records[2] == {"version": 1, "stage": "rounds", "name": "a", "ms": 1.5}
+
+
+def test_a_stage_that_runs_too_long_is_ended(monkeypatch):
+    sleeping = [sys.executable, "-c", "import time; time.sleep(600)"]
+    monkeypatch.setattr(benchmark, "command_for", lambda stage, options: (sleeping, {}))
+    assert benchmark.run_stage("tests", SimpleNamespace(stage_seconds=0.1)).startswith(
+        "out of time"
+    )
+
+
+def test_a_stage_without_a_gpu_says_so(tmp_path):
+    command = [sys.executable, benchmark.__file__, "--inside", "rounds", "--mma-sync"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and "sees no NVIDIA GPU" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--gpu"], "sees no NVIDIA GPU"),
+        (["--gpu", "some/model"], "--gpu takes no model"),
+        (["--gpu", "--probe"], "no other flag than --json"),
+        ([], "MODEL is missing"),
+        (["--no-gpu"], "MODEL is missing"),
+    ],
+)
+def test_what_the_doctor_refuses(monkeypatch, capsys, words, message):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["doctor", *words]) == 2
+    assert message in capsys.readouterr().err

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from leadout.checkpoints.source import locate
-from leadout.checkpoints.tensors import read_headers
+from leadout.checkpoints.tensors import Reading, read_headers
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model
 
@@ -28,13 +28,15 @@ def refusal(folder):
 
 
 @pytest.mark.parametrize("evict", [False, True])
-def test_tensors_read_as_the_safetensors_package_reads_them(tmp_path, evict):
+@pytest.mark.parametrize("buffer", [None, lambda size: torch.empty(size, dtype=torch.uint8)])
+def test_tensors_read_as_the_safetensors_package_reads_them(tmp_path, evict, buffer):
+    reading = Reading(evict=evict, buffer=buffer)
     tensors = {"a": torch.randn(300, 301), "b": torch.randn(3).bfloat16(), "c": torch.tensor(2.0)}
     save_file(tensors, tmp_path / "model.safetensors")
     stored = read_headers(tmp_path)
     for name, expected in load_file(tmp_path / "model.safetensors").items():
-        assert torch.equal(stored[name].read(evict=evict), expected)
-    assert torch.equal(stored["a"].rows(7, 290).read(evict=evict), tensors["a"][7:290])
+        assert torch.equal(stored[name].read(reading), expected)
+    assert torch.equal(stored["a"].rows(7, 290).read(reading), tensors["a"][7:290])
 
 
 def test_a_truncated_or_missing_shard(tmp_path):

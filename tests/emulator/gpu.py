@@ -72,9 +72,9 @@ class EmulatedGpu:
             "empty_cache": lambda: None,
             "synchronize": lambda device=None: stream.synchronize(),
             "current_stream": lambda device=None: stream,
-            "Stream": lambda device: stream,
-            "Event": partial(Event, stream),
-            "CUDAGraph": partial(Graph, stream),
+            "Stream": _as_class(lambda device: stream),
+            "Event": _as_class(partial(Event, stream)),
+            "CUDAGraph": _as_class(partial(Graph, stream)),
             "graph_pool_handle": lambda: None,
             "graph": stream.capture,
         }
@@ -122,6 +122,11 @@ class EmulatedGpu:
 class _HostGenerator(torch.Generator):
     def __new__(cls, device=None):
         return super().__new__(cls, "cpu")
+
+
+def _as_class(make):
+    """Libraries that are imported meanwhile use these names in their annotations."""
+    return type("StandIn", (), {"__new__": lambda cls, *arguments: make(*arguments)})
 
 
 def _flatten(values, types):

@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from leadout.backends.transfers import Uploader
 from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
 
 PAGE_TOKENS = 32
@@ -179,6 +180,10 @@ class Backend(Protocol):
 
     @property
     def device(self) -> torch.device: ...
+
+    @property
+    def uploader(self) -> Uploader | None:
+        """What takes weights from their files to its device. Without one, files are mapped."""
 
     @property
     def is_asynchronous(self) -> bool:

@@ -49,7 +49,7 @@ def create_backend(
     return CpuBackend(threads)
 
 
-def _cuda_backend(gpu: int, w4a4: bool, enforce_eager: bool) -> Backend:
+def require_triton() -> None:
     if not importlib.util.find_spec("triton"):
         raise OptionError(
             "the cuda back end needs Triton, which comes with PyTorch's CUDA builds for Linux; "
@@ -62,6 +62,12 @@ def _cuda_backend(gpu: int, w4a4: bool, enforce_eager: bool) -> Backend:
             f"the cuda back end needs Triton 3.6 or later, and this is {triton.__version__}; "
             "upgrade PyTorch, or use --backend cpu"
         )
+
+
+def _cuda_backend(gpu: int, w4a4: bool, enforce_eager: bool) -> Backend:
+    require_triton()
+    import triton
+
     from leadout.backends.cuda.backend import CudaBackend
     from leadout.backends.cuda.check import CheckedBackend
     from leadout.backends.cuda.device import open_device

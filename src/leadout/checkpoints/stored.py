@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from leadout.checkpoints.formats import INT8_BLOCK, BlockMatrix, Coding, FloatMatrix, Matrix
-from leadout.checkpoints.tensors import StoredTensor
+from leadout.checkpoints.tensors import MAPPED, Reading, StoredTensor
 from leadout.errors import CheckpointError
 
 _E4M3_NAN = 0x7F
@@ -73,11 +73,11 @@ class StoredMatrix:
         block_scales = self.block_scales and self.block_scales.rows(start, stop)
         return replace(self, values=self.values.rows(start, stop), block_scales=block_scales)
 
-    def read(self, *, evict: bool = False) -> Matrix:
-        values = self.values.read(evict=evict)
+    def read(self, reading: Reading = MAPPED) -> Matrix:
+        values = self.values.read(reading)
         if self.block_scales is None or self.global_scale is None:
             return FloatMatrix(values)
-        block_scales = self.block_scales.read(evict=evict)
+        block_scales = self.block_scales.read(reading)
         if block_scales.view(torch.uint8).numpy().max() >= _E4M3_NAN:
             raise damaged(self.block_scales, "holds a scale that is negative or not finite")
         scale = read_scale(self.global_scale)
@@ -133,8 +133,8 @@ class Fp8Matrix(_TiledMatrix):
     def _block(self) -> int:
         return math.gcd(self.shape[1], self.tile[1])
 
-    def read(self, *, evict: bool = False) -> Matrix:
-        codes = self.values.read(evict=evict)
+    def read(self, reading: Reading = MAPPED) -> Matrix:
+        codes = self.values.read(reading)
         bits = codes.view(torch.uint8).numpy()
         if bits.max() == 0xFF or bits.view(np.int8).max() == _E4M3_NAN:
             raise damaged(self.values, "holds a weight that is not finite")
@@ -160,8 +160,8 @@ class IntegerMatrix(_TiledMatrix):
     def memory_bytes(self) -> int:
         return self.values.nbytes + math.prod(self.shape) // INT8_BLOCK * self.scales.dtype.itemsize
 
-    def read(self, *, evict: bool = False) -> Matrix:
-        codes = self.values.read(evict=evict).view(torch.uint8)
+    def read(self, reading: Reading = MAPPED) -> Matrix:
+        codes = self.values.read(reading).view(torch.uint8)
         if self.bits == 8:
             codes = torch.from_numpy((codes.numpy() ^ 0x80).view(np.int8))
         scales, scale = read_vector(self.scales), 1.0

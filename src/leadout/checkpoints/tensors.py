@@ -9,7 +9,7 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -38,6 +38,17 @@ DTYPES = {
 _SMALLEST_MAPPING = 64 * 1024
 
 
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    # Whether to clear what has been read from the page cache.
+    evict: bool = False
+    # Gives so many bytes to read a tensor into. Without it, a large tensor is mapped.
+    buffer: Callable[[int], torch.Tensor] | None = None
+
+
+MAPPED = Reading()
+
+
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
     name: str
@@ -56,26 +67,35 @@ class StoredTensor:
         offset = self.offset + start * width * self.dtype.itemsize
         return replace(self, shape=(stop - start, width), offset=offset)
 
-    def read(self, *, evict: bool = False) -> torch.Tensor:
-        """A view of the file, not to be kept. `evict` also clears it from the page cache."""
-        skip = self.offset % mmap.ALLOCATIONGRANULARITY
-        start, size = self.offset - skip, skip + self.nbytes
-        data: bytearray | mmap.mmap
+    def read(self, reading: Reading = MAPPED) -> torch.Tensor:
+        """It may be a view of the file, and is not to be kept."""
+        mappable = self.nbytes >= _SMALLEST_MAPPING and self.offset % self.dtype.itemsize == 0
         try:
-            with self.path.open("rb", buffering=0) as file:
-                if size < _SMALLEST_MAPPING or self.offset % self.dtype.itemsize:
-                    data, skip = bytearray(self.nbytes), 0
-                    file.seek(self.offset)
-                    if file.readinto(data) != self.nbytes:
-                        raise ValueError("the file ends early")
-                else:
-                    data = mmap.mmap(file.fileno(), size, offset=start, access=mmap.ACCESS_COPY)
-                    if evict:
-                        # This runs once the mapping is gone; mapped pages cannot be evicted.
-                        weakref.finalize(data, _evict, self.path, start, size)
+            data = self._map(reading) if mappable and not reading.buffer else self._copy(reading)
         except (OSError, ValueError) as error:
             raise CheckpointError(f"cannot read {self.name} from {self.path}: {error}") from None
-        return torch.frombuffer(data, dtype=self.dtype, offset=skip).view(self.shape)
+        return data.view(self.dtype).view(self.shape)
+
+    def _map(self, reading: Reading) -> torch.Tensor:
+        skip = self.offset % mmap.ALLOCATIONGRANULARITY
+        start, size = self.offset - skip, skip + self.nbytes
+        with self.path.open("rb", buffering=0) as file:
+            data = mmap.mmap(file.fileno(), size, offset=start, access=mmap.ACCESS_COPY)
+        if reading.evict:
+            # This runs once the mapping is gone; mapped pages cannot be evicted.
+            weakref.finalize(data, _evict, self.path, start, size)
+        return torch.frombuffer(data, dtype=torch.uint8, offset=skip)
+
+    def _copy(self, reading: Reading) -> torch.Tensor:
+        size = self.nbytes
+        data = reading.buffer(size) if reading.buffer else torch.empty(size, dtype=torch.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(data.numpy().data) != size:
+                raise ValueError("the file ends early")
+        if reading.evict and size >= _SMALLEST_MAPPING:
+            _evict(self.path, self.offset, size)
+        return data
 
 
 def _evict(path: Path, start: int, size: int) -> None:

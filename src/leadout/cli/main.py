@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from leadout.cli.terminal import logging_to_stderr
-from leadout.errors import LeadoutError, OptionError
+from leadout.errors import GPU_MEMORY_REMEDY, LeadoutError, OptionError, is_out_of_gpu_memory
 
 # Each is a module of this package with a `SUMMARY`, a `parser()` and a `run(words)`, which may
 # return an exit status. They import torch late, so that help comes at once.
@@ -96,6 +96,8 @@ def _version() -> str:
 def _explain(error: Exception) -> str:
     if isinstance(error, LeadoutError | OSError):
         return str(error)
+    if is_out_of_gpu_memory(error):
+        return GPU_MEMORY_REMEDY
     if isinstance(error, MemoryError):
         return "out of memory; try --quantization nvfp4 or a smaller --max-model-len"
     frame = traceback.extract_tb(error.__traceback__)[-1]

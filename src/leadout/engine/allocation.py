@@ -9,8 +9,10 @@ import torch
 
 from leadout.backends.interface import Backend, PagedCache
 from leadout.backends.transfers import upload_into
+from leadout.memory.page_cache import make_room
 from leadout.models.binding import Binder
-from leadout.models.precision import Conversion
+from leadout.models.layout import DrafterLayout, ModelLayout
+from leadout.models.precision import Conversion, matrices
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,8 @@ class Allocation:
     max_round_rows: int
     # Whether to clear what has been read from the page cache.
     evict: bool
+    # What a GPU that shares the host's memory must find free there. Elsewhere it is 0.
+    unified_bytes: int
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"pages": list(self.pages.items())}
@@ -33,6 +37,11 @@ class Allocation:
     def from_json(cls, values: dict[str, Any]) -> Self:
         conversion, pages = Conversion(**values.pop("conversion")), dict(values.pop("pages"))
         return cls(conversion=conversion, pages=pages, **values)
+
+    def make_room(self, *layouts: ModelLayout | DrafterLayout | None) -> None:
+        if self.unified_bytes:
+            stored = (matrix for layout in layouts if layout for matrix, _ in matrices(layout))
+            make_room(self.unified_bytes, {matrix.values.path for matrix in stored})
 
     def binder(self, backend: Backend) -> Binder:
         table_shape = self.slots, self.pages_per_slot

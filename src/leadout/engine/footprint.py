@@ -80,6 +80,7 @@ class Footprint:
             parts["process"] = workspace.process_bytes(
                 resolved.layout.vocab_size, resolved.tensor_count
             )
+            parts["process"] += gpu.PINNED_BYTES if self._on_gpu else 0
         return {name: size for name, size in parts.items() if size}
 
     @cached_property

@@ -21,8 +21,9 @@ from leadout.engine.parallel.processes import Assignment
 from leadout.engine.resolve import Resolved, resolve
 from leadout.engine.rounds import RoundRunner, load_of
 from leadout.engine.scheduler import Scheduler
-from leadout.errors import OptionError
+from leadout.errors import GPU_MEMORY_REMEDY, LeadoutError, OptionError, is_out_of_gpu_memory
 from leadout.memory.machine import DeviceMemory, device_memory
+from leadout.memory.page_cache import crowds_out
 from leadout.models.batch import BatchBuffer, Segment
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder
@@ -56,6 +57,20 @@ def load_engine(
     resolved: Resolved | None = None,
 ) -> Engine:
     """A caller that has resolved the options passes that on, so that both see one commit."""
+    try:
+        return _load(options, progress, tapped, resolved)
+    except RuntimeError as error:
+        if is_out_of_gpu_memory(error):
+            raise LeadoutError(GPU_MEMORY_REMEDY) from error
+        raise
+
+
+def _load(
+    options: EngineOptions,
+    progress: Progress | None,
+    tapped: Tapped | None,
+    resolved: Resolved | None,
+) -> Engine:
     if options.node_rank:
         raise OptionError("only machine 0 takes requests; start the others with `leadout serve`")
     own = Assignment.of(options, 0, (options.master_addr, options.master_port))
@@ -103,6 +118,10 @@ def _assemble(
             how,
         )
     stored_bytes, read_bytes = resolved.stored_bytes, 0
+    unified_bytes = sum(fitted.parts.values()) if memory.kind == "unified" else 0
+    evict = crowds_out(memory, stored_bytes, unified_bytes or resolved.loaded_bytes)
+    if unified_bytes and not evict:
+        unified_bytes += stored_bytes  # they will be cached as they are read
     allocation = Allocation(
         conversion=resolved.conversion,
         w4a4=options.activation_precision == "nvfp4",
@@ -111,9 +130,10 @@ def _assemble(
         slots=plan.max_running,
         pages_per_slot=plan.pages_per_slot,
         max_round_rows=fitted.max_round_rows,
-        # Files that fit beside the model stay cached, which makes the next start quick.
-        evict=stored_bytes + resolved.loaded_bytes > memory.available_bytes / 2,
+        evict=evict,
+        unified_bytes=unified_bytes,
     )
+    allocation.make_room(resolved.layout, resolved.drafter)
 
     def on_read(size: int) -> None:
         nonlocal read_bytes

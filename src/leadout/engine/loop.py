@@ -14,7 +14,7 @@ from leadout.engine.job import Job
 from leadout.engine.pacing import Pacer
 from leadout.engine.rounds import RoundRunner, Step
 from leadout.engine.scheduler import Scheduler
-from leadout.errors import LeadoutError, OverloadedError, RequestError
+from leadout.errors import LeadoutError, OverloadedError, RequestError, engine_failure
 from leadout.sampling.grammar import GrammarCompiler
 
 log = logging.getLogger(__name__)
@@ -159,7 +159,7 @@ class RoundLoop:
             steps = self._runner.run(schedule)
         except Exception as error:
             log.exception("A round failed. Its requests end with an error; the others go on.")
-            failure = LeadoutError(f"the engine failed: {error!r}")
+            failure = engine_failure(error)
             steps = [
                 Step(job, 0, error=failure) for job, _ in schedule.decoding + schedule.prefilling
             ]

@@ -15,7 +15,7 @@ from leadout.backends.interface import NO_TOKEN, Backend, Pick, Picked
 from leadout.engine.interface import Origin, Token
 from leadout.engine.job import Job
 from leadout.engine.scheduler import Schedule
-from leadout.errors import LeadoutError, RequestError
+from leadout.errors import LeadoutError, RequestError, engine_failure
 from leadout.models.batch import BatchBuffer, Segment
 from leadout.models.decoder import Decoder
 from leadout.models.dflash import DFlash
@@ -56,7 +56,7 @@ class Step:
             self.error = error
         except Exception as error:
             log.exception("A request failed.")
-            self.error = LeadoutError(f"the engine failed: {error!r}")
+            self.error = engine_failure(error)
 
     def segment(self) -> Segment:
         job = self.job

@@ -3,10 +3,13 @@
 None of this has been measured on a GPU.
 """
 
+from leadout.backends.transfers import PINNED_PIECE_BYTES
 from leadout.models.layout import DrafterLayout, LayerLayout, ModelLayout
 
 # The CUDA context, the kernels and the pool of captured graphs.
-_RUNTIME_BYTES = 1280 * 2**20
+RUNTIME_BYTES = 1280 * 2**20
+# In the host's memory: the buffers that weights were read into, which PyTorch keeps pinned.
+PINNED_BYTES = 8 * PINNED_PIECE_BYTES
 # PyTorch's allocator keeps the blocks of one size while it hands out another.
 _ALLOCATOR_FACTOR = 2
 # The target's and the drafter's logits, and three rows of scratch memory to pick from each.
@@ -21,7 +24,7 @@ def round_bytes(
     row = 8 * hidden + max(_row_bytes(layer, hidden, w4a4) for layer in layers)
     row += 6 * drafter.fuse.shape[1] if drafter else 0
     logits = _LOGIT_BYTES * logit_rows * layout.vocab_size
-    return _RUNTIME_BYTES + _ALLOCATOR_FACTOR * rows * row + logits
+    return RUNTIME_BYTES + _ALLOCATOR_FACTOR * rows * row + logits
 
 
 def _row_bytes(layer: LayerLayout, hidden: int, w4a4: bool) -> int:

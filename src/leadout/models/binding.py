@@ -1,7 +1,8 @@
 """Reading weights module by module, converting them, and handing them to a back end."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -23,6 +24,8 @@ from leadout.backends.interface import (
 from leadout.checkpoints.catalog import StoredMatrix, read_scale, read_vector
 from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
 from leadout.checkpoints.quantize import nvfp4_global_scale
+from leadout.checkpoints.read_ahead import read_ahead
+from leadout.checkpoints.tensors import Reading
 from leadout.errors import CheckpointError
 from leadout.models.cache_scales import bounding_scales
 from leadout.models.layout import AttentionLayout, DrafterLayout, LayerLayout, MlpLayout, NormLayout
@@ -97,22 +100,36 @@ class Binder:
                 stored.routing,
                 self._read("kept", stored.router)[0],
                 read_vector(stored.selection_bias) if stored.selection_bias else None,
-                (self._mlp(mlp, "experts") for mlp in stored.mlps),
+                self._mlps("experts", stored.mlps),
             )
-        shared = self._mlp(layer.shared, shared_role) if layer.shared else None
+        [shared] = self._mlps(shared_role, [layer.shared]) if layer.shared else [None]
         block = self.backend.feed_forward(self._norm(layer.mlp_norm), experts, shared, output_scale)
         return self.shard.summed(block)
 
     def chain(self, blocks: Sequence[Block]) -> Block:
         return self.shard.leading(self.backend.chain(blocks))
 
-    def _mlp(self, layout: MlpLayout, role: Role) -> Mlp:
-        gate, up = self._read(role, layout.gate, layout.up)
-        return self.shard.of_mlp(Mlp(gate, up, self._read(role, layout.down)[0]))
+    def _mlps(self, role: Role, layouts: Sequence[MlpLayout]) -> Iterator[Mlp]:
+        fetched = self._fetch([matrix for layout in layouts for matrix in layout])
+        for layout in layouts:
+            gate, up = self._convert(role, [layout.gate, layout.up], fetched)
+            [down] = self._convert(role, [layout.down], fetched)
+            yield self.shard.of_mlp(Mlp(gate, up, down))
 
     def _read(self, role: Role, *stored: StoredMatrix) -> list[Matrix]:
-        """Matrices that are read together share their NVFP4 global scale, as exporters do."""
-        matrices = [matrix.read(evict=self.evict) for matrix in stored]
+        return self._convert(role, stored, self._fetch(stored))
+
+    def _fetch(self, stored: Sequence[StoredMatrix]) -> Iterator[Matrix]:
+        """Each as it is stored, where the back end converts it."""
+        if not (upload := self.backend.uploader):
+            return (matrix.read(Reading(evict=self.evict)) for matrix in stored)
+        return map(upload, read_ahead(stored, Reading(evict=self.evict, buffer=upload.buffer)))
+
+    def _convert(
+        self, role: Role, stored: Sequence[StoredMatrix], fetched: Iterator[Matrix]
+    ) -> list[Matrix]:
+        """Matrices that are converted together share their NVFP4 global scale, as in exporters."""
+        matrices = list(itertools.islice(fetched, len(stored)))
         pending = {
             index: matrix
             for index, matrix in enumerate(matrices)

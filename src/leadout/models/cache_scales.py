@@ -31,7 +31,8 @@ def bounding_scales(
 
 
 def _output_bound(matrix: Matrix, gain: Tensor) -> float:
-    weights = matrix.dequantize().cpu() * gain
+    weights = matrix.dequantize()
+    weights = weights * gain.to(weights.device)
     return math.sqrt(len(gain)) * float(weights.square().sum(1).max().sqrt())
 
 

@@ -1,6 +1,6 @@
 """A drafter with trainable weights, beside the frozen embedding and head of its target."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -16,7 +16,6 @@ from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder
 from leadout.models.dflash import DFlash, Features
 from leadout.models.layout import DrafterLayout, ModelLayout, NormLayout
-from leadout.models.precision import Role
 from leadout.training.backend import TrainingBackend
 from leadout.training.workspace import Reply
 
@@ -36,11 +35,11 @@ class _TrainingBinder(Binder):
     # A fused matrix has several parts.
     parameters: dict[StoredTensor, nn.Parameter] = field(default_factory=dict)
 
-    def _read(self, role: Role, *stored: StoredMatrix) -> list[Matrix]:
-        return [
+    def _fetch(self, stored: Sequence[StoredMatrix]) -> Iterator[Matrix]:
+        return (
             FloatMatrix(self.frozen[each] if each in self.frozen else self._parameter(each.values))
             for each in stored
-        ]
+        )
 
     def _norm(self, layout: NormLayout) -> Norm:
         return Norm(self._parameter(layout.weight), layout.epsilon)

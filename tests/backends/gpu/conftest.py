@@ -1,9 +1,15 @@
 """The cuda back end's tests run on a GPU, or under `-m emulated` on an emulated one."""
 
+import json
+from contextlib import nullcontext
+
 import pytest
 import torch
 
+from gpu_bare import stand_in_for_absent_packages
 from leadout.backends.reference.backend import ReferenceBackend
+
+stand_in_for_absent_packages()
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +26,10 @@ def emulated_gpu(pytestconfig):
 def gpu(request):
     """The emulated one, or `None`."""
     if "emulated" not in request.config.option.markexpr:
-        yield None
+        from gpu_cards import with_mma_sync
+
+        with with_mma_sync() if request.config.option.mma_sync else nullcontext():
+            yield None
         return
     with request.getfixturevalue("emulated_gpu").installed() as emulated:
         yield emulated
@@ -64,3 +73,24 @@ def fp4_cores(device):
 
     if device.card.capability < (10, 0) or not has_fp4_cores(device):
         pytest.skip("Triton has no FP4 tensor cores on this card")
+
+
+@pytest.fixture(scope="session")
+def tiny_shape():
+    from leadout.doctor.card.random_laguna import Shape
+
+    widths = {"hidden": 64, "head_dim": 32, "dense_inner": 64, "expert_inner": 64}
+    heads = {"kv_heads": 1, "full_heads": 2, "window_heads": 3}
+    counts = {"layers": 2, "experts": 3, "top_k": 2, "draft_layers": 1, "taps": 1}
+    return Shape(window=20, vocabulary=96, **widths, **heads, **counts)
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory, tiny_model):
+    """A tiny Laguna, and a drafter for it that needs no other package to write."""
+    import laguna_files
+
+    config = json.loads((tiny_model() / "config.json").read_text())
+    folder = tmp_path_factory.mktemp("bare") / "drafter"
+    options = {"layers": 2, "variant": "laguna", "block_size": 16}
+    return tiny_model(), laguna_files.write_random_drafter(folder, config, **options)

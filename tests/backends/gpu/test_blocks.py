@@ -1,6 +1,7 @@
 """Attention and feed-forward blocks against the reference, and their rows' independence."""
 
 import functools
+import random
 from dataclasses import replace
 
 import pytest
@@ -58,11 +59,11 @@ def attention(samples, *, dim=32, group=3, kv_heads=1, gates=1, norms=True, pair
     rotary = Rotary(tuple(100 ** (-i / pairs) for i in range(pairs)), 1.1)
     settings = AttentionSettings(head_dim=dim, rotary=rotary, score_scale=dim**-0.5, **settings)
 
-    def bind(backend, dtype=torch.bfloat16, table=None):
+    def bind(backend, dtype=torch.bfloat16, table=None, pages=30):
         if table is None:
             table = torch.randperm(30, generator=torch.Generator().manual_seed(0)).view(3, 10)
         table = table.to(backend.device, torch.int32)
-        cache = PagedCache(page_table=table, pages=30, dtype=dtype)
+        cache = PagedCache(page_table=table, pages=pages, dtype=dtype)
         cache = replace(cache, key_scale=0.03, value_scale=0.011) if dtype == FP8 else cache
         return backend.attention(weights, settings, cache, 0.7)
 
@@ -70,7 +71,7 @@ def attention(samples, *, dim=32, group=3, kv_heads=1, gates=1, norms=True, pair
 
 
 def share_context(samples, ours, theirs, *spans):
-    """The reference writes both caches, which is far quicker than the interpreter."""
+    """The reference writes both caches."""
     theirs._storage.zero_()
     rows = samples.normal(sum(span[1] for span in spans), WIDTH)
     theirs.write_context(rows, torch.tensor(spans), normalize=False)
@@ -124,7 +125,7 @@ def test_sequences_that_share_a_round(cuda, reference, samples, options):
     assert torch.equal(added(cuda, blocks[0], hidden[13:], [0, 4, 70, 1]), found[13:])
 
 
-def test_a_window_that_wraps_around_the_lanes_far_from_position_zero(cuda, reference, samples):
+def test_a_window_far_from_position_zero(cuda, reference, samples):
     """Table entries outside the window are not pages, and must never be followed."""
     start, bind = 781 * 256 + 100, attention(samples, group=1, window=260)
     table = torch.full((1, start // PAGE_TOKENS + 40), 2**30)
@@ -134,6 +135,54 @@ def test_a_window_that_wraps_around_the_lanes_far_from_position_zero(cuda, refer
     hidden, last = samples.normal(4, WIDTH), [0, 4, start + 412, 0]
     found = added(cuda, blocks[0], hidden, last)
     assert errors(found, added(reference, blocks[1], hidden, last)).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("options", "context"),
+    [
+        ({"window": 512, "group": 9}, 700),
+        ({"window": 65, "group": 1}, 200),
+        ({"window": 130, "group": 2, "causal": False}, 300),
+        ({"window": 2100, "group": 2}, 2300),
+        ({"group": 6}, 8192 + 200),
+    ],
+    ids=str,
+)
+def test_a_row_has_the_same_bits_in_any_round_at_any_position(
+    cuda, reference, samples, many_rows, options, context
+):
+    """Rounds share their lanes among programs and a prefill does not. The last goes round them."""
+    pages = (context + many_rows) // PAGE_TOKENS + 1
+    table = torch.randperm(pages, generator=torch.Generator().manual_seed(0))[None]
+    bind, hidden = attention(samples, **options), samples.normal(many_rows, WIDTH)
+    blocks = bind(cuda, table=table, pages=pages), bind(reference, table=table, pages=pages)
+    share_context(samples, *blocks, [0, context, 0, 0])
+    whole = added(cuda, blocks[0], hidden, [0, many_rows, context, 0])
+    expected = added(reference, blocks[1], hidden, [0, many_rows, context, 0])
+    assert errors(whole, expected).max() < 0.02
+    choices = random.Random(context)
+    for rows in (1, 1, 1, 2, 7, 8, 16, 63, 64, 65, 128):
+        # Without causality a row sees the end of its span.
+        last = many_rows - rows
+        first = choices.randrange(last) if options.get("causal", True) else last
+        found = added(cuda, blocks[0], hidden[first : first + rows], [0, rows, context + first, 0])
+        assert torch.equal(found, whole[first : first + rows]), (first, rows)
+
+
+@pytest.mark.emulated
+def test_a_window_layer_of_laguna_is_ten_launches_that_fill_the_card(gpu, cuda, samples):
+    bind, parts = attention(samples, window=512, group=9), feed_forward(samples)
+    blocks = [bind(cuda, table=torch.arange(30)[None]), cuda.feed_forward(*parts)]
+    blocks.append(cuda.tap(None, torch.empty(1, WIDTH, device=cuda.device)))
+    before, chain = (
+        len(gpu.stream.launches),
+        functools.partial(run_blocks, cuda._device, 2 * blocks),
+    )
+    added(cuda, chain, samples.normal(1, WIDTH), [0, 1, 900, 0])
+    launches = gpu.stream.launches[before:]
+    assert len(launches) == 2 * 10 + 1
+    # With its 8 key heads, that is 80 programs.
+    assert dict(launches)["attend"] == (1, 1, 10)
 
 
 def test_nans_that_an_earlier_request_left_in_a_page_reach_nobody(cuda, samples):

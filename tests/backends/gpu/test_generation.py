@@ -1,53 +1,197 @@
-"""A tiny Laguna with its drafter, through the engine."""
+"""A tiny Laguna with its drafter, through the real loader, self-check, graphs and engine."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 pytest.importorskip("triton")
-pytest.importorskip("llguidance")
-pytest.importorskip("gguf")
-pytest.importorskip("dflash")
-pytest.importorskip("compressed_tensors")
 
 import engines
+import laguna_files
 import tiny
+from gpu_bare import is_installed
+from leadout.engine.interface import GuardSettings, Reasoning, Tag
+from leadout.engine.pacing import Pacer
+from leadout.engine.rounds import RoundRunner
 from leadout.models.precision import Conversion
+from leadout.sampling.params import Grammar
+from leadout.speculation.policy import FixedDepth
 from rig import FP8, Rig, relative_error
 
-QUANTIZED = {"quantization": "nvfp4", "kv_cache_dtype": "fp8"}
+OPTIONS = {"quantization": "nvfp4", "kv_cache_dtype": "fp8", "max_model_len": 512, "threads": None}
+SCHEMA = {"type": "array", "items": {"enum": ["ab", "cdef", 12]}, "minItems": 30}
+PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "min_tokens": 9}
+GRAMMAR = {"grammar": Grammar("json_schema", json.dumps(SCHEMA))}
+SAMPLERS = {
+    "plain": {},
+    "penalties": PENALTIES,
+    "log-probabilities": {"logprobs": 3},
+    "a grammar": GRAMMAR,
+    "all": PENALTIES | GRAMMAR | {"logprobs": 3},
+}
 
 
-def test_it_generates_the_references_tokens(tmp_path, tiny_drafters):
-    model = tiny.write_model(tmp_path, sliding_window=8)
-    request = engines.request(
-        tiny.random_tokens(9), max_tokens=4, temperature=0.7, top_k=20, seed=1
-    )
-    drafting = {"model": str(tiny_drafters["laguna"].folder), "num_speculative_tokens": 2}
-    replies = []
-    for backend, speculative in [("reference", None), ("cuda", drafting | {"adaptive": False})]:
-        options = {"backend": backend, "max_model_len": 64, "threads": None, **QUANTIZED}
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("leadout.engine.loading._WARM_UP_ROWS", (1,))
-            engine = engines.start(model, speculative, **options)
-        try:
-            replies.append(engines.ask(engine, request))
-        finally:
-            engine.close()
-    assert replies[1].ids == replies[0].ids and len(replies[0].ids) == 4
-    assert replies[1].finish.speculation is not None
+@pytest.fixture(scope="module")
+def engine(gpu, checkpoints):
+    model, drafter = checkpoints
+    drafting = {"model": str(drafter)}
+    options = {"backend": "cuda", "max_num_batched_tokens": 160, **OPTIONS}
+    with closing(engines.start(model, drafting, **options)) as started:
+        started.planner = started._runner.policy
+        yield started
 
 
-@pytest.mark.parametrize(
-    ("family", "drafter", "options"),
-    [
-        ("laguna", "laguna", {"conversion": Conversion("nvfp4", "8bit"), "cache_dtype": FP8}),
-        ("granitemoe", "generic", {}),
-    ],
-)
-def test_logits_and_draft_logits(tiny_model, tiny_drafters, family, drafter, options):
-    """A wrong drafter would pass the test above."""
-    folder, tokens = tiny_drafters[drafter].folder, tiny.random_tokens(6)
-    rigs = [
-        Rig(tiny_model(family), name, drafter=folder, **options) for name in ("cuda", "reference")
+def ask(engine, policy, *requests):
+    engine._runner = replace(engine._runner, policy=policy)
+    return [wait() for wait in [engines.submit(engine, each) for each in requests]]
+
+
+def request(length=25, **options):
+    if "grammar" in options and not is_installed("llguidance"):
+        pytest.skip("grammars need llguidance")
+    options = {"max_tokens": 20, "seed": length, "logit_bias": {tiny.END: -100}} | options
+    return engines.request(tiny.random_tokens(length, length), **options)
+
+
+@pytest.fixture
+def waits_by_round(gpu, monkeypatch):
+    """From the end of one round to the end of the next, so the scheduler's work counts too.
+
+    A round that ends with work still queued is `None`.
+    """
+    rounds, observe, before = [], Pacer.observe, [len(gpu.stream.waits)]
+
+    def observing(pacer, *arguments):
+        rounds.append(gpu.stream.waits[before[0] :] if gpu.stream.is_idle else None)
+        before[0] = len(gpu.stream.waits)
+        observe(pacer, *arguments)
+
+    monkeypatch.setattr(Pacer, "observe", observing)
+    return rounds
+
+
+def test_it_generates_the_references_tokens(engine, checkpoints):
+    asked = request(50, max_tokens=8, temperature=0.7, top_k=20)
+    with closing(engines.start(checkpoints[0], backend="reference", **OPTIONS)) as reference:
+        expected = engines.ask(reference, asked)
+    [reply] = ask(engine, engine.planner, asked)
+    assert reply.ids == expected.ids and len(reply.ids) == 8
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_any_draft_gives_the_plain_reply(engine, sampler):
+    asked = request(**SAMPLERS[sampler])
+    [expected] = ask(engine, None, asked)
+    for depth, chance, rounds in [(15, 1.0, 3), (4, 0.7, 14)]:
+        oracle = engines.Oracle([*asked.prompt, *expected.ids], chance)
+        [reply] = ask(engine, FixedDepth(oracle, depth), asked)
+        assert reply.visible == expected.visible and len(reply.updates) <= rounds
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("sampler", ["plain", "penalties", "a grammar", "all"])
+@pytest.mark.parametrize("depth", [1, 4, 15])
+def test_a_round_waits_twice_at_any_depth(engine, waits_by_round, sampler, depth):
+    """The model drafts, which is one wait, and then the right tokens are put in its draft."""
+    asked = request(max_tokens=depth + 8, **SAMPLERS[sampler] | {"min_tokens": 3})
+    [expected] = ask(engine, None, asked)
+    assert {len(waits) for waits in waits_by_round} == {1}
+    model, oracle = engine.planner._model, engines.Oracle([*asked.prompt, *expected.ids])
+
+    class Corrected:
+        def propose(self, streams, depth):
+            assert model.propose(streams, depth)[0].tokens
+            return oracle.propose(streams, depth)
+
+    [reply] = ask(engine, FixedDepth(Corrected(), depth), asked)
+    assert reply.visible == expected.visible and len(reply.updates[1].tokens) == depth + 1
+    assert max(map(len, waits_by_round)) == 2, waits_by_round
+
+
+@pytest.mark.emulated
+def test_many_requests_wait_twice_though_their_drafts_take_several_passes(engine, waits_by_round):
+    asked = [
+        request(20 + index, max_tokens=4, logprobs=1, **PENALTIES | {"min_tokens": 0})
+        for index in range(10)
     ]
-    assert relative_error(*(rig.logits(tokens) for rig in rigs)) < 0.05
+    replies = ask(engine, FixedDepth(engine.planner._model, 15), *asked)
+    assert max(map(len, waits_by_round)) == 2, waits_by_round
+    assert replies[3].visible == ask(engine, None, asked[3])[0].visible
+
+
+@pytest.mark.emulated
+def test_the_guards_words_cost_no_wait(engine, waits_by_round):
+    tags = {"start": Tag("<think>", 280), "end": Tag("</think>", 281)}
+    reasoning = Reasoning(is_open=True, hand_over=[70], closing=[281], **tags)
+    free = request(max_tokens=8, logprobs=1)
+    asked = replace(free, reasoning=reasoning, guard=GuardSettings(thinking_budget=3))
+    oracle = engines.Oracle([*free.prompt, *ask(engine, None, free)[0].ids])
+    [expected], [reply] = (ask(engine, each, asked) for each in (None, FixedDepth(oracle, 7)))
+    assert reply.visible == expected.visible and reply.ids[3:5] == [70, 281]
+    assert {len(waits) for waits in waits_by_round} == {1}
+
+
+@pytest.mark.emulated
+def test_the_pacer_times_finished_chunks(engine, waits_by_round):
+    ask(engine, engine.planner, request(380, max_tokens=2))
+    assert len(waits_by_round) == 4 and None not in waits_by_round
+    assert max(map(len, waits_by_round)) <= 2
+
+
+@pytest.mark.emulated
+def test_no_request_waits_for_the_compiler(gpu, checkpoints):
+    model, drafter = checkpoints
+    options = {"backend": "cuda", "max_num_batched_tokens": 160, **OPTIONS}
+    with (
+        gpu.miscompiling(lambda name, ptx: ptx),  # which starts with no kernel loaded
+        closing(engines.start(model, {"model": str(drafter)}, **options)) as engine,
+    ):
+        loaded = set(gpu.kernels)
+        asked = [request(length, max_tokens=2, logprobs=1) for length in (1, 30, 70, 300)]
+        for each in [*([each] for each in asked[:2]), asked[2:]]:
+            ask(engine, engine._runner.policy, *each)
+        assert set(gpu.kernels) == loaded
+
+
+def test_the_planner_is_told_the_experts_of_its_round(engine):
+    told = []
+
+    class Listening(FixedDepth):
+        def observe(self, load, seconds, experts):
+            told.append(experts)
+
+    ask(engine, Listening(engines.Oracle([]), 0), request(max_tokens=4))
+    assert told == [2 * tiny.MIXTURE["num_experts_per_tok"]] * 3
+
+
+def test_a_round_that_runs_out_of_memory_fails_alone_and_says_why(engine, monkeypatch):
+    def exhaust(runner, segments):
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RoundRunner, "forward", exhaust)
+        with pytest.raises(Exception, match=r"GPU ran out of memory; .* --gpu-memory-utilization"):
+            ask(engine, None, request())
+    assert len(ask(engine, None, request(max_tokens=2))[0].ids) == 2
+
+
+@pytest.mark.parametrize("family", ["laguna", "granitemoe"])
+def test_logits_and_draft_logits(tiny_model, checkpoints, tmp_path, family):
+    """A wrong drafter would pass the tests above."""
+    drafter, options = (
+        checkpoints[1],
+        {"conversion": Conversion("nvfp4", "8bit"), "cache_dtype": FP8},
+    )
+    if family != "laguna":
+        config, options = json.loads((tiny_model(family) / "config.json").read_text()), {}
+        drafter = laguna_files.write_random_drafter(
+            tmp_path / "d", config, layers=1, variant="generic"
+        )
+    tokens = tiny.random_tokens(50)
+    rigs = [
+        Rig(tiny_model(family), name, drafter=drafter, **options) for name in ("cuda", "reference")
+    ]
+    assert relative_error(*(rig.logits(tokens, 30) for rig in rigs)) < 0.05
     assert relative_error(*(rig.draft(9, len(tokens), 3) for rig in rigs)) < 0.05

@@ -10,9 +10,11 @@ pytest.importorskip("triton")
 
 from emulator.kernel import KernelFaultError
 from emulator.stream import CudaMisuseError
+from leadout.backends.cuda.backend import CudaBackend
 from leadout.backends.cuda.graphs import Recorder
 from leadout.backends.cuda.weights import Coding
 from leadout.backends.interface import Pick
+from leadout.doctor.card.random_laguna import RandomLaguna
 
 pytestmark = pytest.mark.emulated
 
@@ -58,6 +60,26 @@ def test_a_missing_barrier_in_global_memory(gpu, cuda):
 
     with gpu.miscompiling(edit), pytest.raises(KernelFaultError, match="global memory races"):
         cuda.pick(logits, [pick])
+
+
+def without_ordering(name, ptx):
+    return ptx.replace(".acq_rel.", ".relaxed.")
+
+
+def without_a_barrier_before_arriving(name, ptx):
+    if name != "attend":
+        return ptx
+    arrived = ptx.index("atom.")
+    stored = ptx.rindex("st.global", 0, arrived)
+    return ptx[:stored] + re.sub(BARRIER, "", ptx[stored:arrived]) + ptx[arrived:]
+
+
+@pytest.mark.parametrize("edit", [without_ordering, without_a_barrier_before_arriving])
+def test_lanes_that_are_merged_before_they_are_visible(gpu, device, tiny_shape, edit):
+    model = RandomLaguna(CudaBackend(device, enforce_eager=True), tiny_shape, 400, 16)
+    model.round(300, [5] * 16, 0)
+    with gpu.miscompiling(edit), pytest.raises(KernelFaultError, match=r"in attend.* races"):
+        model.round(300, [5] * 16, 0)
 
 
 def test_a_copy_that_is_not_waited_for(gpu, multiply):

@@ -75,6 +75,28 @@ def test_shared_sums_equal_one_programs_sums(device, samples, many_rows):
     assert torch.equal(later, parts[..., 128:256])
 
 
+@pytest.mark.parametrize("rows", [1, 16, 40])
+def test_a_product_that_rides_along_keeps_its_bits(device, samples, rows):
+    source = samples.normal(rows, 768).to(device.place, torch.bfloat16)
+    sizes = [(CODINGS[2], 200), (CODINGS[0], 9)]
+    main, rider = (
+        products.Projections.bind(device, [samples.matrix(*each, 768)], 2) for each in sizes
+    )
+    (sums, first), (riders_sums, second) = main.prepare(source), rider.prepare(source)
+    products.multiply(device, [*first, *second])
+    assert torch.equal(sums, main(source)) and torch.equal(riders_sums, rider(source))
+
+
+def test_a_card_with_less_shared_memory_than_it_claims_gives_the_same_bits(
+    cuda, device, samples, many_rows, monkeypatch
+):
+    linear = cuda.linear(samples.matrix(CODINGS[0], 128, 512))
+    rows = samples.normal(many_rows, 512).to(cuda.device)
+    expected = linear(rows)
+    monkeypatch.setattr(device, "card", device.card._replace(shared_bytes=2**20))
+    assert torch.equal(linear(rows), expected)
+
+
 def test_more_row_tiles_than_share_the_weights(cuda, reference, samples):
     matrix, rows = samples.matrix(CODINGS[0], 130, 32), samples.normal(1100, 32)
     assert error(cuda.linear(matrix)(rows.to(cuda.device)), reference.linear(matrix)(rows)) < 0.005

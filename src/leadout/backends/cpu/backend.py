@@ -51,6 +51,7 @@ class CpuBackend:
         kernels = kernels or supported_kernels()[0]
         self.device = torch.device("cpu")
         self.description = f"cpu back end, {kernels} kernels, {threads} thread(s)"
+        self.uploader = None
         self.is_asynchronous = False
         self._runtime = _native.Runtime(kernels, threads)
         # Layers with the same rotary settings share one table.

@@ -87,6 +87,11 @@ class Attention(Residual):
         gates = device.empty(rows, self._heads, self._gates) if self._gates else None
         self._prepare(self._inputs(normed), self._inputs.columns[1:4], spans, queries, gates)
 
+        return Update(self._output(self.attend(queries, gates, spans)), scale=self._output_scale)
+
+    def attend(self, queries: Tensor, gates: Tensor | None, spans: Tensor) -> Tensor:
+        """From [rows, heads, channels] to BF16 [rows, heads * channels]."""
+        device, cache, (rows, _, dim) = self.device, self._cache, queries.shape
         # A window is short enough for one program, once its tiles alone fill the card.
         tiles = self._tiles(rows, len(spans))
         fills_card = self._settings.window and tiles * self._kv_heads >= device.card.multiprocessors
@@ -108,9 +113,10 @@ class Attention(Residual):
                 *(self._group, *self._reach, self._lanes, self._run_shift, score_scale),
                 *(float(cache.value_scale), self._gates, dim, power_of_two(dim)),
                 stages=max((5 if dim <= 128 else 3) - fewer_stages, 1),
+                greedy=True,
             )
         )
-        return Update(self._output(attended), scale=self._output_scale)
+        return attended
 
     def write_context(self, sums: Tensor, spans: Tensor) -> None:
         """`sums` are those of `context_inputs`."""

@@ -30,6 +30,7 @@ from leadout.backends.interface import (
     Picked,
     RowNorm,
 )
+from leadout.backends.transfers import Uploader
 from leadout.checkpoints.formats import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
 
 _CONVERTED_BLOCKS = 128
@@ -41,6 +42,7 @@ class CudaBackend:
         self._run = lane_run(device)
         self._graphs = device.is_gpu and not enforce_eager
         self.device = device.place
+        self.uploader = Uploader(device.place) if device.is_gpu else None
         self.is_asynchronous = True
         self.description = (
             f"cuda back end, {device.card if device.is_gpu else device.card.name}, "
@@ -74,10 +76,8 @@ class CudaBackend:
         return BlockMatrix("8bit", codes, scales)
 
     def embedding(self, table: FloatMatrix) -> Embedding:
-        values, no_norm = (
-            table.copy_to(self.device).values.contiguous(),
-            own_norm(self._device, None),
-        )
+        values = table.values.to(self.device, copy=not table.values.is_cuda).contiguous()
+        no_norm = own_norm(self._device, None)
         return lambda tokens, scale: copy_rows(self._device, values, tokens, no_norm, scale)
 
     def norm(self, norm: Norm | None) -> RowNorm:

@@ -7,7 +7,7 @@ shape and through the graphs, so it also compiles them before the first request.
 
 import itertools
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -18,39 +18,45 @@ from torch import Tensor
 from leadout.backends.cuda.attention import check_head_dim
 from leadout.backends.cuda.backend import CudaBackend
 from leadout.backends.cuda.device import Device
+from leadout.backends.cuda.kinds import AttentionKind, MlpKind, codings_of
 from leadout.backends.cuda.samples import Samples
+from leadout.backends.cuda.trials import (
+    SHORT_ROWS,
+    TOLERANCE,
+    Build,
+    MismatchError,
+    Trials,
+    require_close,
+    spans_of,
+)
 from leadout.backends.cuda.weights import STEP, Coding, coding_of
 from leadout.backends.interface import (
-    PAGE_TOKENS,
     AttentionSettings,
     AttentionWeights,
     Backend,
     Block,
+    ContextWriter,
+    Embedding,
     Experts,
     Linear,
     Mlp,
     Norm,
     PagedCache,
     Pick,
+    Picked,
+    RowNorm,
 )
+from leadout.backends.reference import ops
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
-from leadout.errors import LeadoutError, OptionError
+from leadout.errors import LeadoutError, OptionError, is_out_of_gpu_memory
 
 log = logging.getLogger(__name__)
 
-# After a prefill, its last rows are taken again in rounds of these sizes.
-_ROUNDS = (1, 16, 24)
-# Relative errors. Rounding gives under a third of these, and a wrong kernel about 1.
-_TOLERANCE, _FP8_TOLERANCE, _W4A4_TOLERANCE = 0.03, 0.08, 0.4
 _REMEDY = (
     "try another Triton release, --enforce-eager, --backend reference or --backend cpu, "
     "and please report it"
 )
-
-
-class _MismatchError(Exception):
-    pass
 
 
 class CheckedBackend(CudaBackend):
@@ -58,11 +64,13 @@ class CheckedBackend(CudaBackend):
         self.description = f"cuda back end, {device.card}"
         with self._checking("the first kernel"):
             super().__init__(device, enforce_eager=enforce_eager)
-            self._unchecked = CudaBackend(device, enforce_eager=enforce_eager)
+            unchecked = CudaBackend(device, enforce_eager=enforce_eager)
         self._reference = ReferenceBackend(torch.device("cpu"))
-        # On a GPU, enough for the largest tiles and for attention's second lane.
-        self._rows = 9 * device.card.few_rows // 4
+        self._trials = Trials(device, unchecked, self._reference)
         self._passed: set[Hashable] = set()
+        # The blocks whose rounds were close to their prefill, but not equal to it.
+        self.not_bit_equal: list[str] = []
+        self._attention_kinds: dict[int, AttentionKind] = {}
         log.info(
             "Kernels are compiled, cached and checked as the model loads. They multiply in BF16, "
             "and round to it all weights but NVFP4's."
@@ -72,16 +80,37 @@ class CheckedBackend(CudaBackend):
         with self._checking("sampling"):
             self._check_picks()
 
+    def embedding(self, table: FloatMatrix) -> Embedding:
+        if self._is_new("embedding", table.shape[1], table.values.dtype):
+            sample = FloatMatrix(Samples().normal(8, table.shape[1]).to(table.values.dtype))
+            tokens = torch.tensor([5, 0, 7, 5], dtype=torch.int32)
+            with self._checking("the embedding"):
+                found = super().embedding(sample)(tokens.to(self.device), 3.0)
+                expected = self._reference.embedding(sample)(tokens, 3.0)
+                require_close(found, expected, TOLERANCE, "a look-up")
+        return super().embedding(table)
+
+    def norm(self, norm: Norm | None) -> RowNorm:
+        if norm and self._is_new("norm", width := len(norm.weight)):
+            sample, hidden = Samples().norm(width), Samples(seed=1).normal(8, width)
+            rows = torch.tensor([6, 2], dtype=torch.int32)
+            with self._checking("the norm"):
+                normalize, expected = super().norm(sample), ops.normalize(hidden, sample)
+                require_close(normalize(hidden.to(self.device)), expected, TOLERANCE, "all rows")
+                found = normalize(hidden.to(self.device), rows.to(self.device))
+                require_close(found, expected[rows], TOLERANCE, "chosen rows")
+        return super().norm(norm)
+
     def linear(self, matrix: Matrix) -> Linear:
         coding = coding_of(matrix)
         if self._is_new(coding):
-            sample = Samples().matrix(coding, STEP, 4 * STEP)
 
-            def build(backend: Backend) -> Block:
-                project = backend.linear(sample)
+            def build(backend: Backend, samples: Samples) -> Block:
+                project = backend.linear(samples.matrix(coding, STEP, 4 * STEP))
                 return lambda hidden, spans: hidden + project(hidden).repeat(1, 4)
 
-            self._compare(f"the {coding.kind} product", build, 4 * STEP, [coding])
+            hidden = Samples(seed=2).normal(self._trials.rows, 4 * STEP)
+            self._compare(f"the {coding.kind} product", build, hidden, [coding])
         return super().linear(matrix)
 
     def attention(
@@ -92,66 +121,53 @@ class CheckedBackend(CudaBackend):
         output_scale: float,
     ) -> Block:
         check_head_dim(settings.head_dim)
-        kv_heads, width = weights.key.shape[0] // settings.head_dim, weights.key.shape[1]
-        matrices = weights.query, weights.key, weights.value, weights.gate
-        kept = min(kv_heads, 2)
-        inputs = [(coding_of(each), each.shape[0] // kv_heads * kept) for each in matrices if each]
-        output = coding_of(weights.output)
-        if self._is_new(*inputs, output, settings, cache.dtype):
-            samples, inner = Samples(), inputs[0][1]
-            query, key, value, *gate = (samples.matrix(*each, width) for each in inputs)
-            sample = AttentionWeights(
-                input_norm=samples.norm(width),
-                query=query,
-                key=key,
-                value=value,
-                output=samples.matrix(output, width, inner),
-                query_norm=samples.norm(settings.head_dim) if weights.query_norm else None,
-                key_norm=samples.norm(settings.head_dim) if weights.key_norm else None,
-                gate=gate[0] if gate else None,
-            )
-            mild = replace(settings, score_scale=settings.head_dim**-0.5 / 2)
-            fp8, pages = cache.dtype != torch.bfloat16, -(-self._rows // PAGE_TOKENS)
-
-            def build(backend: Backend) -> Block:
-                table = torch.arange(pages, dtype=torch.int32).flip(0)[None].to(backend.device)
-                own = PagedCache(page_table=table, pages=pages, dtype=cache.dtype)
-                own = replace(own, key_scale=0.125, value_scale=0.0625) if fp8 else own
-                return backend.attention(sample, mild, own, 0.5)
-
-            codings = [output, *(coding for coding, _ in inputs)]
-            self._compare("attention", build, width, codings, _FP8_TOLERANCE if fp8 else _TOLERANCE)
-        return super().attention(weights, settings, cache, output_scale)
+        kind = AttentionKind.of(weights, settings, cache, self._trials.rows)
+        if self._is_new(kind):
+            hidden = Samples(seed=2).normal(kind.rows, kind.width)
+            self._compare("attention", kind.build, hidden, kind.codings, kind.tolerance)
+        block = super().attention(weights, settings, cache, output_scale)
+        self._attention_kinds[id(block)] = kind
+        return block
 
     def feed_forward(
         self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
     ) -> Block:
-        dense, routed, width = _codings(shared) if shared else (), None, len(norm.weight)
+        kind = MlpKind(len(norm.weight), codings_of(shared) if shared else ())
         if experts:
             mlps = iter(experts.mlps)
             first = next(mlps)
             experts = replace(experts, mlps=itertools.chain([first], mlps))
-            routed = experts.routing, coding_of(experts.router), _codings(first)
-        if self._is_new(dense, routed):
-            samples, codings, mixture = Samples(), list(dense), None
-            own_norm, mlp = samples.norm(width), samples.mlp(dense, width, STEP) if dense else None
-            if routed:
-                routing, router, each = routed
-                count = routing.top_k + 1
-                mixture = Experts(
-                    routing,
-                    samples.matrix(router, count, width),
-                    samples.normal(count) / 10,
-                    [samples.mlp(each, width, STEP) for _ in range(count)],
-                )
-                codings += each
-            self._compare(
-                f"the {'/'.join(dict.fromkeys(coding.kind for coding in codings))} MLP",
-                lambda backend: backend.feed_forward(own_norm, mixture, mlp, 0.5),
-                width,
-                codings,
-            )
+            routed = experts.routing, coding_of(experts.router), codings_of(first)
+            kind = replace(kind, routed=routed)
+        if self._is_new(kind):
+            name = f"the {'/'.join(dict.fromkeys(each.kind for each in kind.codings))} MLP"
+            self._compare(name, kind.build, kind.clear_rows(self._trials.rows), kind.codings)
         return super().feed_forward(norm, experts, shared, output_scale)
+
+    def context_writer(
+        self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
+    ) -> ContextWriter:
+        """It is checked by what two layers then find in their caches."""
+        kinds, coding = [self._attention_kinds[id(each)] for each in layers[:2]], coding_of(fuse)
+
+        def attend(backend: Backend) -> Iterator[Tensor]:
+            samples, width = Samples(), len(norm.weight)
+            blocks = [kind.build(backend, samples) for kind in kinds]
+            parts = samples.matrix(coding, width, STEP), samples.norm(width), blocks
+            write = backend.context_writer(*parts, through_input_norms=through_input_norms)
+            for rows in (self._trials.rows - SHORT_ROWS, 24, 1):
+                spans = spans_of(backend, [0, rows, 0, 1])
+                write(samples.normal(rows, STEP).to(backend.device), spans)
+                hidden, spans = samples.normal(4, width), spans_of(backend, [0, 4, rows, 1])
+                for block in blocks:
+                    yield block(hidden.to(backend.device, copy=True), spans).cpu() - hidden
+
+        with self._checking("the drafter's context"):
+            tolerance = max(kind.tolerance for kind in kinds)
+            pairs = zip(attend(self._trials.backend), attend(self._reference), strict=True)
+            for found, expected in pairs:
+                require_close(found, expected, tolerance, "the attention that reads it")
+        return super().context_writer(fuse, norm, layers, through_input_norms=through_input_norms)
 
     def _is_new(self, *kind: Hashable) -> bool:
         new = kind not in self._passed
@@ -163,13 +179,13 @@ class CheckedBackend(CudaBackend):
         try:
             with torch.inference_mode(False), torch.no_grad():
                 yield
-        except LeadoutError:
-            raise
-        except _MismatchError as error:
+        except MismatchError as error:
             raise OptionError(
                 f"the self-check failed on the {self.description}: {name} {error}; {_REMEDY}"
             ) from None
         except Exception as error:
+            if isinstance(error, LeadoutError) or is_out_of_gpu_memory(error):
+                raise
             first, *others = str(error).strip().splitlines() or [""]
             raise OptionError(
                 f"{name} could not be compiled or run on the {self.description} "
@@ -180,32 +196,20 @@ class CheckedBackend(CudaBackend):
     def _compare(
         self,
         name: str,
-        build: Callable[[Backend], Block],
-        width: int,
-        codings: list[Coding],
-        tolerance: float = _TOLERANCE,
+        build: Build,
+        hidden: Tensor,
+        codings: Sequence[Coding],
+        tolerance: float = TOLERANCE,
     ) -> None:
-        total, w4a4 = self._rows, any(each.w4a4 for each in codings)
-        hidden = Samples().normal(total, width).flip(0)
-
-        def added(block: Block, rows: int, place: torch.device) -> Tensor:
-            spans = torch.tensor([[0, rows, total - rows, 0]], dtype=torch.int32, device=place)
-            return block(hidden[-rows:].to(place, copy=True), spans).cpu() - hidden[-rows:]
-
         with self._checking(name):
-            expected = added(build(self._reference), total, self._reference.device)
-            block = self._unchecked.chain([build(self._unchecked)])
-            prefill = added(block, total, self.device)
-            rounds = torch.cat([added(block, rows, self.device) for rows in _ROUNDS])
-            again = torch.cat([torch.arange(total - rows, total) for rows in _ROUNDS])
-            _require_close(prefill, expected, _W4A4_TOLERANCE if w4a4 else tolerance, "prefill")
-            _require_close(
-                rounds, expected[again], _W4A4_TOLERANCE if w4a4 else tolerance, "rounds"
-            )
-        if not w4a4 and not torch.equal(rounds, prefill[again]):
+            w4a4 = any(each.w4a4 for each in codings)
+            same_bits = self._trials.compare(build, hidden, tolerance, w4a4=w4a4)
+        if not same_bits:
+            self.not_bit_equal.append(name)
             log.warning(
-                "On this GPU, %s rounds differently for few rows and for many. Answers are sound, "
-                "but may vary with speculation and batching; please report it.",
+                "On this GPU, %s rounds differently for few rows and for many. Every row is close "
+                "to the reference's, but answers may vary with speculation and batching; please "
+                "report it.",
                 name,
             )
 
@@ -220,7 +224,7 @@ class CheckedBackend(CudaBackend):
             if not torch.equal(
                 found.copy_to(matrix.values.device).dequantize(), expected.dequantize()
             ):
-                raise _MismatchError(f"to {found.precision} gives other weights than the reference")
+                raise MismatchError(f"to {found.precision} gives other weights than the reference")
 
     def _check_picks(self) -> None:
         logits = 3 * Samples().normal(2, 5000)
@@ -228,25 +232,23 @@ class CheckedBackend(CudaBackend):
         edits = np.array([[-1, 1.5, 0.5]] * 3, np.float32)
         plain = [Pick(0), Pick(1, 1.0, 20, noise_key=2**63 + 5), Pick(0, 1.5, 0, 0.9, 0.001, 7)]
         allowed = np.full(150, 0x5555AAAA, np.int32)
+        others = [
+            Pick(1, 0.7, 5, 0.8, 0.0, 9, edited, edits, allowed),
+            Pick(0, forced=11, logprobs=3),
+        ]
         names = torch.arange(5000, dtype=torch.int32) * 2
-        for picks, tokens in [
-            ([*plain, Pick(1, 0.7, 5, 0.8, 0.0, 9, edited, edits, allowed)], None),
-            (plain, names),
-        ]:
-            expected = self._reference.pick(logits, picks, tokens=tokens, confidence=True)
+        for picks, tokens in [([*plain, *others], None), (plain, names)]:
             own = None if tokens is None else tokens.to(self.device)
-            found = self.pick(logits.to(self.device), picks, tokens=own, confidence=True)
-            found, expected = ([each[:2] for each in side] for side in (found, expected))
-            if not np.allclose(found, expected, rtol=0, atol=1e-3):
-                raise _MismatchError(f"gives {found}, and the reference {expected}")
+            found = _numbers(self.pick(logits.to(self.device), picks, tokens=own, confidence=True))
+            expected = _numbers(self._reference.pick(logits, picks, tokens=tokens, confidence=True))
+            if len(found) != len(expected) or not np.allclose(found, expected, rtol=0, atol=1e-3):
+                raise MismatchError(f"gives {found}, and the reference {expected}")
 
 
-def _codings(mlp: Mlp) -> tuple[Coding, ...]:
-    return coding_of(mlp.gate), coding_of(mlp.up), coding_of(mlp.down)
-
-
-def _require_close(found: Tensor, expected: Tensor, tolerance: float, when: str) -> None:
-    """Rounding may give a few rows another expert, which is not a fault."""
-    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
-    if not errors.isfinite().all() or (errors > tolerance).sum() > len(errors) // 8:
-        raise _MismatchError(f"differs from the reference by up to {errors.max():.0%} in {when}")
+def _numbers(results: Sequence[Picked]) -> list[float]:
+    numbers: list[float] = []
+    for token, confidence, logprobs in results:
+        numbers += token, confidence
+        if logprobs:
+            numbers += logprobs.chosen, *itertools.chain(*logprobs.top)
+    return numbers

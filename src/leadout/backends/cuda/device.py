@@ -25,10 +25,8 @@ class Card(NamedTuple):
     shared_bytes: int  # that one program may use
     # Up to this many rows, programs share the sums of a row, and a round can replay as a graph.
     few_rows: int = 128
-
-    @property
-    def has_asynchronous_products(self) -> bool:
-        return self.capability[0] in (9, 10, 11)
+    # Hopper's and the data centre's Blackwells have them, and other cards `mma.sync`.
+    has_asynchronous_products: bool = False
 
     def __str__(self) -> str:
         return f"{self.name} (sm_{self.capability[0]}{self.capability[1]})"
@@ -129,6 +127,17 @@ class Device:
             torch.cuda.empty_cache()
 
 
+def read_card(gpu: int) -> Card:
+    found = torch.cuda.get_device_properties(gpu)
+    return Card(
+        found.name,
+        (found.major, found.minor),
+        found.multi_processor_count,
+        found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+        has_asynchronous_products=found.major in (9, 10, 11),
+    )
+
+
 def open_device(gpu: int) -> Device:
     if INTERPRETED:
         return Device(torch.device("cpu"), Card("Triton's interpreter", (12, 0), 8, 101376, 32))
@@ -142,13 +151,7 @@ def open_device(gpu: int) -> Device:
             f"GPU {gpu} is needed and this machine shows {count}; lower --tensor-parallel-size, "
             "or check CUDA_VISIBLE_DEVICES"
         )
-    found = torch.cuda.get_device_properties(gpu)
-    card = Card(
-        found.name,
-        (found.major, found.minor),
-        found.multi_processor_count,
-        found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
-    )
+    card = read_card(gpu)
     if card.capability < _OLDEST:
         raise OptionError(
             f"the cuda back end needs sm_89 (Ada) or later, and this is {card}; "

@@ -185,13 +185,15 @@ def _launch(device: Device, main: Product, rider: Product | None = None) -> Any:
     rider_programs = _programs(tile, rider) * rider.segments if rider and few else 0
 
     def start(fewer_stages: int) -> Any:
+        operands, constants = _operands(main), _constants(card, tile, main, fewer_stages)
         return device.launch(
             product,
             (rider_programs + _programs(tile, main) * (main.segments if split else 1),),
-            *_operands(main),
-            *(_operands(rider) if rider else [None] * len(_operands(main))),
+            *operands,
+            *(_operands(rider) if rider else [None] * len(operands)),
             *(rider_programs, groups, rows, main.matrix.experts, main.share),
-            *(each and _form(card, tile, each, fewer_stages) for each in (main, rider)),
+            *constants,
+            *(_constants(card, tile, rider, fewer_stages) if rider else [None] * len(constants)),
             *(tile.outputs, tile.rows, expert_block(main.matrix.experts), split),
             warps=tile.warps,
         )
@@ -221,8 +223,8 @@ def _stage_bytes(tile: Tile, each: Product) -> int:
     return (tile.outputs * weight_bytes + tile.rows * 2 * STEP) * _depth(each) // STEP
 
 
-def _form(card: Card, tile: Tile, each: Product, fewer_stages: int) -> tuple[object, ...]:
-    """The kernel's FORM, with as many stages as let the loads run ahead in shared memory."""
+def _constants(card: Card, tile: Tile, each: Product, fewer_stages: int) -> tuple[object, ...]:
+    """The codings, the depth, and as many stages as let the loads run ahead in shared memory."""
     stage = _stage_bytes(tile, each)
     # Two of the smaller tiles should share a multiprocessor.
     room = card.shared_bytes // (1 if tile.warps > 4 else 2) - 1024

@@ -1,6 +1,5 @@
-"""Random weights in a given coding, for the self-check."""
+"""Random weights in a given coding, for the self-check and for timing a card."""
 
-import itertools
 import math
 import random
 
@@ -19,10 +18,15 @@ _INPUT_SCALES = (96, 160)
 class Samples:
     """The same ones in every run. A matrix keeps the size of its input."""
 
-    def __init__(self, device: torch.device | None = None) -> None:
+    def __init__(
+        self, device: torch.device | None = None, *, seed: int = 0, input_scales: bool = True
+    ) -> None:
+        """Without `input_scales`, a coding for W4A4 gives the same weights with 16-bit inputs."""
         self._device = device
-        self._generator = torch.Generator(device).manual_seed(0)
-        self._made = itertools.count()
+        # Tensors on the meta device have shapes and no values.
+        has_values = device is None or device.type != "meta"
+        self._generator = torch.Generator(device).manual_seed(seed) if has_values else None
+        self._random = random.Random(seed) if input_scales else None
 
     def normal(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self._generator, device=self._device)
@@ -47,7 +51,7 @@ class Samples:
             self.normal(*blocks).abs().to(coding.scale_type),
             inputs**-0.5 / size,
             offsets if coding.offsets else None,
-            random.Random(next(self._made)).uniform(*_INPUT_SCALES) if coding.w4a4 else None,
+            self._random.uniform(*_INPUT_SCALES) if coding.w4a4 and self._random else None,
         )
 
     def mlp(self, codings: tuple[Coding, ...], width: int, inner: int) -> Mlp:

@@ -114,7 +114,7 @@ def _advance(
     assert hidden.stride(1) == 1
     (rows, width), (sums, routed, route_weights, scale) = hidden.shape, update or Update()
     normed = device.empty(rows if block else 1, width, dtype=torch.bfloat16)
-    counts = block and block.counts
+    counts = block.counts if block else None
     # Pointers that go unused must still have their types.
     launch_on_rows(
         device,

@@ -132,7 +132,7 @@ def coding_of(matrix: Matrix) -> Coding:
 def pack(matrix: Matrix, place: torch.device, run: int) -> Packed:
     """`run` is how many consecutive inputs a lane holds in this compiler's products."""
     if isinstance(matrix, KQuantMatrix):
-        matrix = matrix.copy_to(place).widened()
+        matrix = replace(matrix, blocks=matrix.blocks.to(place)).widened()
     coding, panels = coding_of(matrix), padded(matrix.shape[0]) // PANEL
     if isinstance(matrix, FloatMatrix):
         values = _tiles(matrix.values.detach().to(place).bfloat16(), STEP)

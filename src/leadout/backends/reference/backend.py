@@ -36,6 +36,7 @@ class ReferenceBackend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.description = f"reference back end, PyTorch on {device}"
+        self.uploader = None
         self.is_asynchronous = False  # each block reads its spans or its routing
         self.experts_read = 0
 

@@ -74,13 +74,20 @@ def swiglu(rows: Tensor, mlp: Mlp) -> Tensor:
     return project(gates * project(rows, mlp.up), mlp.down)
 
 
-def route(logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The chosen experts and their weights, both [rows, top_k]."""
+def score_experts(
+    logits: Tensor, routing: Routing, selection_bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """What each expert is weighed by, and what it is chosen by."""
     logits = logits.double()
     if routing.softcap:
         logits = routing.softcap * torch.tanh(logits / routing.softcap)
     scores = logits.sigmoid() if routing.score == "sigmoid" else logits.softmax(-1)
-    ranking = scores if selection_bias is None else scores + selection_bias
+    return scores, scores if selection_bias is None else scores + selection_bias
+
+
+def route(logits: Tensor, routing: Routing, selection_bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The chosen experts and their weights, both [rows, top_k]."""
+    scores, ranking = score_experts(logits, routing, selection_bias)
     chosen = ranking.topk(routing.top_k).indices
     weights = scores.gather(-1, chosen)
     if routing.normalize:

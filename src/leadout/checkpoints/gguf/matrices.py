@@ -16,7 +16,7 @@ from leadout.checkpoints.formats import (
 )
 from leadout.checkpoints.ggml import BLOCK_TYPES, BlockType
 from leadout.checkpoints.stored import StoredMatrix, damaged, read_scale
-from leadout.checkpoints.tensors import StoredTensor
+from leadout.checkpoints.tensors import MAPPED, Reading, StoredTensor
 
 _EMBEDDING_ROWS = 1024
 
@@ -37,8 +37,8 @@ class GgufTensor(StoredTensor):
         block = BLOCK_TYPES[self.kind]
         return *self.shape[:-1], self.shape[-1] // block.nbytes * block.weights
 
-    def read(self, *, evict: bool = False) -> Tensor:
-        rows = StoredTensor.read(self, evict=evict)
+    def read(self, reading: Reading = MAPPED) -> Tensor:
+        rows = StoredTensor.read(self, reading)
         if self.interleaved is None:
             return rows
         heads = rows.view(-1, self.interleaved // 2, 2, self.shape[-1])
@@ -49,8 +49,8 @@ class GgufTensor(StoredTensor):
 class TokenMap(StoredTensor):
     """GGUF's `d2t` holds token ids, where a checkpoint's holds their distance from the column."""
 
-    def read(self, *, evict: bool = False) -> Tensor:
-        return StoredTensor.read(self, evict=evict) - torch.arange(self.shape[0])
+    def read(self, reading: Reading = MAPPED) -> Tensor:
+        return StoredTensor.read(self, reading) - torch.arange(self.shape[0])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -78,8 +78,8 @@ class GgmlMatrix(StoredMatrix):
     def _type(self) -> BlockType:
         return BLOCK_TYPES[self.kind]
 
-    def read(self, *, evict: bool = False) -> Matrix:
-        rows = self.values.read(evict=evict)
+    def read(self, reading: Reading = MAPPED) -> Matrix:
+        rows = self.values.read(reading)
         if not self._type.is_finite(rows):
             raise damaged(self.values, "holds a scale that is not finite")
         if kind := next((kind for kind in K_QUANTS if kind == self.kind), None):
@@ -109,10 +109,10 @@ class GgmlEmbedding(GgmlMatrix):
     def widened_bytes(self) -> int:
         return self.memory_bytes
 
-    def read(self, *, evict: bool = False) -> Matrix:
+    def read(self, reading: Reading = MAPPED) -> Matrix:
         table = torch.empty(self.shape)
         for start in range(0, len(table), _EMBEDDING_ROWS):
             stop = min(start + _EMBEDDING_ROWS, len(table))
             part = replace(self, values=self.values.rows(start, stop))
-            table[start:stop] = GgmlMatrix.read(part, evict=evict).dequantize()
+            table[start:stop] = GgmlMatrix.read(part, reading).dequantize()
         return FloatMatrix(table)

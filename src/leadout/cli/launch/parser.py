@@ -104,8 +104,8 @@ class Parser:
     ) -> None:
         """Flags without `help` are accepted but not shown.
 
-        `operands` are the required positional arguments, named in capitals; the last may take
-        "many". Without any, the positional argument is `--model`.
+        `operands` are the positional arguments, named in capitals; the last may take "many" or
+        be "optional". Without any, the positional argument is `--model`.
         """
         self._command, self._summary, self._sections = command, summary, sections
         self._operands = operands
@@ -168,7 +168,8 @@ class Parser:
 
     @property
     def _usage(self) -> str:
-        names = [flag.name + "..." * (flag.takes == "many") for flag in self._operands]
+        forms = {"one": "{}", "many": "{}...", "optional": "[{}]"}
+        names = [forms[flag.takes].format(flag.name) for flag in self._operands]
         return f"{self._command} {' '.join(names) or 'MODEL'} [options]"
 
     def _scan(self, words: Sequence[str]) -> Iterator[tuple[_Use, list[str]]]:
@@ -203,6 +204,8 @@ class Parser:
                 raise OptionError(f"{name} needs a value")
             yield use, texts
         for operand in self._operands:
+            if not positional and operand.takes == "optional":
+                continue
             if not positional:
                 raise OptionError(f"{operand.name} is missing; usage: {self._usage}")
             count = len(positional) if operand.takes == "many" else 1

@@ -21,7 +21,7 @@ from leadout.engine.parallel.identity import identity, rank_backend
 from leadout.engine.parallel.link import Link, Message
 from leadout.engine.parallel.processes import Assignment
 from leadout.engine.resolve import resolve
-from leadout.errors import LeadoutError, OptionError
+from leadout.errors import GPU_MEMORY_REMEDY, LeadoutError, OptionError, is_out_of_gpu_memory
 from leadout.memory.machine import device_memory
 from leadout.models.batch import BatchBuffer, Segment
 from leadout.models.decoder import bind_layers
@@ -44,6 +44,7 @@ def main() -> NoReturn:
             _follow(assignment, link)
     except Exception as error:
         reason = str(error) if isinstance(error, LeadoutError) else repr(error)
+        reason = GPU_MEMORY_REMEDY if is_out_of_gpu_memory(error) else reason
         if link:
             link.send({"failed": reason})
         _fail(reason)
@@ -99,6 +100,7 @@ def _follow(assignment: Assignment, link: Link) -> NoReturn:
         shape=shape,
     )
     fetch_weights(resolved.source)
+    allocation.make_room(resolved.layout)
     shard = Shard(assignment.rank, assignment.ranks, group.summed)
     binder = replace(allocation.binder(backend), shard=shard)
     layers = binder.chain(bind_layers(resolved.layout, binder))

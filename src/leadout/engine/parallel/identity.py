@@ -11,6 +11,7 @@ from leadout.backends.select import create_backend
 from leadout.engine.parallel.processes import Assignment
 from leadout.engine.resolve import Resolved
 from leadout.errors import OptionError
+from leadout.memory.page_cache import make_room_for_cuda
 
 
 def rank_backend(assignment: Assignment) -> Backend:
@@ -19,12 +20,15 @@ def rank_backend(assignment: Assignment) -> Backend:
     on_cpu = chosen == "cpu" or (chosen == "auto" and not torch.cuda.is_available())
     if on_cpu and assignment.local_ranks > 1:
         threads = threads or max(default_threads() // assignment.local_ranks, 1)
+    gpu = assignment.rank % assignment.local_ranks
+    if not on_cpu:
+        make_room_for_cuda(gpu)
     return create_backend(
         assignment.backend,
         threads,
         w4a4=assignment.w4a4,
         enforce_eager=assignment.enforce_eager,
-        gpu=assignment.rank % assignment.local_ranks,
+        gpu=gpu,
     )
 
 

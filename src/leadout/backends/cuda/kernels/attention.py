@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from leadout.backends import interface
-from leadout.backends.cuda.kernels.numbers import clip, device_function, dot, narrow
+from leadout.backends.cuda.kernels.numbers import clip, device_function, dot, narrow, settled
 from leadout.backends.cuda.kernels.rows import sum_segments
 
 PAGE = tl.constexpr(interface.PAGE_TOKENS)
@@ -183,6 +183,7 @@ def _attend_pages(
     peak, mass, early = _nothing(QUERIES, HALF)
     late = early
     all_peak, all_mass, all_early, all_late = peak, mass, early, late
+    tl.assume(count > 0)
     for _ in range(count):
         page = origin + (lanes * (turn >> run_shift) + lane) * run + (turn & (run - 1))
         start = tl.load(table + page).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
@@ -204,12 +205,15 @@ def _attend_pages(
         if MERGE:
             ended = turn == _lane_pages(pages, lane, lanes, run)
             lane, turn = tl.where(ended, lane + 1, lane), tl.where(ended, 0, turn)
+            early, late = settled(early), settled(late)
             if ended:
                 all_peak, all_mass, old, new = _merge(all_peak, all_mass, peak, mass)
                 all_early = tl.fma(early, new, all_early * old)
                 all_late = tl.fma(late, new, all_late * old)
-                peak, mass, early = _nothing(QUERIES, HALF)
-                late = early
+                # A total need not be zeroed. Its query's next key scales it by zero, and until
+                # then it weighs nothing.
+                peak = tl.full((QUERIES,), _NO_SCORE, tl.float32)
+                mass = tl.full((QUERIES,), 0, tl.float32)
     if MERGE:
         peak, mass, early, late = all_peak, all_mass, all_early, all_late
     return peak, mass, tl.reshape(tl.permute(tl.join(early, late), (0, 2, 1)), queries.shape)

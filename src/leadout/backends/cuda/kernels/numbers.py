@@ -77,6 +77,17 @@ def dot(left, right, total):
 
 
 @device_function
+def settled(total):
+    """The same sums, once their product has ended. It costs no instruction.
+
+    If a branch were the first to use them, Hopper's assembler would serialise every `wgmma`.
+    """
+    if not INTERPRETED:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
+    return total
+
+
+@device_function
 def clip(values, limit):
     """A NaN stays one."""
     return tl.where(values > limit, limit, tl.where(values < -limit, -limit, values))

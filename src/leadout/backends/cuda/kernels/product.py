@@ -86,6 +86,8 @@ def _sum_steps(
 ):  # fmt: skip
     ROWS: tl.constexpr = picked.shape[0]
     begin, end = first * (STEP // DEPTH), (first + count) * (STEP // DEPTH)
+    # A path around the loop would define the sums without a product. Hopper's assembler then
+    # makes each `wgmma` wait for the one before.
     tl.assume(end > begin)
     if ROWS <= 16:
         total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
@@ -110,12 +112,9 @@ def _sum_steps(
 def _multiply_tile(
     program, source, width, matrix, up, out, out_width, groups, rows, panels, experts, share,
     segments, scale,
-    FORM: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr,
-    SPLIT: tl.constexpr,
+    CODING: tl.constexpr, UP_CODING: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
-    CODING: tl.constexpr = FORM[0]
-    DEPTH: tl.constexpr = FORM[2]
-    STAGES: tl.constexpr = FORM[3]
     segment = program * 0
     if SPLIT and up is None:
         program, segment = program // segments, program % segments
@@ -135,7 +134,7 @@ def _multiply_tile(
                 inputs = _load_inputs(source, picked, width, step, CODING, DEPTH)
                 weights = decode_step(matrix, panel, steps, step, CODING, OUTPUTS, DEPTH)
                 gates = dot(weights, inputs, gates)
-                weights = decode_step(up, panel, steps, step, FORM[1], OUTPUTS, DEPTH)
+                weights = decode_step(up, panel, steps, step, UP_CODING, OUTPUTS, DEPTH)
                 ups = dot(weights, inputs, ups)
             total = swiglu(gates * factor, ups * tl.load(up.factors + panel))
         elif SPLIT:
@@ -184,8 +183,14 @@ def product(
     rows,
     experts,
     share,  # consecutive choices that have the same source row
-    FORM: tl.constexpr,  # the codings of `matrix` and `up`, the depth of a step, and the stages
-    RIDER_FORM: tl.constexpr,
+    CODING: tl.constexpr,
+    UP_CODING: tl.constexpr,
+    DEPTH: tl.constexpr,  # the inputs of one step
+    STAGES: tl.constexpr,
+    RIDER_CODING: tl.constexpr,
+    RIDER_UP_CODING: tl.constexpr,
+    RIDER_DEPTH: tl.constexpr,
+    RIDER_STAGES: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -197,11 +202,12 @@ def product(
             _multiply_tile(
                 program, rider_source, rider_width, rider_matrix, rider_up, rider_out,
                 rider_out_width, None, rows, rider_panels, 1, 1, rider_segments, rider_scale,
-                RIDER_FORM, OUTPUTS, ROWS, EXPERTS, SPLIT,
+                RIDER_CODING, RIDER_UP_CODING, RIDER_DEPTH, RIDER_STAGES,
+                OUTPUTS, ROWS, EXPERTS, SPLIT,
             )  # fmt: skip
             return
         program -= rider_programs
     _multiply_tile(
         program, source, width, matrix, up, out, out_width, groups, rows, panels, experts, share,
-        segments, scale, FORM, OUTPUTS, ROWS, EXPERTS, SPLIT,
+        segments, scale, CODING, UP_CODING, DEPTH, STAGES, OUTPUTS, ROWS, EXPERTS, SPLIT,
     )  # fmt: skip

@@ -1,0 +1,35 @@
+"""Running the engine on a machine that has a GPU, but not all of Leadout's dependencies."""
+
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+# The engine imports them, and needs them only for GGUF files and for grammars.
+_DISPENSABLE = ("gguf", "llguidance")
+
+
+class _Absent(ModuleType):
+    """Any name can be taken from it, and none can be called."""
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Absent(f"{self.__name__}.{name}")
+
+    def __iter__(self):
+        return iter(())
+
+    def __call__(self, *arguments, **named):
+        raise ModuleNotFoundError(f"{self.__name__} is not installed")
+
+
+def is_installed(name):
+    return not isinstance(sys.modules.get(name), _Absent) and bool(importlib.util.find_spec(name))
+
+
+def stand_in_for_absent_packages():
+    for name in _DISPENSABLE:
+        if not is_installed(name):
+            sys.modules[name] = _Absent(name)
+            sys.modules[name].__spec__ = ModuleSpec(name, None)

@@ -1,0 +1,136 @@
+"""The kinds of block that a model has, and a small random block of each for the self-check."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from leadout.backends.cuda.samples import Samples
+from leadout.backends.cuda.trials import (
+    FP8_TOLERANCE,
+    SHORT_ROWS,
+    TOLERANCE,
+)
+from leadout.backends.cuda.weights import STEP, Coding, coding_of
+from leadout.backends.interface import (
+    PAGE_TOKENS,
+    AttentionSettings,
+    AttentionWeights,
+    Backend,
+    Block,
+    Experts,
+    Mlp,
+    Norm,
+    PagedCache,
+    Routing,
+)
+from leadout.backends.reference import ops
+
+# A longer window runs the same binaries, and the reference would take long over it.
+_LONGEST_WINDOW = 512
+_BEYOND_THE_WINDOW = 100
+
+
+@dataclass(frozen=True)
+class AttentionKind:
+    """All that decides which binaries an attention block runs, with at most two key heads."""
+
+    width: int
+    # Of the queries, keys, values and gates: each one's coding and outputs.
+    inputs: tuple[tuple[Coding, int], ...]
+    output: Coding
+    head_norms: tuple[bool, bool]
+    settings: AttentionSettings
+    cache_dtype: torch.dtype
+    # Of the two sequences together. The first goes beyond the window.
+    rows: int
+
+    @classmethod
+    def of(
+        cls, weights: AttentionWeights, settings: AttentionSettings, cache: PagedCache, rows: int
+    ) -> "AttentionKind":
+        kv_heads = weights.key.shape[0] // settings.head_dim
+        matrices = filter(None, (weights.query, weights.key, weights.value, weights.gate))
+        window = settings.window and min(settings.window, _LONGEST_WINDOW)
+        return cls(
+            weights.key.shape[1],
+            tuple((coding_of(m), m.shape[0] // kv_heads * min(kv_heads, 2)) for m in matrices),
+            coding_of(weights.output),
+            (weights.query_norm is not None, weights.key_norm is not None),
+            replace(settings, window=window, score_scale=settings.head_dim**-0.5 / 2),
+            cache.dtype,
+            max(rows, (window or 0) + _BEYOND_THE_WINDOW + SHORT_ROWS),
+        )
+
+    @property
+    def codings(self) -> list[Coding]:
+        return [self.output, *(coding for coding, _ in self.inputs)]
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCE if self.cache_dtype == torch.bfloat16 else FP8_TOLERANCE
+
+    def build(self, backend: Backend, samples: Samples) -> Block:
+        query, key, value, *gate = (samples.matrix(*each, self.width) for each in self.inputs)
+        norms = [samples.norm(self.settings.head_dim) if has else None for has in self.head_norms]
+        weights = AttentionWeights(
+            input_norm=samples.norm(self.width),
+            query=query,
+            key=key,
+            value=value,
+            output=samples.matrix(self.output, self.width, query.shape[0]),
+            query_norm=norms[0],
+            key_norm=norms[1],
+            gate=gate[0] if gate else None,
+        )
+        pages = 2 * -(-self.rows // PAGE_TOKENS)
+        table = torch.arange(pages, dtype=torch.int32).flip(0).view(2, -1).to(backend.device)
+        cache = PagedCache(page_table=table, pages=pages, dtype=self.cache_dtype)
+        if self.cache_dtype != torch.bfloat16:
+            cache = replace(cache, key_scale=0.125, value_scale=0.0625)
+        return backend.attention(weights, self.settings, cache, 0.5)
+
+
+@dataclass(frozen=True)
+class MlpKind:
+    """All that decides which binaries a feed-forward block runs."""
+
+    width: int
+    shared: tuple[Coding, ...]
+    # With the codings of the router and of an expert.
+    routed: tuple[Routing, Coding, tuple[Coding, ...]] | None = None
+
+    @property
+    def codings(self) -> list[Coding]:
+        return [*self.shared, *(self.routed[2] if self.routed else ())]
+
+    def build(self, backend: Backend, samples: Samples) -> Block:
+        norm, experts = self._norm_and_experts(samples)
+        shared = samples.mlp(self.shared, self.width, STEP) if self.shared else None
+        return backend.feed_forward(norm, experts, shared, 0.5)
+
+    def clear_rows(self, count: int) -> Tensor:
+        """Inputs whose routing is far from a tie, so that rounding cannot change their experts."""
+        rows = Samples(seed=2).normal(4 * count, self.width)
+        norm, experts = self._norm_and_experts(Samples())
+        if not experts:
+            return rows[:count]
+        logits = ops.project(ops.normalize(rows, norm), experts.router)
+        ranking = ops.score_experts(logits, experts.routing, experts.selection_bias)[1]
+        last_chosen, left_out = ranking.topk(experts.routing.top_k + 1).values[:, -2:].unbind(1)
+        return rows[(last_chosen - left_out).topk(count).indices.sort().values]
+
+    def _norm_and_experts(self, samples: Samples) -> tuple[Norm, Experts | None]:
+        norm = samples.norm(self.width)
+        if not self.routed:
+            return norm, None
+        routing, router, each = self.routed
+        count = routing.top_k + 1
+        # A bias as large as the differences between scores, so that both decide.
+        bias = samples.normal(count) / (10 if routing.score == "sigmoid" else 10 * count)
+        mlps = [samples.mlp(each, self.width, STEP) for _ in range(count)]
+        return norm, Experts(routing, samples.matrix(router, count, self.width), bias, mlps)
+
+
+def codings_of(mlp: Mlp) -> tuple[Coding, ...]:
+    return coding_of(mlp.gate), coding_of(mlp.up), coding_of(mlp.down)

@@ -1,0 +1,1 @@
+"""Checking and timing a GPU with no model: `leadout doctor --gpu`."""

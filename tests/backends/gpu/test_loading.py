@@ -1,0 +1,83 @@
+"""How weights get from their files to the GPU."""
+
+import mmap
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+pytest.importorskip("triton")
+
+import engines
+from leadout.backends import transfers
+from leadout.checkpoints.formats import FloatMatrix
+from leadout.checkpoints.source import locate
+from leadout.checkpoints.stored import StoredMatrix
+from leadout.checkpoints.tensors import read_headers
+from leadout.errors import CheckpointError, LeadoutError
+from leadout.memory.machine import DeviceMemory
+from leadout.models.decoder import Decoder
+from leadout.models.describe import describe_model
+from leadout.models.precision import Conversion, matrices
+from rig import FP8, make_binder
+
+start = partial(engines.start, backend="cuda", threads=None, max_model_len=64)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("conversion", [Conversion(), Conversion("nvfp4", "8bit")])
+def test_each_matrix_goes_up_once_from_pinned_memory_and_no_file_is_mapped(
+    gpu, cuda, tiny_model, monkeypatch, conversion
+):
+    layout = describe_model(locate(str(tiny_model())))
+    binder = make_binder(cuda, layout.layers, FP8, 64, conversion=conversion)
+    monkeypatch.setattr("leadout.checkpoints.tensors._SMALLEST_MAPPING", 1024)
+    monkeypatch.setattr(mmap, "mmap", None)
+    monkeypatch.setattr(gpu.memory, "uploads", uploads := {"pinned": [], "pageable": []})
+    Decoder(layout, binder)
+    assert sum(uploads["pinned"]) == sum(matrix.nbytes for matrix, _ in matrices(layout))
+    assert max(uploads["pageable"]) <= 4 * layout.hidden_size  # a norm
+
+
+def test_a_large_matrix_passes_in_pieces_while_the_host_goes_on(gpu, cuda, monkeypatch):
+    monkeypatch.setattr(transfers, "PINNED_PIECE_BYTES", 1000)
+    values = torch.randn(50, 200)[:, ::2]
+    waits = gpu and len(gpu.stream.waits)
+    uploaded = transfers.Uploader(cuda.device)(FloatMatrix(values))
+    if gpu:  # it waits only for the piece before the one that is under way
+        assert len(gpu.stream.waits) - waits == 19 and not gpu.stream.is_idle
+    assert uploaded.values.is_cuda and torch.equal(uploaded.values.cpu(), values)
+
+
+def test_a_file_that_is_cut_short_while_it_is_read_ahead(cuda, tmp_path):
+    path = tmp_path / "model.safetensors"
+    save_file({f"m{index}": torch.ones(64, 64) for index in range(9)}, path)
+    stored = [StoredMatrix(tensor) for tensor in read_headers(tmp_path).values()]
+    path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(CheckpointError, match=r"cannot read m8 from .*: the file ends early"):
+        list(make_binder(cuda, [], FP8, 64)._fetch(stored))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("room", [10_000, 200_000])
+def test_running_out_of_memory_names_a_remedy(gpu, tiny_model, monkeypatch, room):
+    """In the self-check's first kernel, and later. Another program took what the plan saw."""
+    plenty = DeviceMemory(2**35, 2**35, "gpu")
+    monkeypatch.setattr("leadout.engine.loading.device_memory", lambda *arguments: plenty)
+    monkeypatch.setattr(gpu.memory, "capacity", gpu.memory.used + room)
+    with pytest.raises(LeadoutError, match=r"^the GPU ran out of memory; stop other programs"):
+        start(tiny_model())
+
+
+@pytest.mark.parametrize("kind", ["unified", "gpu"])
+def test_unified_memory_is_freed_before_a_weight_is_read(tiny_model, monkeypatch, kind):
+    memory, asked = DeviceMemory(2**35, 2**35, kind), []
+    monkeypatch.setattr("leadout.engine.loading.device_memory", lambda *arguments: memory)
+    monkeypatch.setattr("leadout.engine.allocation.make_room", lambda *call: asked.append(call))
+    monkeypatch.setattr("leadout.engine.loading._bind", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        start(tiny_model())
+    weights = tiny_model() / "model.safetensors"
+    assert [files for _, files in asked] == [{weights}] * (kind == "unified")
+    assert all(size > 2**30 + weights.stat().st_size for size, _ in asked)

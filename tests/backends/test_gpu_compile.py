@@ -1,0 +1,112 @@
+"""Compiling Laguna-S's kernels for cards that are not here."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("triton"), reason="Triton is not installed"
+)
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+CARDS = ("90", "120", "121")
+KERNELS = {
+    *("product", "update_rows", "copy_rows", "context_rows", "route", "prepare_heads", "attend"),
+    *("pick", "rank", "weights_to_int8", "weights_to_nvfp4"),
+}
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    """All at once. Each fails if a kernel does not fit its card, or is serialised."""
+    folder, processes = tmp_path_factory.mktemp("compiled"), {}
+    for card in (*CARDS, "90 --mma-sync"):
+        command = [sys.executable, BENCHMARKS / "gpu_compile.py", *card.split()]
+        with (folder / card).open("w") as out:
+            processes[card] = subprocess.Popen(command, stdout=out)
+    assert [process.wait() for process in processes.values()] == [0] * len(processes)
+    return {
+        card: list(map(json.loads, (folder / card).read_text().splitlines())) for card in processes
+    }
+
+
+@pytest.fixture(scope="module")
+def compiled(reports):
+    return {card: lines[:-1] for card, lines in reports.items()}
+
+
+@pytest.mark.parametrize("architecture", CARDS)
+def test_every_kernel_compiles_and_fits(compiled, architecture):
+    kernels = compiled[architecture]
+    assert {each["kernel"] for each in kernels} >= KERNELS
+    assert [each for each in kernels if each["shared"] > each["limit"] or each["serialised"]] == []
+    assert [each for each in kernels if each["rows"] <= 16 and each["spilled"]] == []
+
+
+@pytest.mark.parametrize("architecture", CARDS)
+def test_loads_run_ahead_weights_stay_in_registers_and_shapes_sum_alike(compiled, architecture):
+    products = [each for each in compiled[architecture] if each["kernel"] == "product"]
+    assert all(each["prefetched"] and not each["staged"] for each in products)
+    attentions = [each for each in compiled[architecture] if each["kernel"] == "attend"]
+    # Decoding and prefill order their sums alike only if the compiler lays them out alike.
+    forms = {str([each[key] for key in ("matrix", "layouts", "runs")]) for each in attentions}
+    assert (len(attentions), len(forms)) == (4, 2)  # with a BF16 and with an FP8 cache
+    assert all(each["prefetched"] for each in attentions)
+    # One family of instructions for all tiles, which differ only in their width.
+    assert len({name.split(".")[0] for each in products for name in each["matrix"]}) == 1
+
+
+@pytest.mark.parametrize("architecture", ["120", "121"])
+def test_w4a4_runs_on_the_fp4_cores(compiled, architecture):
+    import triton
+
+    if architecture == "121" and triton.__version__.startswith("3.6"):
+        pytest.skip("this Triton has no FP4 for sm_121, and W4A4 is refused")
+    kernels = [each for each in compiled[architecture] if each["kernel"] == "fp4_product"]
+    assert len(kernels) == 3  # the probe, gate or down, and up
+    assert all("mxf4nvf4" in name and "e2m1" in name for each in kernels for name in each["matrix"])
+    assert all(each["matrix"] for each in kernels)
+
+
+@pytest.mark.parametrize("architecture", CARDS)
+def test_a_round_of_laguna_is_under_500_launches(reports, architecture):
+    assert reports[architecture][-1]["launches"] == {"in_the_graph": 479, "outside_it": 15}
+
+
+def test_hopper_with_mma_sync_gets_blackwells_products_and_attention(compiled):
+    def forms(card):
+        kernels = [each for each in compiled[card] if each["kernel"] in ("product", "attend")]
+        return {
+            str([each[key] for key in ("shared", "matrix", "layouts", "runs")]) for each in kernels
+        }
+
+    assert forms("90 --mma-sync") <= forms("120") and not forms("90") & forms("120")
+
+
+def test_the_check_sees_a_serialised_product():
+    """The sum is written between a product and its wait."""
+    from gpu_compile import is_serialised
+
+    product = (
+        "wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {a, b, c, d}, x, x, 1, 1, 1, 0, 0;"
+    )
+    ptx = f"""
+        .version 8.0
+        .target sm_90a
+        .address_size 64
+        .visible .entry probe(.param .u64 out) {{
+        .reg .f32 a, b, c, d; .reg .b64 x;
+        ld.param.b64 x, [out];
+        ld.global.v4.f32 {{a, b, c, d}}, [x];
+        wgmma.fence.sync.aligned;
+        {product} FAULT {product}
+        wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;
+        st.global.v4.f32 [x], {{a, b, c, d}};
+        ret; }}
+    """
+    assert not is_serialised(ptx.replace("FAULT", ""))
+    assert is_serialised(ptx.replace("FAULT", "ld.global.f32 a, [x+64];"))
