@@ -88,25 +88,27 @@ def test_hopper_with_mma_sync_gets_blackwells_products_and_attention(compiled):
 
 
 def test_the_check_sees_a_serialised_product():
-    """The sum is written between a product and its wait."""
+    """A sum is written while its product may still be running."""
     from gpu_compile import is_serialised
 
-    product = (
-        "wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {a, b, c, d}, x, x, 1, 1, 1, 0, 0;"
-    )
-    ptx = f"""
+    ptx = """
         .version 8.0
         .target sm_90a
         .address_size 64
-        .visible .entry probe(.param .u64 out) {{
-        .reg .f32 a, b, c, d; .reg .b64 x;
-        ld.param.b64 x, [out];
-        ld.global.v4.f32 {{a, b, c, d}}, [x];
-        wgmma.fence.sync.aligned;
-        {product} FAULT {product}
-        wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;
-        st.global.v4.f32 [x], {{a, b, c, d}};
-        ret; }}
+        .visible .entry probe(.param .u64 out, .param .u32 steps) {
+        .reg .f32 a, b, c, d; .reg .b64 x; .reg .b32 n; .reg .pred p;
+        ld.param.b64 x, [out]; ld.param.b32 n, [steps];
+        mov.f32 a, 0.0; mov.f32 b, 0.0; mov.f32 c, 0.0; mov.f32 d, 0.0;
+        again: wgmma.fence.sync.aligned;
+        wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {a, b, c, d}, x, x, 1, 1, 1, 0, 0;
+        wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {a, b, c, d}, x, x, 1, 1, 1, 0, 0;
+        wgmma.commit_group.sync.aligned;
+        wgmma.wait_group.sync.aligned 1;
+        FAULT
+        sub.s32 n, n, 1; setp.gt.s32 p, n, 0; @p bra again;
+        wgmma.wait_group.sync.aligned 0;
+        st.global.v4.f32 [x], {a, b, c, d};
+        ret; }
     """
     assert not is_serialised(ptx.replace("FAULT", ""))
-    assert is_serialised(ptx.replace("FAULT", "ld.global.f32 a, [x+64];"))
+    assert is_serialised(ptx.replace("FAULT", "ld.global.f32 a, [x];"))

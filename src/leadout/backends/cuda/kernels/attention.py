@@ -237,7 +237,7 @@ def _merge_shared(
     for first in tl.range(0, used, AT_ONCE, num_stages=1):
         for offset in tl.static_range(AT_ONCE):
             shares = places * lanes + first + offset
-            held = present & (first + offset < used)
+            held = tl.where(present, used, 0) > first + offset
             lane_peak = tl.load(states + 2 * shares, held, _NO_SCORE, cache_modifier=".cg")
             lane_mass = tl.load(states + 2 * shares + 1, held, 0.0, cache_modifier=".cg")
             sources, mask = (
