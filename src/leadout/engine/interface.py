@@ -91,6 +91,8 @@ class Request:
     # Prompt lengths at which later prompts may branch off: the ends of messages.
     branch_points: Sequence[int] = ()
     reuse_cached_prefix: bool = True
+    # Requests share cached prefixes only with those that have the same salt.
+    cache_salt: bytes = b""
     guard: GuardSettings = GuardSettings()
     # `None` if the whole reply is an answer.
     reasoning: Reasoning | None = None
