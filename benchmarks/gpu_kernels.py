@@ -3,6 +3,7 @@
 PyTorch has no kernels for our formats, so it gets BF16. Compare each side with its own floor.
 """
 
+import gc
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -40,9 +41,11 @@ class Contest:
     def normal(self, *shape):
         return self.samples.normal(*shape).bfloat16()
 
+    @torch.inference_mode()
     def time(self, name, ours, theirs, sizes, operations, *, capture_theirs=True):
         """Each side is a call for each copy of its weights. Graphs keep Python out of the times."""
         sides = []
+        gc.collect()  # A graph that was destroyed during a capture would spoil it.
         for calls, captured in [(ours, True), (theirs, capture_theirs)]:
             work = partial(_call_all, calls)
             sides.append((Recorder(self.device)(work) if captured else work, len(calls)))

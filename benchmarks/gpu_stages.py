@@ -24,9 +24,9 @@ from leadout.sampling.params import SamplingParams
 from leadout.speculation.config import SpeculativeConfig
 
 ROW_COUNTS = (1, 4, 8, 16)
-# Of the logits' norm. A row whose routing is nearly tied may take another expert and differ more.
-MEDIAN_ERROR, WORST_ERROR, W4A4_FACTOR = 0.06, 0.35, 4
-LOGPROB_ERROR = 0.15
+# Of a row of logits. Random layers multiply rounding errors, and a wrong kernel gives about 1.
+MEDIAN_ERROR, WORST_ERROR, W4A4_FACTOR = 0.12, 0.4, 4
+LOGPROB_ERROR = 0.3
 BF16_LAYERS = 8
 SAMPLERS = {
     "greedy": {"temperature": 0},
@@ -116,8 +116,12 @@ def bf16_experts(setup, results):
 
 
 def check_logits(setup, backend, results):
-    """One period of layers and the drafter against the reference, as a prefill and as rounds."""
-    shape = replace(setup.shape, layers=min(setup.shape.layers, LAYER_PERIOD), draft_layers=1)
+    """One period of layers and the drafter against the reference, as a prefill and as rounds.
+
+    The bias fixes the routing. Among 256 random experts, rounding would change it for most rows.
+    """
+    layers = min(setup.shape.layers, LAYER_PERIOD)
+    shape = replace(setup.shape, layers=layers, draft_layers=1, bias_spread=1e4)
     count = min(setup.prompt, shape.window + 128)
     tokens = random.Random(0).choices(range(shape.vocabulary), k=count)
     sides = []

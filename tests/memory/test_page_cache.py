@@ -65,6 +65,15 @@ def test_the_cache_gives_way(monkeypatch, tmp_path, free, download, others, free
     assert (kernel.free, kernel.most_held) == (free_after * GIB, most_held * GIB)
 
 
+def test_what_eviction_spares_is_swept_once_a_gibibyte(monkeypatch, tmp_path):
+    (weights := tmp_path / "model.safetensors").touch()
+    kernel, sweep = Kernel(monkeypatch, free=1, download=2, others=0), page_cache.Sweeper([weights])
+    sweep(GIB - 1)
+    assert kernel.download
+    sweep(1)
+    assert not kernel.download
+
+
 def test_files_stay_cached_only_where_the_host_has_room_for_them(monkeypatch):
     host = DeviceMemory(128 * GIB, 120 * GIB)
     monkeypatch.setattr(page_cache, "device_memory", lambda device: host)

@@ -1,6 +1,6 @@
 """What is allocated for a model on one device. Every rank works from the same values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ import torch
 
 from leadout.backends.interface import Backend, PagedCache
 from leadout.backends.transfers import upload_into
-from leadout.memory.page_cache import make_room
+from leadout.memory.page_cache import Sweeper, make_room
 from leadout.models.binding import Binder
 from leadout.models.layout import DrafterLayout, ModelLayout
 from leadout.models.precision import Conversion, matrices
@@ -38,10 +38,14 @@ class Allocation:
         conversion, pages = Conversion(**values.pop("conversion")), dict(values.pop("pages"))
         return cls(conversion=conversion, pages=pages, **values)
 
-    def make_room(self, *layouts: ModelLayout | DrafterLayout | None) -> None:
-        if self.unified_bytes:
-            stored = (matrix for layout in layouts if layout for matrix, _ in matrices(layout))
-            make_room(self.unified_bytes, {matrix.values.path for matrix in stored})
+    def make_room(self, *layouts: ModelLayout | DrafterLayout | None) -> Callable[[int], None]:
+        """The result keeps the room, if it is told the bytes of each module that is read."""
+        if not self.unified_bytes:
+            return Sweeper(())
+        stored = (matrix for layout in layouts if layout for matrix, _ in matrices(layout))
+        files = {matrix.values.path for matrix in stored}
+        make_room(self.unified_bytes, files)
+        return Sweeper(files if self.evict else ())
 
     def binder(self, backend: Backend) -> Binder:
         table_shape = self.slots, self.pages_per_slot

@@ -133,11 +133,12 @@ def _assemble(
         evict=evict,
         unified_bytes=unified_bytes,
     )
-    allocation.make_room(resolved.layout, resolved.drafter)
+    keep_room = allocation.make_room(resolved.layout, resolved.drafter)
 
     def on_read(size: int) -> None:
         nonlocal read_bytes
         read_bytes += size
+        keep_room(size)
         if team:
             team.check()
         if progress:

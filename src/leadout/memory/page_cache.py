@@ -8,7 +8,7 @@ allocations.
 import logging
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from leadout.memory.machine import DeviceMemory, device_memory, gibibytes
 log = logging.getLogger(__name__)
 
 _RECLAIM_STEP_BYTES = 256 * 2**20
+_SWEEP_BYTES = 2**30
 
 
 def crowds_out(memory: DeviceMemory, stored_bytes: int, loaded_bytes: int) -> bool:
@@ -43,11 +44,7 @@ def make_room(needed_bytes: int, files: Iterable[Path] = ()) -> None:
     if psutil.virtual_memory().free >= needed_bytes:
         return
     log.info("Freeing %s for the GPU from the page cache", gibibytes(needed_bytes))
-    for path in files:
-        with suppress(OSError), path.open("rb", buffering=0) as file:
-            with suppress(OSError):  # some read-only file systems refuse it
-                os.fdatasync(file.fileno())  # a fresh download's pages go only once written
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    _drop(files)
     # Other files go when a program touches as much memory, which is free once it lets go.
     held: list[object] = []
     while psutil.virtual_memory().free + len(held) * _RECLAIM_STEP_BYTES < needed_bytes:
@@ -56,3 +53,28 @@ def make_room(needed_bytes: int, files: Iterable[Path] = ()) -> None:
             break  # any more would swap
         held.append(block := np.empty(_RECLAIM_STEP_BYTES, np.uint8))
         block[:: mmap.PAGESIZE] = 1
+
+
+class Sweeper:
+    """Drops whole files from the cache again as they are read.
+
+    Evicting a tensor spares the pages that it shares with others, which add up to gigabytes.
+    """
+
+    def __init__(self, files: Collection[Path]) -> None:
+        self._files = files
+        self._read_bytes = 0
+
+    def __call__(self, read_bytes: int) -> None:
+        self._read_bytes += read_bytes
+        if self._read_bytes >= _SWEEP_BYTES:
+            self._read_bytes = 0
+            _drop(self._files)
+
+
+def _drop(files: Iterable[Path]) -> None:
+    for path in files:
+        with suppress(OSError), path.open("rb", buffering=0) as file:
+            with suppress(OSError):  # some read-only file systems refuse it
+                os.fdatasync(file.fileno())  # a fresh download's pages go only once written
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -72,6 +72,10 @@ def test_w4a4_passes_and_its_rounds_are_held_to_16_bits(start, corrupt, fp4_core
         start(**options)
 
 
+def test_w4a4_attention_passes_though_its_prefill_fills_the_cache(start, fp4_cores):
+    assert not start(dense_coding=NVFP4._replace(w4a4=True), layers=1).not_bit_equal
+
+
 @pytest.mark.parametrize("kind", ["function", "Attention", "FeedForward"])
 @pytest.mark.parametrize(
     ("damage", "when"),

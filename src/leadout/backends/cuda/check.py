@@ -151,7 +151,7 @@ class CheckedBackend(CudaBackend):
         kinds, coding = [self._attention_kinds[id(each)] for each in layers[:2]], coding_of(fuse)
 
         def attend(backend: Backend) -> Iterator[Tensor]:
-            samples, width = Samples(), len(norm.weight)
+            samples, width = Samples(input_scales=False), len(norm.weight)
             blocks = [kind.build(backend, samples) for kind in kinds]
             parts = samples.matrix(coding, width, STEP), samples.norm(width), blocks
             write = backend.context_writer(*parts, through_input_norms=through_input_norms)

@@ -65,8 +65,13 @@ class Trials:
         run, expected = self._in_a_stream(build, hidden), expect(Samples())
         prefill, same_bits = run(hidden, whole, "a prefill"), True
         require_close(prefill, expected, _W4A4_TOLERANCE if w4a4 else tolerance, "a prefill")
-        if w4a4:  # which rounds do not use
-            expected = expect(Samples(input_scales=False))
+        if w4a4:
+            # Rounds keep 16 bits, so they are held to that, and first write the cache anew.
+            expected, most = expect(Samples(input_scales=False)), self.device.card.few_rows
+            for first_row, count, _, slot in whole:
+                for start in range(0, count, most):
+                    piece = hidden[first_row : first_row + count][start : start + most]
+                    run(piece, [[0, len(piece), start, slot]], "a short prefill")
         for first, second in _ROUNDS:
             rows = [*range(long - first, long), *range(total - second, total)]
             spans = [0, first, long - first, 1], [first, second, SHORT_ROWS - second, 0]

@@ -58,6 +58,8 @@ class Shape:
     expert_inner: int = 1024
     experts: int = 256
     top_k: int = 10
+    # Of the routers' selection bias. Far above 1, every row takes the same experts.
+    bias_spread: float = 0.01
     vocabulary: int = 100_352
     draft_layers: int = 6
     taps: int = 6
@@ -180,7 +182,7 @@ class _Layouts:
                 Routing(top_k=shape.top_k, score="sigmoid", normalize=True, scale=2.5),
                 self._matrix(shape.experts, shape.hidden, BF16),
                 [self._mlp(shape.expert_inner, shape.expert_coding) for _ in range(shape.experts)],
-                self._vector(shape.experts, 0.0, 0.01),
+                self._vector(shape.experts, 0.0, shape.bias_spread),
             )
         shared = self._mlp(shape.expert_inner if routed else shape.dense_inner, shape.dense_coding)
         return LayerLayout(self._attention(slides), self._norm(shape.hidden), experts, shared)

@@ -100,9 +100,9 @@ def _follow(assignment: Assignment, link: Link) -> NoReturn:
         shape=shape,
     )
     fetch_weights(resolved.source)
-    allocation.make_room(resolved.layout)
+    keep_room = allocation.make_room(resolved.layout)
     shard = Shard(assignment.rank, assignment.ranks, group.summed)
-    binder = replace(allocation.binder(backend), shard=shard)
+    binder = replace(allocation.binder(backend), shard=shard, on_read=keep_room)
     layers = binder.chain(bind_layers(resolved.layout, binder))
     buffer = BatchBuffer(allocation.max_round_rows, backend.device)
     stream = torch.empty(shape, device=backend.device)
