@@ -22,11 +22,34 @@ class Hub(ThreadingHTTPServer):
         self.honours_ranges = True
         # Repositories whose weights can be peeked at, but not downloaded.
         self.failing = set()
+        # The commit of every branch, by repository, where it is not `COMMIT`.
+        self.commits = {}
+        # What the network does to requests whose path holds `outage_at`: "drop" them, stay
+        # "silent", or answer with a page of its own and this status.
+        self.outage, self.outage_at = None, "/"
+        self.requests = 0
+        self.closing = threading.Event()
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
+        self.server.requests += 1
+        if self.server.outage and self.server.outage_at in path:
+            self._fail(self.server.outage)
+        else:
+            self._answer(path)
+
+    def _fail(self, outage):
+        if outage == "silent":
+            self.server.closing.wait()
+        elif outage != "drop":
+            self._send(outage, b"<html>Sign in</html>", {"Content-Type": "text/html"})
+
+    def _commit(self, repository):
+        return self.server.commits.get(repository, COMMIT)
+
+    def _answer(self, path):
         api = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/.*)?", path)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/[^/]+/(.+)", path)
         if not (folder := self.server.folders.get((api or file or [0, 0])[1])):
@@ -37,7 +60,7 @@ class _Handler(BaseHTTPRequestHandler):
                 for p in folder.iterdir()
             ]
             siblings = [{"rfilename": entry["path"]} for entry in listing]
-            info = {"id": api[1], "sha": COMMIT, "siblings": siblings}
+            info = {"id": api[1], "sha": self._commit(api[1]), "siblings": siblings}
             self._send(200, json.dumps(listing if api[2] == "tree" else info).encode())
         else:
             self._send_file(file[1], folder / file[2])
@@ -47,7 +70,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_file(self, repository, path):
         if not path.exists():
             return self._send(404, b"", {"X-Error-Code": "EntryNotFound"})
-        data, headers = path.read_bytes(), {"ETag": f'"{_tag(path)}"', "X-Repo-Commit": COMMIT}
+        data = path.read_bytes()
+        headers = {"ETag": f'"{_tag(path)}"', "X-Repo-Commit": self._commit(repository)}
         status, wanted = 200, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if wanted and self.server.honours_ranges:
             status, part = 206, data[int(wanted[1]) : int(wanted[2]) + 1]
@@ -93,4 +117,5 @@ def serving(monkeypatch, cache):
         try:
             yield hub
         finally:
+            hub.closing.set()
             hub.shutdown()

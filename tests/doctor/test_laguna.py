@@ -4,19 +4,25 @@ import hashlib
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 import torch
 
 import laguna_files
+import mock_hub
 import tiny
 from leadout.chat.template import ChatTemplate
+from leadout.checkpoints import releases
 from leadout.checkpoints.config import Config
-from leadout.checkpoints.source import Source
+from leadout.checkpoints.source import Source, locate
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.doctor import positions, prompts, quantization
 from leadout.doctor.drafter import examine_drafter
 from leadout.doctor.findings import Chart
 from leadout.doctor.target import Target
+from leadout.engine.options import EngineOptions
+from leadout.engine.resolve import resolve
+from leadout.models.describe import describe_model
 from leadout.speculation import pairing
 
 ROTATION = {"config_groups": {"R1": {"apply": [{"location": "weight_input"}]}}}
@@ -81,9 +87,9 @@ def test_a_renamed_drafter_is_known_by_its_digest_or_its_theta(
     assert "rope_theta is 10,000" in found
 
     weights = (words[2] / "model.safetensors").read_bytes()
-    stale = {hashlib.sha256(weights).hexdigest()[:8]: pairing.DRAFTERS_BY_DIGEST["af206f7d"]}
-    monkeypatch.setattr(pairing, "DRAFTER_FILE_BYTES", len(weights))
-    monkeypatch.setattr(pairing, "DRAFTERS_BY_DIGEST", stale)
+    stale = releases.TARGETS[0].drafter._replace(digest=hashlib.sha256(weights).hexdigest()[:8])
+    monkeypatch.setattr(releases, "DRAFTER_FILE_BYTES", len(weights))
+    monkeypatch.setattr(releases, "DRAFTERS", [stale])
     [found] = faults(*words)
     assert "bad_pair" in found and "72379475" in found
 
@@ -91,8 +97,82 @@ def test_a_renamed_drafter_is_known_by_its_digest_or_its_theta(
 def test_the_digests_are_those_of_the_published_files(laguna_data):
     for manifest in (laguna_data / "S-2.1-NVFP4/manifests").glob("*.sha256.txt"):
         [line] = [x for x in manifest.read_text().splitlines() if x.endswith("/model.safetensors")]
-        rotated = "72379475" in manifest.name
-        assert (pairing.DRAFTERS_BY_DIGEST[line[:8]].commit == "72379475") == rotated
+        target, drafter = manifest.name.removesuffix(".sha256.txt").split("+")
+        [known] = [each for each in releases.DRAFTERS if each.commit.startswith(drafter)]
+        assert known.digest == line[:8]
+        assert any(each.commit.startswith(target) for each in releases.TARGETS)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path, narrow):
+    with mock_hub.serving(monkeypatch, tmp_path / "cache") as hub:
+        for name, part in ((releases.TARGET, "model"), (releases.NVFP4_DRAFTER, "drafter")):
+            hub.folders[name] = shutil.copytree(narrow / part, tmp_path / part)
+        named = {"method": "dflash", "model": releases.BF16_DRAFTER}
+        (tmp_path / "model/generation_config.json").write_text(
+            json.dumps({"speculative_config": named})
+        )
+        yield hub
+
+
+def cache_offline(hub, monkeypatch, target, drafter):
+    hub.commits = {releases.TARGET: target, releases.NVFP4_DRAFTER: drafter}
+    for name, commit in hub.commits.items():
+        huggingface_hub.snapshot_download(name, revision=commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.mark.parametrize(
+    ("target", "drafter"),
+    [
+        ("07614121b31898586430f189d27a25a0be310843", "4cdcc6e9b29105e8ff5790885cadccbeb4f33f54"),
+        ("826aacdf6d8b2699d4e367def6f17c83b06044c2", "b3b5921a900b9e0a1e27e50bdaeb480692a6d19b"),
+    ],
+)
+def test_a_cached_pair_resolves_offline(hub, monkeypatch, caplog, target, drafter):
+    cache_offline(hub, monkeypatch, target, drafter)
+    resolved = resolve(EngineOptions(model=releases.TARGET, revision=target[:8]))
+    assert (resolved.source.commit, resolved.drafter_source.commit) == (target, drafter)
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize(("cached", "used"), [(2, True), (0, False)])
+def test_another_cached_drafter_is_used_only_if_it_fits(hub, monkeypatch, cached, used):
+    commit = releases.DRAFTERS[cached].commit
+    cache_offline(hub, monkeypatch, releases.TARGETS[1].commit, commit)
+    source = resolve(EngineOptions(model=releases.TARGET)).drafter_source
+    assert (source and source.commit) == (commit if used else None)
+
+
+@pytest.mark.parametrize(
+    ("rotated", "positions", "own"),
+    [(False, 262_144, "4cdcc6e9"), (False, 1_048_576, "b3b5921a"), (True, 262_144, "72379475")],
+)
+def test_unknown_commits_are_judged_by_their_contents(hub, caplog, rotated, positions, own):
+    model = hub.folders[releases.TARGET]
+    settings = Config.load(model).values["quantization_config"]
+    settings |= {"transform_config": ROTATION} if rotated else {}
+    tiny.edit_config(model, quantization_config=settings, max_position_embeddings=positions)
+    target = locate(releases.TARGET)
+    layout = describe_model(target)
+    _, commit = pairing.paired_drafter(target, layout, target.generation_config().values)
+    assert commit.startswith(own) and len(commit) == 40
+
+    drafter = Source(releases.NVFP4_DRAFTER, hub.folders[releases.NVFP4_DRAFTER], mock_hub.COMMIT)
+    for theta in (1e4, 5e5):
+        caplog.clear()
+        tiny.edit_config(drafter.folder, rope_theta=theta)
+        pairing.warn_of_bad_pair(target, layout, drafter)
+        assert (f"at revision {own}" in caplog.text) == (rotated != (theta == 1e4))
+
+
+def test_a_cached_drafter_is_known_by_the_name_of_its_blob(narrow, tmp_path):
+    with (blob := tmp_path / "af206f7d".ljust(64, "0")).open("wb") as file:
+        file.truncate(releases.DRAFTER_FILE_BYTES)
+    (tmp_path / "model.safetensors").symlink_to(blob)
+    target, drafter = locate(str(narrow / "model")), Source("a/copy", tmp_path, mock_hub.COMMIT)
+    own = pairing.better_drafter(target, describe_model(target), drafter)
+    assert own.commit.startswith("4cdcc6e9")
 
 
 @pytest.mark.parametrize(

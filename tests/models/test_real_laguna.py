@@ -114,7 +114,7 @@ def test_full_size_layouts_resolve(
 
     named = {"speculative_config": {"method": "dflash", "model": "poolside/Laguna-S-2.1-DFlash"}}
     name, commit = paired_drafter(source, layout, named)
-    assert (name, commit) == ("poolside/Laguna-S-2.1-DFlash-NVFP4", drafter_revision)
+    assert (name, commit[:8]) == ("poolside/Laguna-S-2.1-DFlash-NVFP4", drafter_revision)
     warn_of_bad_pair(source, layout, Source(name, tmp_path, commit))
     assert not caplog.records
     warn_of_bad_pair(source, layout, Source(name, tmp_path, "72379475"))

@@ -1,7 +1,10 @@
 """Finding a checkpoint: a folder, a GGUF file, or a Hub repository in the local cache."""
 
+import json
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +18,7 @@ from leadout.checkpoints.config import Config
 from leadout.checkpoints.files import read_json
 from leadout.checkpoints.gguf import names, settings, vocabulary
 from leadout.checkpoints.gguf.container import GgufFile, read_gguf
+from leadout.checkpoints.hub_cache import CachedRepository
 from leadout.checkpoints.tensors import StoredTensor, read_headers, shard_names
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import CheckpointError
@@ -102,7 +106,7 @@ def locate(model: str, revision: str | None = None) -> Source:
         raise CheckpointError(f"there is no file {model}. {_GGUF_ON_HUB}")
     if path.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise CheckpointError(f"there is no folder {model}")
-    folder = download(model, revision, _SMALL_FILES, quiet=True)
+    folder = _snapshot(model, revision)
     return Source(model, folder, folder.name)
 
 
@@ -121,21 +125,70 @@ class _NoBar(tqdm):
 def download(
     repository: str, revision: str | None, files: list[str], *, quiet: bool = False
 ) -> Path:
-    try:
+    with _explaining(repository, revision):
         folder = huggingface_hub.snapshot_download(
             repository,
             revision=revision,
             allow_patterns=files,
             tqdm_class=_NoBar if quiet else None,
         )
+    return Path(folder)
+
+
+def _snapshot(repository: str, revision: str | None) -> Path:
+    """The folder with its small files. Whatever the Hub does, what is cached can be used."""
+    # A download that fails may already have moved the branch, so the cache is read first.
+    cache = CachedRepository(repository)
+    named, found = cache.named(revision), cache.candidates(revision)
+    if len(found) == 1 and cache.is_settled(found[0], revision):
+        with suppress(CheckpointError):
+            return _whole(repository, found[0])
+    try:
+        if cache.snapshots:
+            # A download would retry a dead connection for long, and wait on a silent one for ever.
+            with _explaining(repository, revision):
+                timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+                huggingface_hub.HfApi().model_info(repository, revision=revision, timeout=timeout)
+        return download(repository, revision, _SMALL_FILES, quiet=True)
+    except CheckpointError as error:
+        if not cache.snapshots:
+            raise
+        if len(found) != 1:
+            commits = ", ".join(folder.name for folder in found or cache.snapshots)
+            raise CheckpointError(
+                f"{error}. The cache holds {commits}; give the one that you want as the revision"
+            ) from None
+        folder = _whole(repository, found[0])
+        if found != named or not huggingface_hub.constants.HF_HUB_OFFLINE:
+            log.warning("Using the cached commit %s; %s.", folder.name, error)
+        return folder
+
+
+def _whole(repository: str, snapshot: Path) -> Path:
+    """A template or a generation config that was never fetched must not pass for an absent one."""
+    with _explaining(repository, snapshot.name):
+        folder = huggingface_hub.snapshot_download(
+            repository, revision=snapshot.name, allow_patterns=_SMALL_FILES, local_files_only=True
+        )
+    return Path(folder)
+
+
+@contextmanager
+def _explaining(repository: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except hub_errors.GatedRepoError:
         problem = "it is gated; accept its terms on the Hub and run `hf auth login`"
     except hub_errors.RevisionNotFoundError:
         problem = f"it has no revision {revision}"
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
         problem = "there is no such folder, and no such repository that you may read"
+    except hub_errors.OfflineModeIsEnabled:
+        problem = "HF_HUB_OFFLINE is set, so the Hub is not asked"
+    except json.JSONDecodeError:
+        problem = "something other than the Hub answered; sign in to the network or check the proxy"
     except Exception as error:  # the Hub's HTTP client has its own hierarchy of errors
-        problem = str(error).strip().partition("\n")[0]
+        problem = str(error).strip().partition("\n")[0].rstrip(".")
     else:
-        return Path(folder)
-    raise CheckpointError(f"cannot get {repository}: {problem}")
+        return
+    raise CheckpointError(f"cannot get {repository}: {problem}") from None

@@ -1,7 +1,5 @@
 """Examining a drafter beside its target. A wrong one changes no output, and only costs speed."""
 
-import hashlib
-import re
 import shlex
 
 from leadout.checkpoints.config import Config
@@ -11,7 +9,7 @@ from leadout.doctor.gguf_keys import check_drafter_keys
 from leadout.doctor.target import LAYOUT_FAULTS, RESTORE, Target, examine_weights
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_drafter
-from leadout.models.families.dflash import is_drafter
+from leadout.models.families.dflash import is_drafter, rope_theta, rotary_table
 from leadout.models.layout import ModelLayout
 from leadout.speculation import pairing
 from leadout.speculation.fingerprint import mismatch
@@ -130,7 +128,7 @@ def _check_window(settings: Config, target: Target, chart: Chart) -> None:
 
 
 def _check_rotary(settings: Config, target: Target, chart: Chart) -> None:
-    table = _rotary_table(settings)
+    table = rotary_table(settings)
     if "rope_theta" not in table and "rope_theta" not in settings:
         problem = "it has no rope_theta, so each engine takes a default of its own"
         chart.fault("rotary", problem, _ORIGINAL)
@@ -150,11 +148,9 @@ def _check_rotary(settings: Config, target: Target, chart: Chart) -> None:
 def _check_pair(
     source: Source, config: Config, target: Source, layout: ModelLayout, chart: Chart
 ) -> None:
-    table = _rotary_table(config)
-    theta = (table if "rope_theta" in table else config).number("rope_theta", 0, zero=True)
-    wanted = pairing.drafter_theta(target, layout)
-    release = _by_digest(source) or pairing.published_as(source)
-    if own := pairing.better_drafter(target, layout, release):
+    theta, wanted = rope_theta(config), pairing.drafter_theta(target, layout)
+    release = pairing.identify_drafter(source, read_weights=True)
+    if own := pairing.better_drafter(target, layout, source, release):
         problem = f"it is {release}, which was trained for other weights than this model's"
         chart.fault("bad_pair", problem, f"use {own}")
     elif _is_laguna(config) and theta and wanted and theta != wanted:
@@ -181,23 +177,6 @@ def _check_fingerprint(
         command = ["leadout", "train-drafter", target.name, "OUT", "--from", source.name]
         problem = f"it was trained for other weights than this model's: {how}"
         chart.fault("bad_pair", problem, f"adapt it with `{shlex.join(command)}`")
-
-
-def _by_digest(source: Source) -> pairing.Release | None:
-    """A copy of one of Laguna-S's published drafters, under whatever name."""
-    path = source.folder / "model.safetensors"
-    if not path.is_file() or path.stat().st_size != pairing.DRAFTER_FILE_BYTES:
-        return None
-    # The Hub's cache names each file by its digest.
-    if not re.fullmatch("[0-9a-f]{64}", digest := path.resolve().name):
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return pairing.DRAFTERS_BY_DIGEST.get(digest[:8])
-
-
-def _rotary_table(settings: Config) -> Config:
-    table = settings.section("rope_parameters" if "rope_parameters" in settings else "rope_scaling")
-    return table.section("sliding_attention") if "sliding_attention" in table else table
 
 
 def _is_laguna(settings: Config) -> bool:

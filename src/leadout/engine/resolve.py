@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from leadout.checkpoints.config import Config
+from leadout.checkpoints.hub_cache import CachedRepository
 from leadout.checkpoints.remote import peek_headers
 from leadout.checkpoints.source import Source, locate
 from leadout.checkpoints.tokenizer import Tokenizer
@@ -16,7 +17,7 @@ from leadout.models.layout import DrafterLayout, ModelLayout
 from leadout.models.precision import Conversion, matrices
 from leadout.sampling.params import SamplingParams
 from leadout.speculation.config import SpeculativeConfig
-from leadout.speculation.pairing import paired_drafter, warn_of_bad_pair
+from leadout.speculation.pairing import better_drafter, paired_drafter, warn_of_bad_pair
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +162,10 @@ def _drafter(
             raise OptionError('this model names no drafter; give "model" in --speculative-config')
         return None, None
     try:
-        source = locate(name, config.revision or revision)
+        if revision and not config.revision:
+            source = _locate_paired(name, revision, target, layout)
+        else:
+            source = locate(name, config.revision)
         drafter = describe_drafter(source, layout, peek_headers(source))
     except CheckpointError as error:
         if not drafter_is_optional(config):
@@ -171,6 +175,18 @@ def _drafter(
     log.info("Drafter: %s", source)
     warn_of_bad_pair(target, layout, source)
     return source, drafter
+
+
+def _locate_paired(name: str, commit: str, target: Source, layout: ModelLayout) -> Source:
+    """Where the paired commit cannot be had, the cache may hold another that fits as well."""
+    try:
+        return locate(name, commit)
+    except CheckpointError:
+        for folder in CachedRepository(name).candidates(None):
+            if not better_drafter(target, layout, Source(name, folder, folder.name)):
+                log.warning("The drafter's commit %s is out of reach, so another is used.", commit)
+                return locate(name, folder.name)
+        raise
 
 
 def _max_draft_tokens(config: SpeculativeConfig, drafter: DrafterLayout | None) -> int:

@@ -4,41 +4,34 @@ A drafter fits one set of target weights. Every Laguna variant's generation conf
 model's drafter, which is the wrong one for all the others.
 """
 
+import hashlib
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from leadout.checkpoints import releases
+from leadout.checkpoints.releases import BF16_DRAFTER, NVFP4_DRAFTER, TargetRelease
 from leadout.checkpoints.source import Source
+from leadout.models.families.dflash import rope_theta
 from leadout.models.layout import ModelLayout
 
 log = logging.getLogger(__name__)
 
-_TARGET = "poolside/Laguna-S-2.1-NVFP4"
-_BF16_DRAFTER = "poolside/Laguna-S-2.1-DFlash"
-_DRAFTER = f"{_BF16_DRAFTER}-NVFP4"
-_ROTATED, _JULY, _AUGUST = "b482b5d5", "07614121", "f8fdfcdc"
-_DRAFTER_COMMITS = {_ROTATED: "72379475", _JULY: "4cdcc6e9", _AUGUST: "b3b5921a"}
 # A drafter's suffix names the format of its target's experts, and not its own.
 _SUFFIXES = {"nvfp4": "-NVFP4", "fp8": "-FP8", "int4": "-INT4"}
 
 
 class Release(NamedTuple):
     name: str
-    # Its first 8 digits, or "" where they are not known.
+    # "" where it is not known.
     commit: str = ""
 
     def __str__(self) -> str:
-        return f"{self.name} at revision {self.commit}" if self.commit else self.name
+        return f"{self.name} at revision {self.commit[:8]}" if self.commit else self.name
 
-
-# Laguna-S's published drafters, by the start of the SHA-256 of their one file of weights.
-DRAFTER_FILE_BYTES = 2_229_962_896
-DRAFTERS_BY_DIGEST = {
-    "f24f0878": Release(_BF16_DRAFTER, "b0486d1"),
-    "af206f7d": Release(_DRAFTER, _DRAFTER_COMMITS[_ROTATED]),
-    "9616083d": Release(_DRAFTER, _DRAFTER_COMMITS[_JULY]),
-    "0850e39b": Release(f"{_BF16_DRAFTER}-INT4", "5e07c246"),
-}
+    def is_at(self, name: str, commit: str) -> bool:
+        return self.name == name and bool(self.commit) and commit.startswith(self.commit)
 
 
 def paired_drafter(
@@ -49,7 +42,8 @@ def paired_drafter(
         return None
     if name.startswith("poolside/Laguna-") and name.endswith("-DFlash"):
         name += _suffix(layout)
-    return name, _DRAFTER_COMMITS.get(_release(source, layout)) if name == _DRAFTER else None
+    release = _release(source, layout) if name == NVFP4_DRAFTER else None
+    return name, release.drafter.commit if release else None
 
 
 def named_drafter(generation_config: Mapping[str, Any]) -> str | None:
@@ -63,33 +57,54 @@ def published_as(source: Source) -> Release:
     """A folder of the Hub's cache still tells its repository and commit."""
     repository, snapshots, commit = ("", "", "", *source.folder.absolute().parts)[-3:]
     if not source.commit and snapshots == "snapshots" and repository.startswith("models--"):
-        return Release(repository.removeprefix("models--").replace("--", "/"), commit[:8])
-    return Release(source.name, (source.commit or "")[:8])
+        return Release(repository.removeprefix("models--").replace("--", "/"), commit)
+    return Release(source.name, source.commit or "")
 
 
-def better_drafter(target: Source, layout: ModelLayout, drafter: Release) -> Release | None:
+def identify_drafter(drafter: Source, *, read_weights: bool = False) -> Release:
+    """A copy of one of Laguna-S's drafters is known under whatever name or commit."""
+    published, path = published_as(drafter), drafter.folder / "model.safetensors"
+    if not path.is_file() or path.stat().st_size != releases.DRAFTER_FILE_BYTES:
+        return published
+    # The Hub's cache names each file by its digest.
+    if not re.fullmatch("[0-9a-f]{64}", digest := path.resolve().name):
+        if not read_weights:
+            return published
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    same = (known for known in releases.DRAFTERS if digest.startswith(known.digest))
+    return next((Release(known.name, known.commit) for known in same), published)
+
+
+def better_drafter(
+    target: Source, layout: ModelLayout, drafter: Source, identity: Release | None = None
+) -> Release | None:
     """The target's own drafter, if this one is known to be for other weights."""
+    identity = identity or identify_drafter(drafter)
     # A GGUF file does not tell which release it was made from.
-    if target.is_gguf or not _is_laguna_s(layout) or not drafter.name.startswith(_BF16_DRAFTER):
+    if target.is_gguf or not _is_laguna_s(layout) or not identity.name.startswith(BF16_DRAFTER):
         return None
-    own = Release(_BF16_DRAFTER + _suffix(layout))
-    if (release := _release(target, layout)) not in _DRAFTER_COMMITS:
-        return own if drafter.name != own.name else None
-    # The later two releases share their drafter's weights.
-    mixed = (release == _ROTATED) != (drafter.commit == _DRAFTER_COMMITS[_ROTATED])
-    wrong = drafter.name != own.name or (mixed and bool(drafter.commit))
-    return Release(own.name, _DRAFTER_COMMITS[release]) if wrong else None
+    if (release := _release(target, layout)) is None:
+        name = BF16_DRAFTER + _suffix(layout)
+        return Release(name) if identity.name != name else None
+    own = release.drafter
+    if known := next((d for d in releases.DRAFTERS if identity.is_at(d.name, d.commit)), None):
+        fits = known.digest == own.digest
+    else:  # the rotary base tells the rotated release's drafter from the others
+        fits = identity.name == own.name and rope_theta(drafter.config()) in (None, own.rope_theta)
+    return None if fits else Release(own.name, own.commit)
 
 
 def drafter_theta(target: Source, layout: ModelLayout) -> float | None:
     """The rotary base of the target's own drafter, where that is known."""
-    if not _is_laguna_s(layout) or not ((release := _release(target, layout)) or target.is_gguf):
+    if not _is_laguna_s(layout):
         return None
-    return 10_000.0 if release == _ROTATED else 500_000.0
+    release = releases.TARGETS[-1] if target.is_gguf else _release(target, layout)
+    return release.drafter.rope_theta if release else None
 
 
 def warn_of_bad_pair(target: Source, layout: ModelLayout, drafter: Source) -> None:
-    if own := better_drafter(target, layout, published_as(drafter)):
+    if own := better_drafter(target, layout, drafter):
         log.warning(
             "%s was trained for other weights than %s. Its own drafter is %s.", drafter, target, own
         )
@@ -104,17 +119,16 @@ def _suffix(layout: ModelLayout) -> str:
     return next((_SUFFIXES[coding] for coding in codings if coding in _SUFFIXES), "")
 
 
-def _release(source: Source, layout: ModelLayout) -> str:
-    """The commit of Laguna-S in NVFP4 that this is. A folder is known by what it holds."""
-    name, commit = published_as(source)
-    if name == _TARGET and commit in _DRAFTER_COMMITS:
-        return commit
+def _release(source: Source, layout: ModelLayout) -> TargetRelease | None:
+    """The release of Laguna-S in NVFP4 that this is, or else that its contents are like."""
+    published = published_as(source)
+    for release in releases.TARGETS:
+        if published.is_at(releases.TARGET, release.commit):
+            return release
     if source.is_gguf or not _is_laguna_s(layout) or _suffix(layout) != "-NVFP4":
-        return ""
+        return None
     quantization = source.config().section("quantization_config")
-    if quantization.section("transform_config").section("config_groups").values:
-        return _ROTATED
-    if name == _TARGET:  # a later commit, which may have a later drafter
-        return ""
-    # Its context tells the later release even once its last experts have been quantised.
-    return _AUGUST if layout.max_positions > 262144 else _JULY
+    rotated = bool(quantization.section("transform_config").section("config_groups").values)
+    alike = [release for release in releases.TARGETS if release.rotated == rotated]
+    # Its context tells a later release even once its last experts have been quantised.
+    return next((each for each in alike if layout.max_positions <= each.positions), alike[-1])

@@ -9,6 +9,7 @@ from leadout.checkpoints.config import MAX_LAYERS, Config
 from leadout.models.families.laguna import is_gated, layer_rotary
 from leadout.models.layout import DrafterLayout, ModelLayout
 from leadout.models.parts import Parts
+from leadout.models.rotary import flat_section
 
 MAX_BLOCK_SIZE = 64
 # These keys count layer inputs, which is one more than the layer whose output it is.
@@ -104,6 +105,16 @@ def layer_settings(parts: Parts) -> list[AttentionSettings]:
 
 def block_size(config: Config) -> int:
     return own_settings(config).count("block_size", 16, least=2, most=MAX_BLOCK_SIZE)
+
+
+def rotary_table(config: Config) -> Config:
+    table = flat_section(config)
+    return table.section("sliding_attention") if "sliding_attention" in table else table
+
+
+def rope_theta(config: Config) -> float | None:
+    table = rotary_table(config)
+    return (table if "rope_theta" in table else config).number("rope_theta", 0, zero=True) or None
 
 
 def own_settings(config: Config) -> Config:

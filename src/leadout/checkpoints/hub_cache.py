@@ -1,0 +1,53 @@
+"""What the Hub's local cache holds of a repository, told without the network."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from leadout.checkpoints.tensors import shard_names
+from leadout.errors import CheckpointError
+
+_COMMIT_START = re.compile("[0-9a-fA-F]{4,40}")
+
+
+class CachedRepository:
+    def __init__(self, name: str) -> None:
+        cache = Path(constants.HF_HUB_CACHE).expanduser()
+        self._folder = cache / f"models--{name.replace('/', '--')}"
+        try:
+            configs = sorted(self._folder.glob("snapshots/*/config.json"))
+        except (OSError, ValueError):  # no repository can have this name
+            configs = []
+        self.snapshots = [config.parent for config in configs if config.exists()]
+
+    def named(self, revision: str | None) -> list[Path]:
+        """The snapshot of a branch, a tag or a commit. A short id may fit several."""
+        revision = revision or constants.DEFAULT_REVISION
+        try:
+            commit = (self._folder / "refs" / revision).read_text("ascii").strip()
+        except (OSError, ValueError):
+            commit = revision
+        if not _COMMIT_START.fullmatch(commit):
+            return []
+        return [folder for folder in self.snapshots if folder.name.startswith(commit.lower())]
+
+    def candidates(self, revision: str | None) -> list[Path]:
+        """The snapshots that can serve for `revision` while the Hub is out of reach."""
+        named = self.named(revision)
+        if revision is not None or any(map(_has_weights, named)):
+            return named
+        # A download by commit records no `main`, and a mere plan moves it ahead of the weights.
+        return list(filter(_has_weights, self.snapshots)) or named
+
+    def is_settled(self, snapshot: Path, revision: str | None) -> bool:
+        """Whether the Hub has nothing to add: this is a commit, and its list of files is here."""
+        pinned = revision is not None and snapshot.name.startswith(revision.lower())
+        return pinned and (self._folder / "trees" / f"{snapshot.name}.json").is_file()
+
+
+def _has_weights(snapshot: Path) -> bool:
+    try:
+        return all((snapshot / name).exists() for name in shard_names(snapshot))
+    except CheckpointError:
+        return False
