@@ -4,14 +4,13 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypedDict, Unpack
 
-from leadout.chat.parser import thinking_after
 from leadout.chat.prompt import ChatFormat
-from leadout.chat.template import ChatTemplate
+from leadout.chat.records import read_conversation
 from leadout.engine.blocking import updates
-from leadout.engine.interface import Engine, GuardMode, GuardSettings, Reasoning, Request, Update
+from leadout.engine.interface import Engine, GuardMode, GuardSettings, Request, Update
 from leadout.engine.options import EngineOptions
 from leadout.errors import RequestError
 from leadout.sampling.params import SamplingParams
@@ -59,9 +58,7 @@ class Model:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._close = weakref.finalize(self, engine.close)
-        info = engine.info
-        self._template = ChatTemplate.load(info.folder)
-        self._format = ChatFormat(self._template, info.tokenizer, info.generation_config)
+        self._format = ChatFormat.of(engine.info)
 
     def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Completion:
         parts = list(self.stream(prompt, **options))
@@ -83,11 +80,9 @@ class Model:
             mode=settings.pop("loop_guard", "on"),
             thinking_budget=settings.pop("thinking_token_budget", None),
         )
-        tokens, reasoning = self._encode(prompt)
-        if guard.thinking_budget is not None and reasoning is None:
+        request = replace(self._request(prompt, SamplingParams(**settings)), guard=guard)
+        if guard.thinking_budget not in (None, -1) and request.reasoning is None:
             raise RequestError("thinking_token_budget needs chat messages and a model that thinks")
-        params = SamplingParams(**settings)
-        request = Request(prompt=tokens, params=params, guard=guard, reasoning=reasoning)
         with closing(updates(self._engine, request)) as rounds:
             yield from map(_completion, rounds)
 
@@ -101,17 +96,14 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode(self, prompt: Prompt) -> tuple[Sequence[int], Reasoning | None]:
-        tokenizer = self._engine.info.tokenizer
+    def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
         if isinstance(prompt, str):
-            return tokenizer.encode(prompt, add_special_tokens=True), None
+            prompt = self._engine.info.tokenizer.encode(prompt, add_special_tokens=True)
         items: list[Any] = list(prompt)
         if not any(isinstance(item, Mapping) for item in items):
-            return items, None
-        defaults = self._engine.info.generation_config.get("default_chat_template_kwargs")
-        text = self._template.render(items, template_kwargs=defaults)
-        reasoning = self._format.reasoning(thinking_after(text))
-        return tokenizer.encode(text, add_special_tokens=False), reasoning
+            return Request(prompt=items, params=params)
+        conversation = read_conversation(items)
+        return self._format.prompt(conversation, self._format.render(conversation), params).request
 
 
 def _completion(update: Update) -> Completion:

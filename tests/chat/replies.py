@@ -8,6 +8,7 @@ from chat.models import TOOLS
 from leadout.chat.parser import ReplyParser, ReplySyntax
 from leadout.chat.parsers import TOOL_CALL_PARSERS
 from leadout.chat.parts import Part, joined
+from leadout.engine.interface import Token
 
 
 @dataclass
@@ -22,9 +23,14 @@ def syntax(parser="poolside_v1", thinking="closed", tools=TOOLS) -> ReplySyntax:
     return ReplySyntax(thinking=thinking, calls=TOOL_CALL_PARSERS[parser], tools=tools)
 
 
+def written(text) -> Token:
+    """By a model whose tags are not tokens."""
+    return Token(0, text, "target")
+
+
 def parts_of(pieces, reply_syntax, cut_short=False) -> list[Part]:
     parser = ReplyParser(reply_syntax)
-    parts = [part for piece in pieces for part in parser.feed(piece)]
+    parts = [part for piece in pieces for part in parser.feed(written(piece))]
     return joined(parts + parser.finish(cut_short=cut_short))
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chat.models import call, function
-from chat.replies import Reply, parse, parts_of, syntax
+from chat.replies import Reply, parse, parts_of, syntax, written
 from leadout.chat.conversation import Tool, ToolCall
 from leadout.chat.parser import ReplyParser, thinking_after
 from leadout.chat.parsers import TOOL_CALL_PARSERS
@@ -57,7 +57,7 @@ def test_text_that_is_no_call_is_content(parser, text):
 
 def test_half_written_markup_is_never_content():
     parser = ReplyParser(syntax())
-    parts = parser.feed("Checking.<tool_call>ls<arg_key>di")
+    parts = parser.feed(written("Checking.<tool_call>ls<arg_key>di"))
     assert [part.text for part in parts if part.kind == "content"] == ["Checking."]
 
 
@@ -83,7 +83,7 @@ def test_strings_are_kept_byte_for_byte(value):
 
 def test_a_string_flows_before_it_ends():
     parser = ReplyParser(syntax())
-    parts = parser.feed('<tool_call>write<arg_key>text</arg_key><arg_value>say "a')
+    parts = parser.feed(written('<tool_call>write<arg_key>text</arg_key><arg_value>say "a'))
     assert joined(parts) == [Part("call", "write"), Part("arguments", r'{"text": "say \"a')]
 
 

@@ -17,7 +17,7 @@ def server(flags):
     [
         ("", "on", None),
         ("--no-loop-guard --reasoning-budget 0", "off", 0),
-        ("--loop-guard false --reasoning-budget -1", "off", None),
+        ("--loop-guard false --reasoning-budget -1", "off", -1),
         ("--no-loop-guard --loop-guard stop --reasoning-budget 2K", "stop", 2048),
     ],
 )

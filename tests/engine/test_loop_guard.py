@@ -67,21 +67,71 @@ def test_an_answer_is_not_stopped_before_min_tokens():
 
 
 @pytest.mark.parametrize("tag", [["</think>"], ["</", "thi", "nk>Now"], [(END, "")]])
-def test_a_reasoning_that_ends_itself_is_left_alone(tag):
-    assert play([*LOOP[:30], *tag, *LOOP[:30]], budget=40) == ([], [])
+def test_a_reasoning_ends_at_its_token_or_where_it_has_none_at_its_spelling(tag):
+    is_token, pieces = tag == [(END, "")], [*LOOP[:30], *tag, *LOOP[:30]]
+    assert play(pieces, budget=40)[1] == ([] if is_token else FORCED)
+    spelt = replace(REASONING, end=Tag("</think>", None))
+    assert play(pieces, budget=40, reasoning=spelt)[1] == (FORCED if is_token else [])
+
+
+def cycling(period, count, before=0):
+    """Tokens whose text is all that the rules for text could wish for."""
+    ids = [*range(50_000, 50_000 + before), *(300 + n % period for n in range(count))]
+    return [(token, f"{n} ") for n, token in enumerate(ids)]
 
 
 @pytest.mark.parametrize(
-    ("opening", "closed_at"),
+    ("period", "before", "stopped_at"),
+    [(1, 0, 4096), (37, 0, 4096), (1365, 0, 4096), (37, 640, 4736), (3200, 0, 9600)],
+)
+def test_an_answer_is_ended_once_its_exact_cycle_is_long(period, before, stopped_at):
+    events, _ = play(cycling(period, 10_000, before), 10**5, reasoning=None)
+    assert events[0] == GuardEvent("cycle", "answer", "stopped", stopped_at)
+
+
+@pytest.mark.parametrize(
+    "options", [{"mode": "report"}, {"ignore_eos": True}, {"min_tokens": 9000}]
+)
+def test_a_long_cycle_goes_on_where_the_guard_may_not_act(options):
+    assert play(cycling(37, 5000), 10**5, reasoning=None, **options) == ([], [])
+
+
+def test_copies_that_differ_in_one_token_are_no_exact_cycle():
+    pieces = [
+        (60_000 + n, "") if n % 1000 == 0 else each for n, each in enumerate(cycling(37, 9000))
+    ]
+    assert play(pieces, 10**5, reasoning=None) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("limit", "options", "expected"),
     [
-        (["<think>"], 6),
-        (["\n", "<th", "ink>"], 8),
-        ([(START, "")], 6),
-        (["The tag ", "<think>"], None),
+        (10**5, {}, [("budget", 32_768)]),
+        (34_000, {}, [("answer_reserve", 34_000 - 8192)]),
+        (10**5, {"budget": 33_000}, [("budget", 33_000)]),
+        (10**5, {"budget": -1}, []),
+        (10**5, {"max_tokens": 10**5}, []),
+        (10**5, {"mode": "report"}, []),
     ],
 )
-def test_a_model_that_opens_its_own_reasoning(opening, closed_at):
-    events, _ = play(opening + FRESH[:20], budget=5, reasoning=replace(REASONING, is_open=False))
+def test_a_reply_without_a_limit_gets_a_budget(limit, options, expected):
+    events, _ = play([(300 + n, "") for n in range(33_500)], limit, **options)
+    assert [(event.cause, event.at_token) for event in events] == expected
+
+
+@pytest.mark.parametrize(
+    ("token", "opening", "closed_at"),
+    [
+        (None, ["<think>"], 6),
+        (None, ["\n", "<th", "ink>"], 8),
+        (None, ["The tag ", "<think>"], None),
+        (START, ["\n", (START, "")], 7),
+        (START, ["<th", "ink>"], None),
+    ],
+)
+def test_a_model_that_opens_its_own_reasoning(token, opening, closed_at):
+    reasoning = replace(REASONING, is_open=False, start=Tag("<think>", token))
+    events, _ = play(opening + FRESH[:20], budget=5, reasoning=reasoning)
     assert [event.at_token for event in events] == ([closed_at] if closed_at else [])
 
 

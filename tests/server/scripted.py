@@ -14,7 +14,7 @@ import httpx
 from tokenizers.decoders import DecodeStream
 
 from chat.models import END, TAGGED, tokenizer, write_template
-from leadout.backends.interface import Logprobs
+from leadout.backends.scores import Logprobs
 from leadout.engine.interface import (
     Engine,
     EngineInfo,

@@ -45,7 +45,7 @@ def counted(http, action):
         (CHAT, {"reasoning_effort": "low"}, "on", 2048),
         (RESPONSES, {"reasoning": {"effort": "medium"}, "loop_guard": "off"}, "off", 8192),
         (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "on", 1024),
-        (MESSAGES, {"output_config": {"effort": "max"}, "loop_guard": "report"}, "report", None),
+        (MESSAGES, {"output_config": {"effort": "max"}, "loop_guard": "report"}, "report", -1),
     ],
 )
 def test_each_spelling_reaches_the_engine(http, engine, route, fields, mode, budget):
@@ -94,7 +94,7 @@ def test_a_request_lies_over_the_server(tmp_path):
             http.post(CHAT, json=BODIES[CHAT] | fields)
     default, asked = engine.requests
     assert default.guard == GuardSettings(mode="off", thinking_budget=99)
-    assert asked.guard == GuardSettings()
+    assert asked.guard == GuardSettings(thinking_budget=-1)
     assert engine.info.tokenizer.decode(default.reasoning.hand_over) == "\n\nDone."
 
 
@@ -103,7 +103,7 @@ def test_a_template_that_takes_an_effort_gets_it_in_place_of_a_budget(tmp_path):
     with serving(engine) as http:
         http.post(CHAT, json={"messages": HI, "reasoning_effort": "low"})
     assert engine.prompt().startswith("low")
-    assert engine.requests[0].guard.thinking_budget is None
+    assert engine.requests[0].guard.thinking_budget == -1
 
 
 SPACED = TAGGED.replace("}}</think>{{ m.content", '}}{{ "\\n</think>\\n\\n" }}{{ m.content')

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.cli.main import main
@@ -16,7 +17,8 @@ GOOD = b'{"prompt": "a"}\n\n'
 def prompts_of(model, path):
     tokenizer = Tokenizer.load(model)
     limits = {"vocab_size": 288, "longest": 200}
-    encoded = PromptFile.read(path).encode(tokenizer, ChatTemplate.load(model), None, **limits)
+    chat = ChatFormat(ChatTemplate.load(model), tokenizer, {})
+    encoded = PromptFile.read(path).encode(tokenizer, chat, **limits)
     return {line: tokenizer.decode(list(tokens)) for line, tokens in encoded.items()}
 
 
@@ -47,6 +49,7 @@ def test_every_kind_of_line(tiny_model, tmp_path, encoding):
         (b'{"prompt": "\\ud800"}', "surrogate"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b'{"messages": [{"role": "user"}]}', '"content"'),
+        (b'{"messages": [{"role": "narrator", "content": "a"}]}', '"role"'),
         (b'{"messages": [{"role": "assistant", "content": "a"}]}', "nothing to reply to"),
         (b"[" * 100_000, "nested too deeply"),
         (b'{"prompt": "' + b"x" * 5000 + b'"}', "5,000 tokens"),
@@ -61,6 +64,26 @@ def test_a_bad_line_is_named_before_any_work(tiny_model, tmp_path, capsys, line,
     assert "p.jsonl, line 3: " in error
     assert message in error
     assert not (tmp_path / "out").exists()
+
+
+def test_roles_and_calls_as_data_sets_write_them(tiny_model, tmp_path):
+    call = {"function": {"name": "ls", "arguments": '{"dir": "</s>"}'}}
+    roles = ["developer", "User", "gpt", "human"]
+    records = [
+        {"messages": [{"role": role, "content": role} for role in roles]},
+        {
+            "messages": [
+                {"role": "assistant", "tool_calls": [call]},
+                {"role": "tool", "content": "a"},
+            ]
+        },
+    ]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert prompts_of(tiny_model(), path)[1] == (
+        "[system]developer\n[user]User\n[assistant]gpt\n[user]human\n[assistant]"
+    )
+    [replayed] = PromptFile.read(path).prompts[1].content.messages[0].calls
+    assert (replayed.name, replayed.arguments) == ("ls", {"dir": "</s>"})
 
 
 LEAVES = st.none() | st.integers(-1, 300) | st.sampled_from(["", "a", "user", "assistant"])

@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from leadout.backends.scores import Logprobs
 from leadout.backends.transfers import Uploader
 from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
 
@@ -125,14 +126,6 @@ class Pick(NamedTuple):
     forced: int | None = None
     # With it, the token's log-probability is wanted, and those of this many of the likeliest.
     logprobs: int | None = None
-
-
-@dataclass(frozen=True)
-class Logprobs:
-    """Log-probabilities of the model's own distribution, before any sampling option."""
-
-    chosen: float
-    top: Sequence[tuple[int, float]]
 
 
 class Picked(NamedTuple):

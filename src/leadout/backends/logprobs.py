@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from leadout.backends.interface import NO_TOKEN, Logprobs, Pick, Picked
+from leadout.backends.interface import NO_TOKEN, Pick, Picked
+from leadout.backends.scores import Logprobs
 
 # Takes logits, a row and a count. Gives the row's log-sum-exp, and its likeliest tokens in order.
 Rank = Callable[[Tensor, int, int], tuple[float, list[int]]]

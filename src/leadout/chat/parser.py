@@ -1,7 +1,7 @@
 """Splitting generated text into reasoning, content and tool calls, as it arrives."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from leadout.chat.conversation import Tool
@@ -9,6 +9,7 @@ from leadout.chat.parts import Part
 from leadout.chat.scanner import Reading, Scanner
 from leadout.chat.tools.base import CallFormat
 from leadout.chat.tools.schema import Parameters
+from leadout.engine.interface import Token
 
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
@@ -26,6 +27,8 @@ class ReplySyntax:
     calls: CallFormat | None = None
     tools: Sequence[Tool] = ()
     parallel_calls: bool = True
+    # The tags that are tokens of the vocabulary, by id. Spelt in other tokens, they are text.
+    tag_tokens: Mapping[int, str] = field(default_factory=dict)
 
 
 def thinking_after(prompt: str) -> Thinking:
@@ -47,7 +50,7 @@ class ReplyParser:
         self._parts: list[Part] = []
         self._calls_begun = 0
         self._calls_ended = 0
-        self._scanner = Scanner()
+        self._scanner = Scanner(syntax.tag_tokens.values())
         self._reading = self._read_reply()
 
     @property
@@ -55,9 +58,11 @@ class ReplyParser:
         """Whether the reply holds calls, all of them whole."""
         return self._calls_ended == self._calls_begun > 0
 
-    def feed(self, text: str) -> list[Part]:
-        self._scanner.unread += text
-        return self._advance()
+    def feed(self, token: Token) -> list[Part]:
+        self._scanner.unread += token.text
+        if tag := self._syntax.tag_tokens.get(token.id):
+            self._scanner.note_token(tag, token.held)
+        return self._advance() if token.text else []
 
     def finish(self, *, cut_short: bool) -> list[Part]:
         """Release what was held back. `cut_short` says that a limit ended the reply."""
@@ -76,7 +81,7 @@ class ReplyParser:
             space = yield from scanner.space()
             if (yield from scanner.accept(THINK_OPEN)):
                 self.thinking, space = True, ""
-        scanner.unread = space + scanner.unread
+        scanner.put_back(space)
         if self.thinking:
             yield from self._read_reasoning()
             self.thinking = False
@@ -91,7 +96,7 @@ class ReplyParser:
             yield from scanner.until((THINK_CLOSE,), self._emit_reasoning)
         else:
             # A scanner of its own, so that the closing tag ends the reasoning even inside a call.
-            thought = Scanner()
+            thought = scanner.branch()
             reading = self._read_thought(thought, self._syntax.calls)
 
             def forward(text: str) -> None:

@@ -4,19 +4,20 @@ import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
-from leadout.chat.conversation import Conversation, Message
+from leadout.chat.conversation import Conversation, Message, ToolCall
 from leadout.chat.parser import THINK_CLOSE, THINK_OPEN, ReplySyntax, Thinking, thinking_after
 from leadout.chat.parsers import (
     TOOL_CALL_PARSERS,
     choose_reasoning_parser,
     choose_tool_call_parser,
 )
+from leadout.chat.quoting import Quoting
 from leadout.chat.template import ChatTemplate
 from leadout.chat.tools.base import Rules
 from leadout.checkpoints.tokenizer import Tokenizer
-from leadout.engine.interface import GuardEvent, Reasoning, Request, Tag
+from leadout.engine.interface import EngineInfo, GuardEvent, Reasoning, Request, Tag
 from leadout.errors import RequestError
 from leadout.sampling.params import Grammar, SamplingParams
 
@@ -24,6 +25,8 @@ from leadout.sampling.params import Grammar, SamplingParams
 _MARK = "\ufdd0\ufdef"
 # Models answer worse after a bare closing tag. The answer may be a tool call, hence "respond".
 HAND_OVER = "I have thought this through enough. Time to respond with what I have."
+# What a family's generation configs say. A GGUF file has no place for it.
+_FAMILY_DEFAULTS: Mapping[str, Mapping[str, Any]] = {"laguna": {"enable_thinking": True}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +42,10 @@ class Prompt:
 
 
 class ChatFormat:
-    """How one model converses. A parser left at `None` is chosen from the checkpoint."""
+    """How one model converses, and the one builder of its prompts.
+
+    A parser left at `None` is chosen from the checkpoint.
+    """
 
     def __init__(
         self,
@@ -47,6 +53,7 @@ class ChatFormat:
         tokenizer: Tokenizer,
         generation_config: Mapping[str, Any],
         *,
+        model_type: str = "",
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
@@ -60,13 +67,26 @@ class ChatFormat:
         )
         self._template = template
         self._tokenizer = tokenizer
+        self._quoting = Quoting(tokenizer)
         self._hand_over = hand_over and f"\n\n{hand_over}"
         self._calls = TOOL_CALL_PARSERS[self.tool_call_parser]
         stored = generation_config.get("default_chat_template_kwargs")
         self._template_kwargs = {
+            **_FAMILY_DEFAULTS.get(model_type, {}),
             **(stored if isinstance(stored, Mapping) else {}),
             **self._respelled(template_kwargs or {}),
         }
+
+    @classmethod
+    def of(cls, info: EngineInfo, template: str | None = None, **options: Any) -> Self:
+        """For a loaded model. `template` is a text to use in place of the checkpoint's."""
+        loaded = ChatTemplate.load(info.folder, template)
+        config = info.generation_config
+        return cls(loaded, info.tokenizer, config, model_type=info.model_type, **options)
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._template.source)
 
     def unused(self, template_kwargs: Mapping[str, Any]) -> list[str]:
         """The template arguments that the template never reads."""
@@ -75,7 +95,8 @@ class ChatFormat:
         ]
 
     def render(self, conversation: Conversation) -> str:
-        messages = conversation.arranged()
+        """The control tokens that the conversation spells are quoted in it, for `encode`."""
+        messages = self._quoted_messages(conversation)
         if conversation.ending != "continue":
             return self._render(conversation, messages, reply=conversation.ending == "reply")
         messages[-1] = replace(messages[-1], content=messages[-1].content + _MARK)
@@ -83,6 +104,10 @@ class ChatFormat:
         if not found:
             raise RequestError("the chat template leaves out the message that is to be continued")
         return text
+
+    def encode(self, text: str) -> list[int]:
+        """`text` is what `render` gave."""
+        return self._quoting.encode(text)
 
     def prompt(self, conversation: Conversation, text: str, params: SamplingParams) -> Prompt:
         """`text` is what `render` gave for the conversation."""
@@ -92,6 +117,7 @@ class ChatFormat:
             calls=self._calls if tools else None,
             tools=tools,
             parallel_calls=conversation.tool_choice.parallel,
+            tag_tokens=self._tag_tokens,
         )
         shows_reasoning = syntax.thinking == "open"
         grammar = self._grammar(conversation, syntax, params.grammar)
@@ -103,7 +129,7 @@ class ChatFormat:
             # This model would open its reasoning itself, which the grammar would forbid.
             text += THINK_OPEN
             syntax = replace(syntax, thinking="open")
-        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        tokens = self.encode(text)
         request = Request(
             prompt=tokens,
             params=replace(
@@ -142,6 +168,11 @@ class ChatFormat:
         )
 
     @functools.cached_property
+    def _tag_tokens(self) -> Mapping[int, str]:
+        tags = THINK_OPEN, THINK_CLOSE, *(self._calls.tags if self._calls else ())
+        return {token: tag for tag in tags if (token := self._tokenizer.token_id(tag)) is not None}
+
+    @functools.cached_property
     def _closing(self) -> str:
         """What the template writes between a turn's reasoning and its content."""
         turn = [Message("user", "?"), Message("assistant", _MARK, reasoning=_MARK)]
@@ -160,7 +191,22 @@ class ChatFormat:
         others = {key: value for key, value in template_kwargs.items() if key != "thinking"}
         return {"enable_thinking": template_kwargs["thinking"], **others}
 
+    def _quoted_messages(self, conversation: Conversation) -> list[Message]:
+        quote = self._quoting.quote
+        return [
+            Message(
+                each.role,
+                quote(each.content),
+                quote(each.reasoning),
+                [ToolCall(*quote([call.id, call.name, call.arguments])) for call in each.calls],
+                quote(each.answers),
+                quote(each.name),
+            )
+            for each in conversation.arranged()
+        ]
+
     def _render(self, conversation: Conversation, messages: list[Message], *, reply: bool) -> str:
+        """`messages` are quoted already."""
         if self._calls and "tool_calls" not in self._template.source:
             messages = [
                 replace(m, content=m.content + self._calls.write(m.calls)) if m.calls else m
@@ -170,15 +216,19 @@ class ChatFormat:
         # prompt a prefix of the next turn's.
         limited = conversation.tool_choice.mode == "auto"
         tools = conversation.callable_tools if limited else conversation.tools
-        return self._template.render(
-            [message.for_template() for message in messages],
-            tools=[{"type": "function", "function": tool.definition} for tool in tools],
-            add_generation_prompt=reply,
-            template_kwargs={
-                **self._template_kwargs,
-                **self._respelled(conversation.template_kwargs),
-            },
-        )
+        quote = self._quoting.quote
+        try:
+            return self._template.render(
+                [message.for_template() for message in messages],
+                tools=[{"type": "function", "function": quote(tool.definition)} for tool in tools],
+                add_generation_prompt=reply,
+                template_kwargs={
+                    **self._template_kwargs,
+                    **quote(self._respelled(conversation.template_kwargs)),
+                },
+            )
+        except RequestError as error:
+            raise RequestError(self._quoting.unquote(str(error))) from None
 
     def _thinking(self, conversation: Conversation, text: str) -> Thinking:
         if self.reasoning_parser == "none":
@@ -232,7 +282,7 @@ class ChatFormat:
         (an edit) and the end of the history (the next turn). The ends of the other messages were
         the last of these for earlier turns.
         """
-        messages = conversation.arranged()
+        messages = self._quoted_messages(conversation)
         users = [index for index, message in enumerate(messages) if message.role == "user"]
         for index in {*users[:1], *users[-1:]}:
             messages[index] = replace(messages[index], content=_MARK + messages[index].content)
@@ -243,7 +293,7 @@ class ChatFormat:
             # Only the shorter side is encoded. The token at the cut may merge with what follows.
             head = place < len(text) // 2
             side = text[:place] if head else text[place:]
-            count = len(self._tokenizer.encode(side, add_special_tokens=False))
+            count = len(self.encode(side))
             points.add((count if head else length - count) - 1)
         return sorted(point for point in points if 0 < point < length - 1)
 

@@ -5,7 +5,7 @@ does not depend on where the pieces were cut.
 """
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -16,12 +16,31 @@ _SPACE = re.compile(r"\s*")
 
 
 class Scanner:
-    def __init__(self) -> None:
+    """A tag among `token_tags` is markup only where its token stood, and not where it is spelt."""
+
+    def __init__(self, token_tags: Collection[str] = ()) -> None:
         self.unread = ""
+        self._token_tags = token_tags
+        # Places count characters from the start of the reply.
+        self._place = 0
+        self._tokens_at: dict[int, str] = {}
         self.ended = False
         # Whether a limit ended the text, and not the model.
         self.cut_short = False
         self._record: list[str] | None = None
+
+    def note_token(self, tag: str, held: int) -> None:
+        """A tag's token ends `held` characters beyond the text so far."""
+        self._tokens_at[self._place + len(self.unread) + held - len(tag)] = tag
+
+    def branch(self) -> "Scanner":
+        """A scanner for the text that this one takes from here on."""
+        other = Scanner(self._token_tags)
+        other._place, other._tokens_at = self._place, self._tokens_at
+        return other
+
+    def put_back(self, text: str) -> None:
+        self.unread, self._place = text + self.unread, self._place - len(text)
 
     def end(self, *, cut_short: bool) -> None:
         self.ended, self.cut_short = True, cut_short
@@ -40,6 +59,7 @@ class Scanner:
 
     def take(self, length: int) -> str:
         taken, self.unread = self.unread[:length], self.unread[length:]
+        self._place += len(taken)
         if self._record is not None:
             self._record.append(taken)
         return taken
@@ -48,9 +68,9 @@ class Scanner:
         """The tag that comes next, if any. It stays unread."""
         while True:
             for tag in tags:
-                if self.unread.startswith(tag):
+                if self.unread.startswith(tag) and self._may_stand(tag, 0):
                     return tag
-            if self.ended or not any(tag.startswith(self.unread) for tag in tags):
+            if self.ended or not self._may_begin(tags, 0):
                 return None
             yield
 
@@ -64,7 +84,7 @@ class Scanner:
         """`accept` inside markup, where white space and a tag that the end cut off are dropped."""
         yield from self.space()
         tag = yield from self.accept(*tags)
-        if not tag and self.cut_short and any(tag.startswith(self.unread) for tag in tags):
+        if not tag and self.cut_short and self._may_begin(tags, 0):
             self.take(len(self.unread))
         return tag
 
@@ -105,13 +125,27 @@ class Scanner:
     def _find(self, tags: Sequence[str], unfinished: bool) -> tuple[int, str | None]:
         """The first tag and its place, or else the length of the text that can begin none."""
         text = self.unread
-        if places := [(place, tag) for tag in tags if (place := text.find(tag)) >= 0]:
+        if places := [(place, tag) for tag in tags if (place := self._first(tag)) >= 0]:
             return min(places)
         if unfinished:
             for place in range(max(0, len(text) - max(map(len, tags)) + 1), len(text)):
-                if any(tag.startswith(text[place:]) for tag in tags):
+                if self._may_begin(tags, place):
                     return place, None
         return len(text), None
+
+    def _first(self, tag: str) -> int:
+        place = self.unread.find(tag)
+        while place >= 0 and not self._may_stand(tag, place):
+            place = self.unread.find(tag, place + 1)
+        return place
+
+    def _may_stand(self, tag: str, place: int) -> bool:
+        return tag not in self._token_tags or self._tokens_at.get(self._place + place) == tag
+
+    def _may_begin(self, tags: Sequence[str], place: int) -> bool:
+        """Whether more text could make a tag of all that is unread from `place` on."""
+        rest = self.unread[place:]
+        return not rest or any(tag.startswith(rest) and self._may_stand(tag, place) for tag in tags)
 
 
 def discard(text: str) -> None:

@@ -10,7 +10,6 @@ from leadout.chat.conversation import Conversation, Message
 from leadout.chat.parser import ReplyParser
 from leadout.chat.parts import Part
 from leadout.chat.prompt import ChatFormat
-from leadout.chat.template import ChatTemplate
 from leadout.engine.blocking import updates
 from leadout.engine.interface import Engine, GuardEvent
 from leadout.sampling.params import SamplingParams
@@ -38,19 +37,17 @@ class Reply:
 class Dialogue:
     def __init__(self, engine: Engine, settings: ServerSettings, system: str | None) -> None:
         """The template and the sampling defaults are those that a server would use."""
-        info = engine.info
         self._engine = engine
-        self._format = ChatFormat(
-            ChatTemplate.load(info.folder, settings.chat_template),
-            info.tokenizer,
-            info.generation_config,
+        self._format = ChatFormat.of(
+            engine.info,
+            settings.chat_template,
             reasoning_parser=settings.reasoning_parser,
             template_kwargs=settings.default_chat_template_kwargs,
             hand_over=settings.reasoning_budget_message,
         )
         if unused := self._format.unused(settings.default_chat_template_kwargs):
             log.warning("No effect, as the chat template does not read them: %s", ", ".join(unused))
-        if settings.reasoning_budget >= 0 and self._format.reasoning_parser == "none":
+        if settings.reasoning_budget not in (None, -1) and self._format.reasoning_parser == "none":
             log.warning("--reasoning-budget has no effect without a reasoning parser.")
         self._guard = settings.guard
         self._params = SamplingParams(**settings.sampling_defaults)
@@ -76,7 +73,7 @@ class Dialogue:
             for update in stream:
                 rounds.append((time.perf_counter(), len(update.tokens)))
                 events += [token.event for token in update.tokens if token.event]
-                new = parser.feed("".join(token.text for token in update.tokens))
+                new = [part for token in update.tokens for part in parser.feed(token)]
                 if finish := update.finish:
                     new += parser.finish(cut_short=finish.reason == "length")
                 for part in new:

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, get_args
 
-from leadout.backends.interface import Logprobs
+from leadout.backends.scores import Logprobs
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.repetition import Loop
 from leadout.errors import LeadoutError, RequestError
 from leadout.sampling.params import SamplingParams
 from leadout.speculation.stats import Source, SpeculationStats
 
-# `report` changes nothing. `on` closes a looping reasoning; `stop` also ends a looping answer.
+# `report` changes nothing. `on` closes a looping reasoning and ends an answer's long exact cycle.
+# `stop` ends any looping answer.
 GuardMode = Literal["off", "report", "on", "stop"]
 GuardCause = Loop | Literal["budget", "answer_reserve", "repeated_call"]
 Origin = Source | Literal["target", "guard"]
@@ -36,7 +37,8 @@ _ACTIONS = {
 @dataclass(frozen=True, kw_only=True)
 class GuardSettings:
     mode: GuardMode = "on"
-    # The most tokens of its own that the model may think, whatever the mode.
+    # The most tokens of its own that the model may think, whatever the mode. -1 is no limit, and
+    # `None` leaves it to the guard.
     thinking_budget: int | None = None
 
     def __post_init__(self) -> None:
@@ -44,8 +46,8 @@ class GuardSettings:
             modes = ", ".join(get_args(GuardMode))
             raise RequestError(f"loop_guard must be one of {modes}, not {self.mode!r}")
         budget = self.thinking_budget
-        if budget is not None and (type(budget) is not int or budget < 0):
-            raise RequestError(f"a thinking budget must be 0 or more tokens, not {budget!r}")
+        if budget is not None and (type(budget) is not int or budget < -1):
+            raise RequestError(f"a thinking budget must be 0 or more tokens, or -1, not {budget!r}")
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ class Token:
     origin: Origin
     logprobs: Logprobs | None = None
     event: GuardEvent | None = None
+    # The characters of the reply so far that are held back, because a stop string may be forming.
+    held: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

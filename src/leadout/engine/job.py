@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from leadout.backends.interface import Logprobs
+from leadout.backends.scores import Logprobs
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.interface import Finish, Listener, Origin, Request, Token
 from leadout.engine.loop_guard import LoopGuard
@@ -77,7 +77,7 @@ class Job:
         text, stop = self._stop_strings.add(text, may_stop=may_stop)
         if stop is None and not last:
             self.sampler.advance(token)
-            return Token(token, text, origin, logprobs, event)
+            return Token(token, text, origin, logprobs, event, len(self._stop_strings.held))
         self.finish = Finish(
             reason="stop" if ended or stop else "length",
             stop_reason=stop or (token if asked_to_stop else None),

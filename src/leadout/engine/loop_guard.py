@@ -6,8 +6,8 @@ The guard sees committed tokens only, one at a time, so speculation and preempti
 from collections import deque
 from typing import Literal
 
-from leadout.engine.interface import GuardCause, GuardEvent, Request
-from leadout.engine.repetition import Detector, Loop
+from leadout.engine.interface import GuardCause, GuardEvent, Request, Tag
+from leadout.engine.repetition import Detector, LongCycle, Loop
 
 # An output limit under this is the caller's wish for a short reply, and is left alone.
 _SHORTEST_GUARDED_LIMIT = 2048
@@ -15,6 +15,10 @@ _ANSWER_SHARE = 4
 _MOST_ANSWER_TOKENS = 8192
 # A budget that leaves this much of the limit is obeyed in place of the answer's share.
 _FEWEST_ANSWER_TOKENS = 512
+# Without an output limit, a reasoning that circles in fresh words would fill the context.
+_UNLIMITED_REPLY_BUDGET = 32_768
+# They stand for the tags that are tokens. No decoded text holds half of a surrogate pair.
+_START_TOKEN, _END_TOKEN = "\ud800", "\ud801"
 
 
 class LoopGuard:
@@ -25,9 +29,13 @@ class LoopGuard:
         self._mode = "off" if request.params.ignore_eos else request.guard.mode
         self._min_tokens = request.params.min_tokens
         self._budget = budget = request.guard.thinking_budget
+        if budget is None and request.params.max_tokens is None and self._acts:
+            self._budget = _UNLIMITED_REPLY_BUDGET
         # The length of the reply at which the reasoning must end, to leave room for an answer.
         self._deadline: int | None = None
-        budget_leaves_room = budget is not None and budget + _FEWEST_ANSWER_TOKENS <= output_limit
+        budget_leaves_room = (
+            budget is not None and 0 <= budget <= output_limit - _FEWEST_ANSWER_TOKENS
+        )
         if self._acts and output_limit >= _SHORTEST_GUARDED_LIMIT and not budget_leaves_room:
             self._deadline = output_limit - min(output_limit // _ANSWER_SHARE, _MOST_ANSWER_TOKENS)
         self._place: Literal["start", "reasoning", "answer"] = "start" if reasoning else "answer"
@@ -36,6 +44,7 @@ class LoopGuard:
         self._tokens = 0
         self._tokens_before_reasoning = 0
         self._detector = self._new_detector()
+        self._long_cycle = LongCycle()
         self._forced = deque[int]()
         # Told with the first forced token: a reply that ends before it was never changed.
         self._closure: GuardEvent | None = None
@@ -61,6 +70,8 @@ class LoopGuard:
             event = self._act_on(loop)
         if self._place == "reasoning":
             self._check_length()
+        elif self._acts and self._long_cycle.feed(token) and self._tokens >= self._min_tokens:
+            return GuardEvent("cycle", "answer", "stopped", self._tokens)
         return event
 
     @property
@@ -71,9 +82,12 @@ class LoopGuard:
         return None if self._mode == "off" else Detector()
 
     def _follow_tags(self, token: int, text: str) -> None:
-        """Reads the tags as the reply's parser does. A tag that is a special token has no text."""
+        """As the reply's parser reads them: a tag that is a token counts only as that token."""
         assert self._reasoning is not None
-        start, end = self._reasoning.start, self._reasoning.end
+        start, end = (
+            _as_seen(self._reasoning.start, _START_TOKEN),
+            _as_seen(self._reasoning.end, _END_TOKEN),
+        )
         self._tail += (
             start.text if token == start.token else end.text if token == end.token else text
         )
@@ -115,3 +129,7 @@ class LoopGuard:
         self._forced += self._reasoning.closing
         self._closure = GuardEvent(cause, "reasoning", "closed", self._tokens)
         self._begin_answer()
+
+
+def _as_seen(tag: Tag, stand_in: str) -> Tag:
+    return tag if tag.token is None else Tag(stand_in, tag.token)

@@ -24,6 +24,10 @@ _SHORTEST_CYCLE = 1000
 _FEWEST_WORDS = 3
 _SHORTEST_DATA_CYCLE = 3000
 
+LONG_CYCLE_TOKENS = 4096
+_CYCLE_HORIZON_TOKENS = 32_768
+_CYCLE_CHECK_TOKENS = 64
+
 # Each window, with the share of its sentences that may stand in it only once.
 _REPETITION_WINDOWS = ((1000, 0.0), (3000, 0.0), (8000, 0.02))
 _LONGEST_SENTENCE = 400
@@ -159,6 +163,25 @@ class Detector:
         window = self._text[-_RUMINATION_WINDOW:].encode()
         packer = zlib.compressobj(zdict=self._text[:-_RUMINATION_WINDOW].encode())
         return len(window) / len(packer.compress(window) + packer.flush())
+
+
+class LongCycle:
+    """Notices when the tokens have been exact copies of one passage for `LONG_CYCLE_TOKENS`."""
+
+    def __init__(self) -> None:
+        # Newest first, a character a token, since strings are searched in linear time.
+        self._tokens = deque[str](maxlen=_CYCLE_HORIZON_TOKENS)
+        self._count = 0
+
+    def feed(self, token: int) -> bool:
+        self._tokens.appendleft(chr(token))
+        self._count += 1
+        if self._count < LONG_CYCLE_TOKENS or self._count % _CYCLE_CHECK_TOKENS:
+            return False
+        tokens = "".join(self._tokens)
+        period = tokens.find(tokens[: LONG_CYCLE_TOKENS * (_COPIES - 1) // _COPIES], 1)
+        span = max(_COPIES * period, LONG_CYCLE_TOKENS)
+        return period > 0 and span <= len(tokens) and tokens.startswith(tokens[period:span])
 
 
 def _reduced(plain: str, length: int) -> _Sentence:

@@ -102,7 +102,7 @@ class Generation:
         released: list[list[Part]] = []
         for token in update.tokens:
             was_thinking = parser.thinking
-            released.append(parser.feed(token.text) if token.text else [])
+            released.append(parser.feed(token))
             self.usage.reasoning_tokens += was_thinking or parser.thinking
             if token.event:
                 self._events[choice].append(token.event)

@@ -9,7 +9,6 @@ from leadout.chat.conversation import Conversation
 from leadout.chat.parser import ReplySyntax
 from leadout.chat.prompt import ChatFormat, Prompt
 from leadout.chat.repeats import is_stuck, nudged
-from leadout.chat.template import ChatTemplate
 from leadout.engine.interface import EngineInfo, GuardEvent, GuardSettings, Request
 from leadout.errors import RequestError
 from leadout.sampling.params import SamplingParams
@@ -31,10 +30,9 @@ class Planner:
     def __init__(self, settings: ServerSettings, info: EngineInfo) -> None:
         self._info = info
         self._names = settings.served_model_names
-        self._chat = ChatFormat(
-            ChatTemplate.load(info.folder, settings.chat_template),
-            info.tokenizer,
-            info.generation_config,
+        self._chat = ChatFormat.of(
+            info,
+            settings.chat_template,
             tool_call_parser=settings.tool_call_parser,
             reasoning_parser=settings.reasoning_parser,
             template_kwargs=settings.default_chat_template_kwargs,
@@ -52,7 +50,7 @@ class Planner:
         )
         if keys := sorted(settings.override_generation_config.keys() - GENERATION_KEYS.keys()):
             log.warning("Generation settings that have no effect: %s", ", ".join(keys))
-        if settings.reasoning_budget >= 0 and self._chat.reasoning_parser == "none":
+        if settings.reasoning_budget not in (None, -1) and self._chat.reasoning_parser == "none":
             log.warning("--reasoning-budget has no effect without a reasoning parser.")
         if keys := self._chat.unused(settings.default_chat_template_kwargs):
             log.warning("Template arguments that this template never reads: %s", ", ".join(keys))
@@ -108,7 +106,8 @@ class Planner:
         if isinstance(job.input, RawPrompts):
             return self._encode(job.input.prompts[0], job.input.add_special_tokens)
         text = self._chat.render(self._prepared(job.input, job))
-        return self._encode(text, add_special_tokens=False)
+        self._refuse_oversized(text)
+        return self._chat.encode(text)
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         size = self._info.tokenizer.size
@@ -125,17 +124,15 @@ class Planner:
         return params
 
     def _guard(self, job: Job) -> GuardSettings:
-        budget = job.guard.budget
+        budget, effort = job.guard.budget, job.reasoning_effort
         if budget is None:
             # Agents send an effort unasked, so it must not lift the server's budget.
-            limits = (
-                self._efforts.get(job.reasoning_effort or "", -1),
-                self._settings.reasoning_budget,
-            )
-            budget = min((limit for limit in limits if limit >= 0), default=-1)
+            stated = [] if (own := self._settings.reasoning_budget) is None else [own]
+            if effort and (effort in self._efforts or not self._efforts):
+                stated.append(self._efforts.get(effort, -1))  # a template may take it instead
+            budget = min((each for each in stated if each >= 0), default=-1 if stated else None)
         return GuardSettings(
-            mode=job.guard.mode or self._settings.loop_guard,
-            thinking_budget=None if budget < 0 else budget,
+            mode=job.guard.mode or self._settings.loop_guard, thinking_budget=budget
         )
 
     def _nudges(self, job: Job) -> bool:
@@ -159,10 +156,16 @@ class Planner:
         if self._nudges(job):
             conversation = nudged(conversation)
         effort = job.reasoning_effort
-        if effort is None or effort in self._efforts:
+        if effort is None:
             return conversation
-        hint = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
-        return replace(conversation, template_kwargs={**hint, **conversation.template_kwargs})
+        given, hint = conversation.template_kwargs, dict[str, object]()
+        if effort != "none" and effort not in self._efforts:
+            hint["reasoning_effort"] = effort
+        # As in vLLM, an effort also switches thinking, unless the request does that itself.
+        switches = effort == "none" or not self._chat.unused({"enable_thinking": True})
+        if switches and not given.keys() & {"enable_thinking", "thinking"}:
+            hint["enable_thinking"] = effort != "none"
+        return replace(conversation, template_kwargs={**hint, **given})
 
     def _raw_prompts(self, raw: RawPrompts, n: int, params: SamplingParams) -> list[Prompt]:
         if len(raw.prompts) * n > MAX_CHOICES:

@@ -41,7 +41,7 @@ class ServerSettings:
     # Whether a tool result that keeps recurring gets a note to the model.
     loop_nudge: bool = False
     # For requests that set no thinking budget; -1 is none.
-    reasoning_budget: int = -1
+    reasoning_budget: int | None = None
     reasoning_budget_message: str = HAND_OVER
     log_requests: bool = True
     # Paths that are left out of the access log.
@@ -66,7 +66,7 @@ class ServerSettings:
             raise OptionError(f"loop_guard must be one of {', '.join(get_args(GuardMode))}")
         if self.loop_nudge and self.loop_guard == "off":
             raise OptionError("--loop-nudge needs the loop guard; leave out --loop-guard off")
-        if self.reasoning_budget < -1:
+        if (self.reasoning_budget or 0) < -1:
             raise OptionError("--reasoning-budget must be a number of tokens, or -1 for no limit")
         if any(tag in self.reasoning_budget_message for tag in (THINK_OPEN, THINK_CLOSE)):
             raise OptionError("--reasoning-budget-message must hold no think tag; one is added")
@@ -78,8 +78,7 @@ class ServerSettings:
     @property
     def guard(self) -> GuardSettings:
         """For a request that says nothing of the guard."""
-        budget = None if self.reasoning_budget < 0 else self.reasoning_budget
-        return GuardSettings(mode=self.loop_guard, thinking_budget=budget)
+        return GuardSettings(mode=self.loop_guard, thinking_budget=self.reasoning_budget)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:

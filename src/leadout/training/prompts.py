@@ -3,12 +3,13 @@
 import codecs
 import json
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from leadout.chat.template import ChatTemplate
+from leadout.chat.conversation import Conversation, Message
+from leadout.chat.prompt import ChatFormat
+from leadout.chat.records import read_conversation
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import OptionError, RequestError
 
@@ -22,9 +23,8 @@ _KEYS = ("messages", "prompt", "text")
 @dataclass(frozen=True, slots=True)
 class Prompt:
     line: int
-    # Text to be continued, token ids, or chat messages.
-    content: str | list[int] | list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None = None
+    # Text to be continued, token ids, or a conversation to reply to.
+    content: str | list[int] | Conversation
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,14 @@ class PromptFile:
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise ValueError(f"it is longer than {MAX_LINE_CHARACTERS:,} characters")
                 prompts.append(_parse(number, line) if is_json else Prompt(number, line.strip()))
-            except ValueError as error:
+            except (ValueError, RequestError) as error:
                 raise OptionError(f"{path}, line {number}: {error}") from None
         return cls(path, not is_json, prompts)
 
     def encode(
         self,
         tokenizer: Tokenizer,
-        template: ChatTemplate,
-        template_kwargs: Mapping[str, Any] | None,
+        chat: ChatFormat,
         *,
         vocab_size: int,
         longest: int,
@@ -61,16 +60,14 @@ class PromptFile:
         """The distinct prompts by line, as the server would give them to the model."""
         distinct: dict[bytes, tuple[int, Sequence[int]]] = {}
         for prompt in self.prompts:
-            content: Any = prompt.content
-            if self.is_plain and template.source:
-                content = [{"role": "user", "content": content}]
+            content = prompt.content
+            if isinstance(content, str) and self.is_plain and chat.has_template:
+                content = Conversation(messages=[Message("user", content)])
             try:
                 if isinstance(content, str):
                     tokens = tokenizer.encode(content, add_special_tokens=True)
-                elif isinstance(content[0], dict):
-                    tools = prompt.tools
-                    text = template.render(content, tools=tools, template_kwargs=template_kwargs)
-                    tokens = tokenizer.encode(text, add_special_tokens=False)
+                elif isinstance(content, Conversation):
+                    tokens = chat.encode(chat.render(content))
                 else:
                     tokens = content
                 if not 0 < len(tokens) <= longest:
@@ -131,32 +128,20 @@ def _parse(number: int, line: str) -> Prompt:
         raise ValueError('it must be an object with "messages", "prompt" or "text"')
     value = record[key]
     if key == "messages":
-        tools = record.get("tools")
-        if not (tools is None or _is_list_of(tools, dict)):
-            raise ValueError('"tools" must be a list of objects')
-        return Prompt(number, _messages(value), tools)
+        return Prompt(number, _before_its_reply(read_conversation(value, record.get("tools"))))
     if value and (isinstance(value, str) or (_is_list_of(value, int) and min(value) >= 0)):
         return Prompt(number, value)
     raise ValueError(f'"{key}" must be text or a list of token ids, and not empty')
 
 
-def _messages(messages: Any) -> list[dict[str, Any]]:
-    """Without the replies at their end, which the model is to write itself."""
-    if not _is_list_of(messages, dict):
-        raise ValueError('"messages" must be a list of objects')
-    for message in messages:
-        if isinstance(parts := message.get("content"), list) and _is_list_of(parts, dict):
-            texts = [part.get("text") for part in parts]
-            message["content"] = "".join(texts) if _is_list_of(texts, str) else parts
-        elif parts is None and message.get("tool_calls"):
-            message["content"] = ""
-        if not all(isinstance(message.get(key), str) for key in ("role", "content")):
-            raise ValueError('each message needs a "role" and a "content" of text')
-    while messages and messages[-1]["role"] == "assistant":
+def _before_its_reply(conversation: Conversation) -> Conversation:
+    """Without the replies at its end, which the model is to write itself."""
+    messages = list(conversation.messages)
+    while messages and messages[-1].role == "assistant":
         messages.pop()
     if not messages:
         raise ValueError('"messages" holds nothing to reply to')
-    return list(messages)
+    return replace(conversation, messages=messages)
 
 
 def _is_list_of(value: object, kind: type) -> bool:

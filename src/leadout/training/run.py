@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
 from leadout.checkpoints.files import read_json
 from leadout.checkpoints.source import Source, fetch_weights, locate
@@ -171,10 +172,10 @@ def _device(options: EngineOptions) -> torch.device:
 def _syllabus(
     prompts: PromptFile, resolved: Resolved, options: EngineOptions, max_tokens: int
 ) -> Syllabus:
+    template, config = ChatTemplate.load(resolved.source.folder), resolved.generation_config
     encoded = prompts.encode(
         resolved.tokenizer,
-        ChatTemplate.load(resolved.source.folder),
-        resolved.generation_config.get("default_chat_template_kwargs"),
+        ChatFormat(template, resolved.tokenizer, config, model_type=resolved.layout.model_type),
         vocab_size=resolved.layout.vocab_size,
         # A reply needs an anchor and a token after it.
         longest=(options.max_model_len or resolved.layout.max_positions) - 2,

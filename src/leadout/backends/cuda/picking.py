@@ -15,7 +15,8 @@ from torch import Tensor
 
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.kernels import sampling
-from leadout.backends.interface import NO_TOKEN, Logprobs, Pick, Picked
+from leadout.backends.interface import NO_TOKEN, Pick, Picked
+from leadout.backends.scores import Logprobs
 from leadout.backends.transfers import upload_into
 
 

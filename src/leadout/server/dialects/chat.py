@@ -101,6 +101,7 @@ class ConversationFields(Fields):
     tool_choice: Annotated[ChatToolChoice, BeforeValidator(mode_as_object)] | None = None
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    enable_thinking: bool | None = None
     documents: Items[dict[str, Any]] = ()
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -108,12 +109,13 @@ class ConversationFields(Fields):
     def conversation(self) -> Conversation:
         choice = self.tool_choice or ChatToolChoice(type="auto")
         documents = {"documents": self.documents} if self.documents else {}
+        switch = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
         ending: Literal["reply", "closed"] = "reply" if self.add_generation_prompt else "closed"
         return Conversation(
             messages=[message.message() for message in self.messages],
             tools=[Tool(tool.function) for tool in self.tools],
             tool_choice=choice.choice(parallel=self.parallel_tool_calls),
-            template_kwargs={**documents, **self.chat_template_kwargs},
+            template_kwargs={**documents, **switch, **self.chat_template_kwargs},
             ending="continue" if self.continue_final_message else ending,
         )
 

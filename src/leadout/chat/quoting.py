@@ -1,0 +1,118 @@
+"""Keeping users' text from becoming control tokens.
+
+A tokenizer turns a control token's spelling into that token wherever it stands. So a spelling in
+users' text is quoted before the template sees it. Those that are left after rendering are the
+template's own, and only they become control tokens.
+"""
+
+import re
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import tokenizers
+
+from leadout.checkpoints.tokenizer import Tokenizer
+
+# Vocabularies also add plain words and runs of white space, which are not markup.
+_TAG = re.compile(r"[^\w\s].*[^\w\s]", re.DOTALL)
+_NOTHING = "(?!)"
+
+
+class Quoting:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        added = tokenizer.inner.get_added_tokens_decoder()
+        controls = {
+            token.content: index
+            for index, token in added.items()
+            if token.special or _TAG.fullmatch(token.content)
+        }
+        # Letters and digits pass any filter of a template unchanged, and nobody can guess these.
+        quote, alias = (f"q{secrets.token_hex(8)}" for _ in range(2))
+        edges = sorted({character for each in controls for character in (each[0], each[-1])})
+        self._quotes = {character: f"{quote}{index}q" for index, character in enumerate(edges)}
+        self._characters = {quoted: character for character, quoted in self._quotes.items()}
+        self._quoted = re.compile(_any_of(self._characters))
+        self._aliases = {text: f"{alias}{index}q" for text, index in controls.items()}
+        self._control = re.compile(_any_of(controls))
+        self._initial = re.compile(_initials_of(controls))
+        tags = [each for each in controls if _TAG.fullmatch(each)]
+        self._heads = {each[:cut] for each in tags for cut in range(1, len(each))}
+        self._tails = {each[cut:] for each in tags for cut in range(1, len(each))}
+        self._longest = max(map(len, controls), default=0)
+        self._encoder, self._ids = _with_aliases(tokenizer.inner, self._aliases)
+
+    def quote(self, value: Any) -> Any:
+        """Text, or JSON values with text anywhere in them."""
+        if isinstance(value, str):
+            return self._quote_ends(self._initial.sub(lambda found: self._quotes[found[0]], value))
+        if isinstance(value, Mapping):
+            return {self.quote(key): self.quote(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.quote(item) for item in value]
+        return value
+
+    def unquote(self, text: str) -> str:
+        return self._quoted.sub(lambda found: self._characters[found[0]], text)
+
+    def encode(self, rendered: str) -> list[int]:
+        """Where nothing was quoted, these are the tokenizer's own ids."""
+        text = self.unquote(self._control.sub(lambda found: self._aliases[found[0]], rendered))
+        tokens = self._encoder.encode(text, add_special_tokens=False)
+        return list(map(self._ids.get, tokens, tokens))
+
+    def _quote_ends(self, text: str) -> str:
+        """Part of a spelling could be completed by what the template puts next to it."""
+        end = len(text.rstrip())
+        for place in range(max(end - self._longest, 0), end):
+            if text[place:end] in self._heads:
+                text = self._quote_at(text, place)
+                return self._quote_ends(text)
+        start = len(text) - len(text.lstrip())
+        for place in range(start, min(start + self._longest, len(text))):
+            if text[start : place + 1] in self._tails:
+                return self._quote_at(text, place)
+        return text
+
+    def _quote_at(self, text: str, place: int) -> str:
+        return text[:place] + self._quotes[text[place]] + text[place + 1 :]
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """The longest wins, as in a tokenizer."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or _NOTHING
+
+
+def _initials_of(texts: Iterable[str]) -> str:
+    """Matches the first character of each, so that overlapping ones are all found."""
+    rests = defaultdict(list)
+    for text in texts:
+        rests[text[0]].append(re.escape(text[1:]))
+    options = (f"{re.escape(first)}(?={'|'.join(each)})" for first, each in rests.items())
+    return "|".join(options) or _NOTHING
+
+
+def _with_aliases(
+    original: tokenizers.Tokenizer, aliases: Mapping[str, str]
+) -> tuple[Tokenizer, dict[int, int]]:
+    """A tokenizer that shares the vocabulary, but knows control tokens only by their aliases.
+
+    Also the original's id for each of its added tokens.
+    """
+    twin = tokenizers.Tokenizer(original.model)
+    for stage in ("normalizer", "pre_tokenizer"):
+        if (value := getattr(original, stage)) is not None:
+            setattr(twin, stage, value)
+    flags = ("single_word", "lstrip", "rstrip", "normalized")
+    added = {
+        index: tokenizers.AddedToken(
+            aliases.get(token.content, token.content), **{f: getattr(token, f) for f in flags}
+        )
+        for index, token in original.get_added_tokens_decoder().items()
+    }
+    twin.add_tokens(list(added.values()))
+    ids = {token.content: index for index, token in added.items()}
+    return Tokenizer(twin), {
+        own: ids[t.content] for own, t in twin.get_added_tokens_decoder().items()
+    }
