@@ -17,7 +17,9 @@ MAX_LENGTH, DEPTH, CHUNK = 300, 9, 70
 class FakeJob:
     def __init__(self, tokens, max_length, branch_points):
         self.tokens, self.prompt_length, self.max_length = tokens, len(tokens), max_length
-        self.request = SimpleNamespace(branch_points=branch_points, reuse_cached_prefix=True)
+        self.request = SimpleNamespace(
+            branch_points=branch_points, reuse_cached_prefix=True, cache_salt=b""
+        )
         self.computed, self.cached_tokens = 0, None
 
     @property

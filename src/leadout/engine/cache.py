@@ -1,10 +1,10 @@
 """Which pages each running request holds, and which prefixes can be reused.
 
-Layers with the same window form a group with its own pages. A page's name is a hash of all the
-tokens up to its end. Full layers keep every page for reuse. Window layers give up pages as the
-window moves on, except at snapshots: the prompt's end, some message ends, regular intervals, where
-it parts from an earlier prompt, and wherever the request stops. A prefix can be resumed where every
-group has what its next row sees.
+Layers with the same window form a group with its own pages. A page's name is a hash of the
+request's salt and all the tokens up to its end. Full layers keep every page for reuse. Window
+layers give up pages as the window moves on, except at snapshots: the prompt's end, some message
+ends, regular intervals, where it parts from an earlier prompt, and wherever the request stops. A
+prefix can be resumed where every group has what its next row sees.
 """
 
 import hashlib
@@ -40,7 +40,9 @@ class _Holding:
 class Lease:
     """One request's share of the cache. `tokens` is the request's own growing list."""
 
-    def __init__(self, tokens: Sequence[int], branch_points: Sequence[int], reuse: bool) -> None:
+    def __init__(
+        self, tokens: Sequence[int], branch_points: Sequence[int], reuse: bool, salt: bytes = b""
+    ) -> None:
         self.tokens = tokens
         self.reuse = reuse
         self.slot = 0
@@ -53,11 +55,13 @@ class Lease:
         ]
         self.snapshots = {point // PAGE_TOKENS for point in points}
         self._names: list[bytes] = []
+        # Hashed in a way of its own, so that no salt can pose as another's pages.
+        self._root = hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
 
     def name(self, index: int) -> bytes:
         while (count := len(self._names)) <= index:
             content = array("i", self.tokens[count * PAGE_TOKENS : (count + 1) * PAGE_TOKENS])
-            before = self._names[-1] if count else b""
+            before = self._names[-1] if count else self._root
             self._names.append(hashlib.blake2b(before + content.tobytes(), digest_size=16).digest())
         return self._names[index]
 

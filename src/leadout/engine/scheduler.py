@@ -36,7 +36,9 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         request = job.request
-        self._leases[job] = Lease(job.tokens, request.branch_points, request.reuse_cached_prefix)
+        self._leases[job] = Lease(
+            job.tokens, request.branch_points, request.reuse_cached_prefix, request.cache_salt
+        )
         self.waiting.append(job)
 
     def remove(self, job: Job) -> None:

@@ -1,9 +1,11 @@
 """The routes, and the middleware around them."""
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -21,7 +23,7 @@ from leadout.server.dialects.responses import ResponsesBody
 from leadout.server.dialects.tokens import DetokenizeBody, TokenizeBody
 from leadout.server.failures import Failure
 from leadout.server.generation import Generation
-from leadout.server.guard import Guard
+from leadout.server.guard import CALLER, Guard
 from leadout.server.job import Job, Plan
 from leadout.server.limits import MAX_BODY_BYTES
 from leadout.server.metrics import Metrics
@@ -83,14 +85,15 @@ class _Routes:
         self._created = int(time.time())
 
     def generator(self, dialect: type[GenerationBody]) -> Handler:
-        def prepare(text: bytes) -> tuple[GenerationBody, Job, Plan]:
+        def prepare(text: bytes, key: bytes) -> tuple[GenerationBody, Job, Plan]:
             body = dialect.read(text)
             job = body.job()
-            return body, job, self._planner.plan(job)
+            return body, job, _salted(self._planner.plan(job), key, body.cache_salt)
 
         async def generate(request: Request) -> Response:
             arrived_at = time.monotonic()
-            body, job, plan = await asyncio.to_thread(prepare, await _read_body(request))
+            text = await _read_body(request)
+            body, job, plan = await asyncio.to_thread(prepare, text, request.scope[CALLER])
             generation = Generation(plan, self._report)
             try:
                 await asyncio.to_thread(generation.submit, self._engine)
@@ -172,6 +175,16 @@ class _Routes:
             "revision": folder.name if from_hub else None,
             "max_model_len": self._engine.info.max_model_len,
         }
+
+
+def _salted(plan: Plan, key: bytes, cache_salt: str) -> Plan:
+    """A cache hit shows in the usage and in the time, so it would confirm a guessed prompt."""
+    # Digests have one length, so no key and salt can spell another pair.
+    salt = hashlib.sha256(key).digest() + hashlib.sha256(cache_salt.encode()).digest()
+    prompts = [
+        replace(prompt, request=replace(prompt.request, cache_salt=salt)) for prompt in plan.prompts
+    ]
+    return replace(plan, prompts=prompts)
 
 
 def _blocking(answer: Callable[[bytes], dict[str, Any]]) -> Handler:

@@ -1,6 +1,7 @@
 """What a client is told when its request fails."""
 
 import logging
+import re
 
 from leadout.errors import LeadoutError, OverloadedError, RequestError
 
@@ -17,6 +18,14 @@ class Failure(LeadoutError):
         self.status = status
         self.code = code
         self.param = param
+
+    def for_log(self) -> str:
+        """A refusal of the body may quote any of it, so only its code and its field are logged."""
+        if self.status != 400 and self.param is None:
+            return repr(str(self)[:300])
+        # The client may have chosen the names further down the path.
+        field = re.match(r"\w+", self.param or "")
+        return (self.code or "invalid_request") + (f" in {field[0]}" if field else "")
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":

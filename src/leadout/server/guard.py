@@ -16,6 +16,9 @@ from leadout.server.failures import Failure
 from leadout.server.page import FILES
 from leadout.server.settings import ServerSettings
 
+# The key of the ASGI scope that holds the API key which matched. It is empty on an open server.
+CALLER = "leadout.caller"
+
 _OPEN_PATHS = frozenset({"/health", *FILES})
 _FAILURE_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
@@ -36,33 +39,32 @@ class Guard:
         try:
             if scope["path"] not in _OPEN_PATHS:
                 self._check_origin(headers)
-                self._check_key(headers)
+                scope[CALLER] = self._matching_key(headers)
             await self._app(scope, receive, send)
         except ClientDisconnect:
             return
         except Exception as error:
             failure = Failure.of(error)
-            scope[NOTE] = repr(str(failure)[:300])
+            scope[NOTE] = failure.for_log()
             anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in headers
             body = anthropic_error(failure) if anthropic else openai_error(failure)
             response = json_response(body, failure.status, _FAILURE_HEADERS.get(failure.status))
             await response(scope, receive, send)
 
-    def _check_key(self, headers: Headers) -> None:
+    def _matching_key(self, headers: Headers) -> bytes:
         if not self._keys:
-            return
+            return b""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
-        if not any(
-            hmac.compare_digest(offer.strip().encode("latin-1"), key)
-            for offer in offered
-            for key in self._keys
-        ):
-            raise Failure(
-                401,
-                "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
-                code="invalid_api_key",
-            )
+        for offer in offered:
+            for key in self._keys:
+                if hmac.compare_digest(offer.strip().encode("latin-1"), key):
+                    return key
+        raise Failure(
+            401,
+            "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
+            code="invalid_api_key",
+        )
 
     def _check_origin(self, headers: Headers) -> None:
         """Browsers send some cross-site requests without asking, so CORS is not enough."""

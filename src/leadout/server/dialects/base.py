@@ -106,6 +106,7 @@ class Writer(ABC):
 
 class GenerationBody(Body):
     stream: bool = False
+    cache_salt: str = ""
 
     @abstractmethod
     def job(self) -> Job: ...
