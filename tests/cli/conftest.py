@@ -8,7 +8,8 @@ from leadout.cli.main import main
 @pytest.fixture(autouse=True)
 def _own_folder_and_no_key(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    for name in ("VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

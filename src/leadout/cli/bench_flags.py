@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from leadout.cli.launch import values
+from leadout.bench.endpoint import Endpoint
+from leadout.cli.launch import keys, values
 from leadout.cli.launch.parser import Flag, Parser
+from leadout.cli.launch.recipe import API_KEY_VARIABLE
 from leadout.errors import OptionError
 
-KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "OPENAI_API_KEY")
+KEY_VARIABLES = (API_KEY_VARIABLE, keys.LLAMA_VARIABLE)
 MAX_TOKENS = 2**22
 MAX_CONCURRENCY = 512
 
@@ -42,7 +44,7 @@ TEMPERATURE = Flag("--temperature", _temperature, "for every request (default 0)
 SHARED = {
     "server": (
         Flag("--model", help="the served name (default: the first that the server lists)"),
-        Flag("--api-key", help=f"the server's key; or set {', '.join(KEY_VARIABLES)}"),
+        Flag("--api-key", help=f"the server's key; on loopback, {' or '.join(KEY_VARIABLES)}"),
         Flag("--extra-body", values.json_object, "fields to add to each request; null removes one"),
         Flag("--timeout", between(1, 10**6), "seconds of silence to wait (default 1800)"),
     ),
@@ -60,8 +62,8 @@ def read_flags(parser: Parser, words: Sequence[str]) -> dict[str, Any]:
         words = [words[-1], *words[:-1]]  # or a flag that takes many would take the URL too
     arguments = parser.parse(words)
     lists: dict[str, list[Any]] = {}
-    for (name, *keys), value in arguments.assignments:
-        if isinstance(value, list) and not keys:
+    for (name, *inner), value in arguments.assignments:
+        if isinstance(value, list) and not inner:
             lists.setdefault(name, []).extend(item for items in value for item in items)
     given = arguments.settings()
     given |= {name: list(dict.fromkeys(items)) for name, items in lists.items()}
@@ -69,5 +71,14 @@ def read_flags(parser: Parser, words: Sequence[str]) -> dict[str, Any]:
         # Some servers refuse any temperature, so that one may be taken out.
         if name in _OWN_FIELDS and (name, value) != ("temperature", None):
             raise OptionError(f"--extra-body cannot set {name}, which the benchmark decides")
-    given.setdefault("api_key", next(filter(None, map(os.environ.get, KEY_VARIABLES)), None))
+    if "api_key" not in given:
+        given["api_key"] = _exported_key() if Endpoint.parse(given["url"]).is_loopback else None
     return given
+
+
+def _exported_key() -> str | None:
+    """These variables guard this machine's own servers, so no other machine may be sent them."""
+    if key := os.environ.get(API_KEY_VARIABLE):
+        return key
+    listed = os.environ.get(keys.LLAMA_VARIABLE)
+    return keys.split(listed, keys.LLAMA_VARIABLE)[0] if listed else None

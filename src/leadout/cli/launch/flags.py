@@ -184,7 +184,11 @@ SERVER = (
     Flag("--host", help="the address to bind; 127.0.0.1 by default"),
     Flag("--port", values.integer, "8000 by default"),
     Flag("--served-model-name -a --alias", help="names for requests to use", takes="many"),
-    Flag("--api-key", help="keys that requests must carry; or set VLLM_API_KEY", takes="many"),
+    Flag(
+        "--api-key",
+        help="keys that requests must carry; or set VLLM_API_KEY or LLAMA_API_KEY",
+        takes="many",
+    ),
     Flag("--api-key-file", values.key_file, "more keys, one a line"),
     Flag("--allowed-origins", values.json_strings, "sites whose pages may call the server"),
     Flag("--tool-call-parser", help=f"{', '.join(TOOL_CALL_PARSERS)}; chosen from the checkpoint"),

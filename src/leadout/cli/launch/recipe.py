@@ -7,18 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from leadout.cli.launch import shell, values, yaml_file
+from leadout.cli.launch import keys, shell, values, yaml_file
 from leadout.errors import OptionError
 
 API_KEY_VARIABLE = "VLLM_API_KEY"
 
+_LLAMA_SERVER = ("llama-server",)
 _PROGRAMS = (
     ("vllm", "serve"),
     ("leadout", "serve"),
-    ("llama-server",),
+    _LLAMA_SERVER,
     ("python", "-m", "vllm.entrypoints.openai.api_server"),
     ("python3", "-m", "vllm.entrypoints.openai.api_server"),
 )
+_KEY_VARIABLES = (API_KEY_VARIABLE, keys.LLAMA_VARIABLE, keys.LLAMA_FILE_VARIABLE)
 _FIELDS_READ = ("recipe_version", "command", "defaults", "env", "cluster_only", "min_nodes")
 _LABELS = (
     *("name", "description", "metadata", "model"),
@@ -34,7 +36,9 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 class Recipe:
     # What follows `vllm serve` in the rendered command.
     arguments: list[str]
-    api_key: str | None
+    runs_llama_server: bool
+    # Those that its variables give.
+    api_keys: list[str]
     no_effect: list[str]
     notes: list[str]
 
@@ -72,13 +76,16 @@ def resolve(fields: Mapping[str, Any], overrides: Mapping[str, object], nodes: i
     variables = _mapping(fields, "env")
     while words and _ASSIGNMENT.match(words[0]):
         name, _, variables[name] = words.pop(0).partition("=")
-    api_key = _api_key(variables.pop(API_KEY_VARIABLE, None))
+    stated = {name: _literal(name, variables.pop(name, None)) for name in _KEY_VARIABLES}
+    api_keys = [key] if (key := stated[API_KEY_VARIABLE]) else []
+    api_keys += keys.of_llama_variables(stated)
     others = (key for key, value in fields.items() if value and key not in _FIELDS_READ + _LABELS)
     no_effect = [f"the recipe's {key}" for key in others]
     used = {match["name"] for match in pattern.finditer(fields["command"])}
     no_effect += [f"defaults.{name}" for name in defaults if name not in used]
     no_effect += [f"env.{name}" for name in variables]
-    return Recipe(_arguments(words), api_key, no_effect, notes)
+    program, arguments = _program(words)
+    return Recipe(arguments, program == _LLAMA_SERVER, api_keys, no_effect, notes)
 
 
 def _check_nodes(fields: Mapping[str, Any], nodes: int) -> None:
@@ -126,17 +133,19 @@ def _render(command: str, pattern: re.Pattern[str], placeholders: Mapping[str, A
     return pattern.sub(replace, command)
 
 
-def _api_key(value: object) -> str | None:
+def _literal(name: str, value: object) -> str:
     # Taken literally, "$KEY" would be a key that every reader of the recipe knows.
     if value is not None and (not isinstance(value, str) or re.search("[$`]", value)):
+        meant = "path" if name == keys.LLAMA_FILE_VARIABLE else "key"
         raise OptionError(
-            f"env.{API_KEY_VARIABLE} must be the key itself, since no substitution is made; "
+            f"env.{name} must be the {meant} itself, since no substitution is made; "
             "or remove it, and export the variable"
         )
-    return value or None
+    return value or ""
 
 
-def _arguments(words: list[str]) -> list[str]:
+def _program(words: list[str]) -> tuple[tuple[str, ...], list[str]]:
+    """The program that the command runs, and its arguments."""
     if words[:1] == ["exec"]:
         words = words[1:]
     if not words:
@@ -144,5 +153,5 @@ def _arguments(words: list[str]) -> list[str]:
     name = words[0].rpartition("/")[2]
     for program in _PROGRAMS:
         if (name, *words[1 : len(program)]) == program:
-            return words[len(program) :]
+            return program, words[len(program) :]
     raise OptionError(f"the command must start with `vllm serve`, but it runs {name!r}")

@@ -88,8 +88,8 @@ def _speculation(given: Mapping[str, Any]) -> SpeculativeConfig:
 
 def _server(given: Mapping[str, Any], fallback_api_key: str | None) -> ServerSettings:
     keys = (*given.get("api_key", ()), *given.get("api_key_file", ()))
-    if not keys and fallback_api_key:
-        keys = (fallback_api_key,)
+    exported = (*filter(None, [fallback_api_key]), *given.get("llama_keys", ()))
+    keys = keys or tuple(given.get("recipe_keys", exported))
     neutral = {**NEUTRAL, "max_new_tokens": MAX_COUNT}
     generation = neutral if given.get("generation_config") == "vllm" else {}
     overrides = _stated(given.get("override_generation_config", {}))

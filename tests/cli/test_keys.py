@@ -1,0 +1,84 @@
+"""A set-up that had keys under vLLM or llama-server has the same keys here."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from leadout.cli import serve
+from leadout.cli.main import main
+
+
+@pytest.fixture
+def keys(monkeypatch):
+    """The keys with which `leadout serve` would start."""
+    started = []
+    monkeypatch.setattr("leadout.server.run.serve", lambda settings, load: started.append(settings))
+
+    def run(*words):
+        serve.run(words)
+        return started.pop().api_keys
+
+    return run
+
+
+def recipe(command, **env):
+    Path("r.yaml").write_text(json.dumps({"recipe_version": "1", "command": command, "env": env}))
+    return "--recipe", "r.yaml"
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"LLAMA_API_KEY": "a"}, ("a",)),
+        ({"LLAMA_API_KEY": 'a, b,,"c,d"'}, ("a", "b", "c,d")),
+        ({"LLAMA_ARG_API_KEY_FILE": "keys.txt"}, ("e", "f,g")),
+        ({"VLLM_API_KEY": "a,b"}, ("a,b",)),
+        ({"VLLM_API_KEY": "a", "LLAMA_API_KEY": "b"}, ("a", "b")),
+    ],
+)
+def test_variables_give_keys_whether_exported_or_in_a_recipe(
+    keys, monkeypatch, variables, expected
+):
+    Path("keys.txt").write_text("e\nf,g\n")
+    assert keys(*recipe("llama-server -m m", **variables)) == expected
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert keys("m") == keys(*recipe("llama-server -m m")) == expected
+    assert keys("m", "--api-key", "flag") == ("flag",)
+    assert keys(*recipe("LLAMA_API_KEY=inline llama-server -m m")) == ("inline",)
+
+
+def test_a_llama_server_recipe_lists_its_keys_with_commas(keys):
+    assert keys(*recipe("llama-server -m m --api-key a,b --api-key c")) == ("a", "b", "c")
+
+
+def test_elsewhere_a_comma_is_refused_with_both_remedies(refusal):
+    Path("c.yaml").write_text("api-key: hunter2,b")
+    for message in (
+        refusal("m", "--api-key", "hunter2,b"),
+        refusal("m", "--config", "c.yaml"),
+        refusal(*recipe("vllm serve m --api-key hunter2,b")),
+        refusal(*recipe("llama-server -m m"), "--api-key", "hunter2,b"),
+    ):
+        assert "--api-key FIRST SECOND" in message and "--api-key-file" in message
+        assert "hunter2" not in message
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("LLAMA_API_KEY", ","), ("LLAMA_API_KEY", " "), ("LLAMA_ARG_API_KEY_FILE", "absent")],
+)
+def test_a_variable_without_a_key_opens_no_server(refusal, monkeypatch, name, value):
+    assert name in refusal(*recipe("llama-server -m m", **{name: value}))
+    monkeypatch.setenv(name, value)
+    assert name in refusal("m")
+
+
+def test_a_recipe_cannot_take_a_substitution_for_a_key(refusal):
+    assert "must be the key itself" in refusal(*recipe("llama-server -m m", LLAMA_API_KEY="$K"))
+
+
+def test_a_dry_run_shows_no_key(capsys):
+    assert main(["serve", "--dry-run", *recipe("llama-server -m m", LLAMA_API_KEY="hunter2")]) == 0
+    assert "hunter2" not in "".join(capsys.readouterr())
