@@ -25,7 +25,9 @@ from leadout.errors import CheckpointError
 
 log = logging.getLogger(__name__)
 
-# No code and no pickles.
+# A pickle, which is fetched only so that its presence shows offline too. It is never opened.
+MASK_EMBEDDING = "mask_embedding.pt"
+# No code.
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -36,6 +38,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "model.safetensors.index.json",
+    MASK_EMBEDDING,
 ]
 _GGUF_ON_HUB = "For GGUF from the Hub, run `hf download REPOSITORY FILE` and give the file's path"
 

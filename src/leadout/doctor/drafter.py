@@ -8,7 +8,7 @@ from leadout.doctor.findings import DOWNLOAD_AGAIN, Chart
 from leadout.doctor.gguf_keys import check_drafter_keys
 from leadout.doctor.target import LAYOUT_FAULTS, RESTORE, Target, examine_weights
 from leadout.errors import CheckpointError
-from leadout.models.describe import describe_drafter
+from leadout.models.describe import describe_drafter, drafter_config
 from leadout.models.families.dflash import is_drafter, rope_theta, rotary_table
 from leadout.models.layout import ModelLayout
 from leadout.speculation import pairing
@@ -40,6 +40,10 @@ def examine_drafter(source: Source, target: Target, chart: Chart) -> None:
         if not is_drafter(config):
             chart.fault("unsupported", "this is not a DFlash drafter", _OWN_DRAFTER)
             return
+    with chart.checking("unsupported", RESTORE):
+        config = drafter_config(source)
+    if chart.has("unsupported"):
+        return
     for check in (_check_shape, _check_mask, _check_taps, _check_window, _check_rotary):
         with chart.checking("config", RESTORE):
             # DFlash's own keys stand in `dflash_config` or at the top level.

@@ -15,6 +15,8 @@ from leadout.doctor.target import Target, examine_target
 from leadout.engine.interface import Engine
 from leadout.engine.options import EngineOptions
 from leadout.errors import CheckpointError, OptionError
+from leadout.models.describe import drafter_config
+from leadout.models.families.dflash import block_size
 from leadout.speculation import pairing
 from leadout.speculation.config import SpeculativeConfig
 
@@ -126,7 +128,7 @@ def _own_drafter(target: Target, revision: str | None, chart: Chart) -> Source |
 
 
 def _probing(options: EngineOptions, positions: int, drafter: Source) -> EngineOptions:
-    depth = min(probe.DEPTH, _block_size(drafter) - 1)
+    depth = min(probe.DEPTH, block_size(drafter_config(drafter)) - 1)
     return replace(
         options,
         max_model_len=options.max_model_len or min(probe.DEFAULT_LENGTH, positions),
@@ -138,8 +140,3 @@ def _probing(options: EngineOptions, positions: int, drafter: Source) -> EngineO
             num_speculative_tokens=depth,
         ),
     )
-
-
-def _block_size(drafter: Source) -> int:
-    config = drafter.config()
-    return config.section("dflash_config").count("block_size", config.count("block_size", 16))

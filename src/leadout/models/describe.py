@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 
 from leadout.checkpoints.catalog import Catalog
 from leadout.checkpoints.config import Config
-from leadout.checkpoints.source import Source
+from leadout.checkpoints.source import MASK_EMBEDDING, Source
 from leadout.checkpoints.tensors import StoredTensor
+from leadout.errors import CheckpointError
 from leadout.models.drafter_gguf.keys import key_faults
 from leadout.models.families import dflash, granitemoe, laguna, llama, qwen3
 from leadout.models.layout import DrafterLayout, ModelLayout
@@ -59,18 +60,29 @@ def describe_model(source: Source, headers: Headers | None = None) -> ModelLayou
 def describe_drafter(
     source: Source, target: ModelLayout, headers: Headers | None = None
 ) -> DrafterLayout:
-    config = _drafter_config(source)
+    config = _checked_config(source)
     dflash.check_config(config, target)
     return _drafter(source, config, target, headers)
 
 
 def describe_lone_drafter(source: Source) -> DrafterLayout:
-    config = _drafter_config(source)
+    config = _checked_config(source)
     dflash.check_kind(config)
     return _drafter(source, config, None, None)
 
 
-def _drafter_config(source: Source) -> Config:
+def drafter_config(source: Source) -> Config:
+    """In its plain form. It refuses whatever would be lost on the way to the drafts."""
+    config = dflash.plain_config(source.config())
+    if (source.folder / MASK_EMBEDDING).exists():
+        raise CheckpointError(
+            f"{source} keeps its mask token's embedding in {MASK_EMBEDDING}, and pickles are never "
+            f"loaded; {dflash.OTHER_DRAFTER}"
+        )
+    return config
+
+
+def _checked_config(source: Source) -> Config:
     is_file = source.is_gguf and source.gguf.architecture == "dflash"
     if is_file and (faults := key_faults(source.gguf)):
         log.warning(
@@ -78,7 +90,7 @@ def _drafter_config(source: Source) -> Config:
             source,
             "; ".join(map(str, faults)),
         )
-    return source.config()
+    return drafter_config(source)
 
 
 def _drafter(

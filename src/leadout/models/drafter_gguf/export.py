@@ -27,7 +27,7 @@ from leadout.checkpoints.source import Source
 from leadout.checkpoints.stored import StoredMatrix, damaged, read_vector
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
-from leadout.models.describe import describe_lone_drafter
+from leadout.models.describe import describe_lone_drafter, drafter_config
 from leadout.models.drafter_gguf.keys import drafter_keys
 from leadout.models.layout import DrafterLayout, NormLayout
 
@@ -46,7 +46,7 @@ def export(
     drafter: Source, output: Path, weight_type: WeightType, target: Source | None
 ) -> list[TensorInfo]:
     """The tokenizer comes from `target`, or else from `drafter` if that has one."""
-    config = drafter.config()
+    config = drafter_config(drafter)
     keys: dict[str, Value] = {
         "general.architecture": "dflash",
         "general.type": "model",

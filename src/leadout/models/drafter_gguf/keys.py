@@ -64,6 +64,7 @@ def key_faults(file: GgufFile, config: Config | None = None) -> list[KeyFault]:
         raise file.keys.fault(f"this is not a DFlash drafter, but a {file.architecture!r} model")
     if config is None:
         return _missing(file)
+    config = dflash.plain_config(config)
     written = drafter_keys(config)
     _check_shapes(file, config, written)
     implied = _implied(config, written)

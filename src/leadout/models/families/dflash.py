@@ -1,5 +1,6 @@
 """DFlash drafters: the generic kind, with Qwen3's layers, and Laguna's."""
 
+import json
 from dataclasses import replace
 
 import torch
@@ -14,15 +15,88 @@ from leadout.models.rotary import flat_section
 MAX_BLOCK_SIZE = 64
 # These keys count layer inputs, which is one more than the layer whose output it is.
 _INPUT_TAPS = ("eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids")
+_SPECULATORS_KIND = "speculators_model_type"
+# vLLM's settings that work here at one value alone, and what any other asks for.
+_FIXED = {
+    "sample_from_anchor": (False, "drafting from the anchor's row"),
+    "attention_value_scale": (1, "scaling the attention's values"),
+    "is_neox_style": (True, "a rotary that pairs neighbouring channels"),
+    "attention_sink_bias": (False, "an attention sink"),
+    "add_swa_attention_sink_bias": (False, "an attention sink"),
+    "use_aux_hidden_state": (True, "a context that is not fused from tapped layers"),
+}
+OTHER_DRAFTER = 'use another drafter, or "method": "ngram" in --speculative-config'
 
 
 def is_drafter(config: Config) -> bool:
     architectures = config.items("architectures", str, [])
-    return "dflash_config" in config or any("DFlash" in name for name in architectures)
+    marked = "dflash_config" in config or _SPECULATORS_KIND in config
+    return marked or any("DFlash" in name for name in architectures)
 
 
 def is_laguna(config: Config) -> bool:
     return config.text("model_type", "qwen3") == "laguna"
+
+
+def plain_config(config: Config) -> Config:
+    """The same drafter in the keys that the rest of this module reads."""
+    if _SPECULATORS_KIND in config:
+        config = _from_speculators(config)
+    for level in (config, config.section("dflash_config")):
+        for key, (only, meaning) in _FIXED.items():
+            if (value := level.values.get(key, only)) != only:
+                raise config.fault(
+                    f"{key} is {json.dumps(value)}, but {meaning} is not supported; {OTHER_DRAFTER}"
+                )
+    return _with_logit_scale(_with_window(config))
+
+
+def _from_speculators(config: Config) -> Config:
+    if (kind := config.text(_SPECULATORS_KIND)) != "dflash":
+        raise config.fault(
+            f"{_SPECULATORS_KIND} is {kind!r}, which is not supported; use a DFlash drafter"
+        )
+    for key in ("transformer_layer_config", "aux_hidden_state_layer_ids"):
+        if key not in config:
+            raise config.fault(
+                f"a config in the speculators format needs {key}; "
+                "restore it from the config.json that came with the drafter's weights"
+            )
+    values = config.values | config.section("transformer_layer_config").values
+    del values[_SPECULATORS_KIND]
+    # The layers are Qwen3's, whichever family's config gives their sizes.
+    values |= {"architectures": ["DFlashDraftModel"], "model_type": "qwen3"}
+    values["block_size"] = config.values.get("block_size", 8)
+    # It bears on window layers alone, as speculators trains full ones to see the whole block.
+    if config.flag("sliding_window_non_causal", True):
+        values["causal"] = False
+    return Config(values, config.origin)
+
+
+def _with_window(config: Config) -> Config:
+    own, changes = own_settings(config), dict[str, object]()
+    if "swa_window_size" in own:
+        window = changes["sliding_window"] = own.count("swa_window_size")
+        if is_laguna(config) and config.count("sliding_window", window) != window:
+            # vLLM reads the second for Laguna's kind, and the first for the generic one.
+            raise config.fault("swa_window_size and sliding_window differ; remove the wrong one")
+    slides = "sliding_attention" in config.items("layer_types", str, [])
+    if own.flag("use_swa", False) and not slides:
+        if "swa_window_size" not in own and "sliding_window" not in config:
+            raise config.fault("use_swa is true, but no window is given; add swa_window_size")
+        layers = config.count("num_hidden_layers", most=MAX_LAYERS)
+        # A layer that slides only by this key still sees the whole block.
+        changes |= {"layer_types": ["sliding_attention"] * layers}
+        changes |= {"causal": own.flag("causal", is_laguna(config))}
+    return Config(config.values | changes, config.origin)
+
+
+def _with_logit_scale(config: Config) -> Config:
+    if (scale := config.number("logit_scale", 1.0)) == 1:
+        return config
+    if own_settings(config).number("output_multiplier", scale) != scale:
+        raise config.fault("logit_scale and output_multiplier differ; remove the wrong one")
+    return Config(config.values | {"output_multiplier": scale}, config.origin)
 
 
 def check_kind(config: Config) -> None:
@@ -41,6 +115,7 @@ def check_config(config: Config, target: ModelLayout) -> None:
     settings = own_settings(config)
     for key, wanted in [
         ("hidden_size", target.hidden_size),
+        ("target_hidden_size", target.hidden_size),
         ("vocab_size", target.vocab_size),
         ("num_target_layers", len(target.layers)),
     ]:
