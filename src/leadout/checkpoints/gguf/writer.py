@@ -1,17 +1,17 @@
 """Writing a GGUF file. Keys pass through as bytes, so one that we do not know is kept exactly."""
 
-import filecmp
 import os
 import shutil
 import struct
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUF_VERSION, GGMLQuantizationType, GGUFValueType
 
 from leadout.checkpoints.gguf.container import MAGIC, NUMBER_FORMATS, TensorInfo
+from leadout.checkpoints.staging import remove_abandoned, staged
 from leadout.errors import CheckpointError, OptionError
 
 Scalar = bool | int | float | str
@@ -25,6 +25,7 @@ _TYPES = {
     str: GGUFValueType.STRING,
 }
 _ITEM_TYPES = _TYPES | {int: GGUFValueType.INT32}
+_COMPARED_BYTES = 2**20
 
 
 def encode(value: Value) -> bytes:
@@ -62,26 +63,32 @@ def write_file(path: Path, header: bytes, data: Iterable[bytes], data_bytes: int
     taken = OptionError(f"{path} exists, with other content; remove it or choose another name")
     if os.path.lexists(path) and not (path.is_file() and path.stat().st_size == size):
         raise taken
-    temporary = path.with_name(f"{path.name[:40]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        remove_abandoned(path)
         if (free := shutil.disk_usage(path.parent).free) < size:
             raise CheckpointError(
                 f"{path} needs {size:,} bytes and its disk has {free:,} free; choose another"
             )
-        try:
-            with temporary.open("xb") as file:
-                file.writelines(chain([header], data))
-                file.flush()
-                os.fsync(file.fileno())
+        with staged(path) as (file, publish):
+            file.writelines(chain([header], data))
+            file.flush()
+            os.fsync(file.fileno())
             if not path.exists():
-                temporary.replace(path)
-            elif not filecmp.cmp(temporary, path, shallow=False):
+                publish()
+            elif not _same_content(file, path):
                 raise taken
-        finally:
-            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise CheckpointError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _same_content(file: BinaryIO, path: Path) -> bool:
+    file.seek(0)
+    with path.open("rb") as other:
+        while chunk := file.read(_COMPARED_BYTES):
+            if chunk != other.read(len(chunk)):
+                return False
+        return not other.read(1)
 
 
 def _scalar(kind: GGUFValueType, value: Scalar) -> bytes:
