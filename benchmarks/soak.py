@@ -2,7 +2,8 @@
 
 It starts `leadout serve` on a tiny random model, runs each seeded case alone, and then runs them
 all in a crowd. It fails unless every finished reply equals its solo run, no 5xx but the overload
-reply appears, requests were preempted, the cache ends up free, and memory stays flat.
+reply appears, requests were preempted, the cache ends up free, and memory stays flat. Then come the
+clients of `soak_heavy.py`, on a server of their own.
 """
 
 import argparse
@@ -25,6 +26,8 @@ from typing import Any
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+import soak_heavy
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -243,6 +246,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--unread-seconds", type=float, default=30, help="of the unread stream")
     options, flags = parser.parse_known_args()
     if options.requests < 1 or options.clients < 1:
         parser.error("--requests and --clients must be at least 1")
@@ -250,9 +254,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = tiny["write_model"](Path(folder))
         report = soak(model, options.requests, options.clients, options.seed, flags)
+        model = tiny["write_model"](
+            Path(folder, "long"), max_position_embeddings=soak_heavy.CONTEXT
+        )
+        own_flags = "--tool-call-parser=hermes", "--no-enable-log-requests", *flags
+        with server(model, own_flags, Path(folder, "heavy.log")) as (url, process):
+            heavy, faults = asyncio.run(soak_heavy.run(url, process, options.unread_seconds))
+    report.faults += faults
     if not report.preemptions:
         report.faults.append("no request was preempted; send more, or make the cache smaller")
-    print(json.dumps({**vars(report), "faults": report.faults[:10]}, indent=2))
+    print(json.dumps({**vars(report), "heavy": heavy, "faults": report.faults[:10]}, indent=2))
     sys.exit(bool(report.faults))
 
 

@@ -59,6 +59,20 @@ def written(parser, *calls):
     return TOOL_CALL_PARSERS[parser].write([ToolCall("", *each) for each in calls])
 
 
+@pytest.mark.parametrize(("parser", "skipped"), [("poolside_v1", True), ("hermes", False)])
+def test_a_pattern_or_format_that_is_not_enforced_is_named(parser, skipped):
+    members = {"a": {"type": "string", "pattern": "^x$"}, "b": {"type": "string", "format": "date"}}
+    tools = [Tool.of("f", parameters={"properties": members})]
+    chat = ChatFormat(ChatTemplate("{{ tools }}"), tokenizer(), {}, tool_call_parser=parser)
+    asked = Conversation(
+        messages=[Message("user")], tools=tools, tool_choice=ToolChoice("required")
+    )
+    named = chat.prompt(asked, "hi", SamplingParams()).without_effect
+    assert sorted(named) == ["tools.format", "tools.pattern"] * skipped
+    start = matcher(parser, tools, ToolChoice("required"))
+    assert accepts(start, written(parser, ("f", {"a": "y"}))) == skipped
+
+
 @pytest.mark.parametrize("parser", FORMATS)
 def test_required_admits_valid_calls_and_nothing_else(parser):
     start = matcher(parser, [*TOOLS, Tool(EDIT)], ToolChoice("required"))
@@ -108,7 +122,7 @@ def test_an_argument_may_refer_to_another(parser):
 
 
 def test_a_grammar_that_outgrows_its_request_is_refused():
-    references = {f"k{n}": {"$ref": "#/properties/x"} for n in range(2000)}
+    references = {f"k{n}": {"$ref": "#/properties/x"} for n in range(500)}
     with pytest.raises(RequestError, match="too large to enforce"):
         matcher("poolside_v1", [Tool(function("f", x=DIGIT, **references))], ToolChoice("required"))
 

@@ -105,12 +105,14 @@ class ChatFormat:
             raise RequestError("the chat template leaves out the message that is to be continued")
         return text
 
-    def encode(self, text: str) -> list[int]:
-        """`text` is what `render` gave."""
-        return self._quoting.encode(text)
+    def encode(self, text: str, most: int | None = None) -> list[int]:
+        """`text` is what `render` gave. `most` is as in `Tokenizer.encode`."""
+        return self._quoting.encode(text, most)
 
-    def prompt(self, conversation: Conversation, text: str, params: SamplingParams) -> Prompt:
-        """`text` is what `render` gave for the conversation."""
+    def prompt(
+        self, conversation: Conversation, text: str, params: SamplingParams, most: int | None = None
+    ) -> Prompt:
+        """`text` is what `render` gave for the conversation. `most` is as in `encode`."""
         tools = conversation.callable_tools
         syntax = ReplySyntax(
             thinking=self._thinking(conversation, text),
@@ -120,7 +122,8 @@ class ChatFormat:
             tag_tokens=self._tag_tokens,
         )
         shows_reasoning = syntax.thinking == "open"
-        grammar = self._grammar(conversation, syntax, params.grammar)
+        rules = Rules(self._tokenizer)
+        grammar = self._grammar(conversation, syntax, params.grammar, rules)
         if (
             grammar
             and syntax.thinking == "optional"
@@ -129,7 +132,7 @@ class ChatFormat:
             # This model would open its reasoning itself, which the grammar would forbid.
             text += THINK_OPEN
             syntax = replace(syntax, thinking="open")
-        tokens = self.encode(text)
+        tokens = self.encode(text, most)
         request = Request(
             prompt=tokens,
             params=replace(
@@ -147,7 +150,10 @@ class ChatFormat:
         return Prompt(
             request=request,
             syntax=syntax,
-            without_effect=self._without_effect(conversation),
+            without_effect=[
+                *self._without_effect(conversation),
+                *(f"tools.{keyword}" for keyword in rules.skipped),
+            ],
             turns_without_reasoning=bare if shows_reasoning else 0,
         )
 
@@ -237,7 +243,7 @@ class ChatFormat:
         return "closed" if thinking == "optional" and conversation.ending != "reply" else thinking
 
     def _grammar(
-        self, conversation: Conversation, syntax: ReplySyntax, answer: Grammar | None
+        self, conversation: Conversation, syntax: ReplySyntax, answer: Grammar | None, rules: Rules
     ) -> Grammar | None:
         """The grammar of the reply, given the one that the request sets for an answer."""
         required = conversation.tool_choice.mode == "required"
@@ -250,7 +256,8 @@ class ChatFormat:
             return answer
         if not required and answer is None:
             return None
-        rules = Rules(self._tokenizer)
+        for tool in syntax.tools:
+            rules.admit(tool.parameters)
         start = syntax.calls.constrain(rules, syntax.tools, parallel=syntax.parallel_calls)
         if answer and not required:
             if answer.kind != "json_schema":
@@ -258,7 +265,8 @@ class ChatFormat:
                     "only a JSON output format can be combined with tools; "
                     'set tool_choice to "none"'
                 )
-            start += " | " + rules.json(json.loads(answer.source), lenient=False)
+            rules.admit(schema := json.loads(answer.source))
+            start += " | " + rules.json(schema, lenient=False)
         return Grammar("lark", rules.grammar(start))
 
     def _think_end(self) -> int:

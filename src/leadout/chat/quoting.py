@@ -56,10 +56,10 @@ class Quoting:
     def unquote(self, text: str) -> str:
         return self._quoted.sub(lambda found: self._characters[found[0]], text)
 
-    def encode(self, rendered: str) -> list[int]:
+    def encode(self, rendered: str, most: int | None = None) -> list[int]:
         """Where nothing was quoted, these are the tokenizer's own ids."""
         text = self.unquote(self._control.sub(lambda found: self._aliases[found[0]], rendered))
-        tokens = self._encoder.encode(text, add_special_tokens=False)
+        tokens = self._encoder.encode(text, add_special_tokens=False, most=most)
         return list(map(self._ids.get, tokens, tokens))
 
     def _quote_ends(self, text: str) -> str:

@@ -1,11 +1,26 @@
 """A checkpoint's `tokenizer.json`."""
 
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tokenizers
 
 from leadout.errors import CheckpointError, RequestError
+
+# The library takes over a hundred times a text's size in memory, so a long one goes in pieces.
+_PIECE_CHARACTERS = 2**16
+# A run this long with no place to cut it is cut all the same, which may change a token there.
+_LONGEST_PIECE = 2**19
+_WORD_END = re.compile(r"\w(?=\W)")
+_CUTS_TRIED, _CUT_CONTEXT = 16, 256
+
+
+class TooManyTokensError(RequestError):
+    def __init__(self, estimate: int) -> None:
+        super().__init__(f"the text has about {estimate:,} tokens")
+        self.estimate = estimate
 
 
 class Tokenizer:
@@ -29,23 +44,63 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise CheckpointError(f"cannot read {path}: {error}") from None
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """Rendered chat prompts already hold their special tokens; raw prompts do not."""
+    def encode(self, text: str, *, add_special_tokens: bool, most: int | None = None) -> list[int]:
+        """Rendered chat prompts already hold their special tokens; raw prompts do not.
+
+        It gives up on a long text once more than `most` tokens are certain.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(
                 f"the text holds an unpaired surrogate at character {error.start}"
             ) from None
-        # The batch form releases the GIL, so a long prompt does not stall running streams.
-        [encoding] = self.inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return ids
+        if len(text) <= _PIECE_CHARACTERS:
+            return self._encode(text, add_special_tokens)
+        ids, after = self._special_tokens() if add_special_tokens else ([], [])
+        for start, end in itertools.pairwise(self._cuts(text)):
+            if most is not None and len(ids) > most:
+                raise TooManyTokensError(len(ids) * len(text) // start)
+            ids += self._encode(text[start:end])
+        return ids + after
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self.inner.decode(list(ids), skip_special_tokens=skip_special_tokens)
         return text
 
+    def decode_long(self, ids: Sequence[int]) -> str:
+        """It lets other threads run meanwhile."""
+        text: str = self.inner.decode_batch([list(ids)], skip_special_tokens=False)[0]
+        return text
+
     def token_id(self, token: str) -> int | None:
         index: int | None = self.inner.token_to_id(token)
         return index
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # The batch form releases the GIL, so a long prompt does not stall running streams.
+        [encoding] = self.inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
+        """Those that are put before a text, and those after it."""
+        encoding = self.inner.encode("a")
+        own = [place for place, text in enumerate(encoding.sequence_ids) if text is not None]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    def _cuts(self, text: str) -> Iterator[int]:
+        """From 0 to the text's length, at ends of words where a cut changes no token."""
+        yield (last := 0)
+        for place in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+            ends = _WORD_END.finditer(text, place, place + _PIECE_CHARACTERS // 2)
+            tried = (found.end() for found in itertools.islice(ends, _CUTS_TRIED))
+            if cut := next((each for each in tried if self._is_seam(text, each)), None):
+                yield (last := cut)
+            elif place - last >= _LONGEST_PIECE:
+                yield (last := place)
+        yield len(text)
+
+    def _is_seam(self, text: str, place: int) -> bool:
+        before, after = text[place - _CUT_CONTEXT : place], text[place : place + _CUT_CONTEXT]
+        return self._encode(before) + self._encode(after) == self._encode(before + after)

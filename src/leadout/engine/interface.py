@@ -95,6 +95,8 @@ class Request:
     reuse_cached_prefix: bool = True
     # Requests share cached prefixes only with those that have the same salt.
     cache_salt: bytes = b""
+    # Asked on the engine's thread. While it is true, the request gives up its place and waits.
+    is_paused: Callable[[], bool] = field(default_factory=lambda: lambda: False, compare=False)
     guard: GuardSettings = GuardSettings()
     # `None` if the whole reply is an answer.
     reasoning: Reasoning | None = None

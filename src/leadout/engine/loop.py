@@ -19,6 +19,9 @@ from leadout.sampling.grammar import GrammarCompiler
 
 log = logging.getLogger(__name__)
 
+# How often an idle engine asks whether a paused request may go on.
+_PAUSE_POLL_SECONDS = 0.02
+
 
 class RoundLoop:
     """The `Engine`. Only its own thread touches the scheduler and the model."""
@@ -127,7 +130,7 @@ class RoundLoop:
             with self._changed:
                 self._closing = True
             del self._runner  # the weights and the cache
-            for job in (*self._scheduler.running, *self._scheduler.waiting, *self._arrivals):
+            for job in (*self._scheduler.jobs, *self._arrivals):
                 _deliver(job, OverloadedError("the engine was shut down before the reply ended"))
 
     def _await_work(self) -> bool:
@@ -139,14 +142,15 @@ class RoundLoop:
                 self._arrivals.clear()
                 if self._has_cancelled:
                     self._has_cancelled = False
-                    for job in (*scheduler.running, *scheduler.waiting):
+                    for job in scheduler.jobs:
                         if job.cancelled:
                             scheduler.remove(job)
+                scheduler.follow_clients()
                 self._count_jobs()
                 if scheduler.running or scheduler.waiting:
                     return True
                 self._all_admitted = True
-                self._changed.wait()
+                self._changed.wait(_PAUSE_POLL_SECONDS if scheduler.paused else None)
         return False
 
     def _round(self) -> None:

@@ -27,12 +27,18 @@ class Scheduler:
         self.cache = cache
         self.waiting = deque[Job]()
         self.running: list[Job] = []
+        # Their clients are not reading. They hold no slot, and resume from what is still cached.
+        self.paused: list[Job] = []
         self._leases: dict[Job, Lease] = {}
         self._long_prompt: Job | None = None
         # Looking up a long prompt is costly, so it is not repeated until a request leaves.
         self._cache_is_full = False
         self._stats = stats
         self._max_draft_tokens = max_draft_tokens
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [*self.running, *self.waiting, *self.paused]
 
     def add(self, job: Job) -> None:
         request = job.request
@@ -48,7 +54,16 @@ class Scheduler:
             self.running.remove(job)
             self.cache.close(lease)
         else:
-            self.waiting.remove(job)
+            (self.paused if job in self.paused else self.waiting).remove(job)
+
+    def follow_clients(self) -> None:
+        """Set aside the requests that ask to pause, and queue those that no longer do."""
+        for job in [job for job in self.paused if not job.request.is_paused()]:
+            self.paused.remove(job)
+            self.waiting.append(job)
+        for job in [job for job in self.running if job.request.is_paused()]:
+            self._evict(job)
+            self.paused.append(job)
 
     def advance(self, job: Job, computed: int) -> None:
         job.computed = computed
@@ -78,11 +93,14 @@ class Scheduler:
         )
 
     def _preempt(self, job: Job) -> None:
+        self._evict(job)
+        self.waiting.appendleft(job)
+        self._stats.preemptions += 1
+
+    def _evict(self, job: Job) -> None:
         self.running.remove(job)
         self.cache.close(self._leases[job])
-        self.waiting.appendleft(job)
         self._cache_is_full = False
-        self._stats.preemptions += 1
 
     def _admit(self, prefill_rows: int) -> None:
         if not self.waiting or self._cache_is_full:

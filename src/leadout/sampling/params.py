@@ -9,6 +9,7 @@ from leadout.errors import RequestError
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
 MAX_LOGPROBS = 20
 
 # The options that a checkpoint's generation config may set, with the values that switch them off.
@@ -84,6 +85,8 @@ class SamplingParams:
             raise RequestError("stop must be a sequence of strings, not one string")
         if len(self.stop) > MAX_STOP_STRINGS:
             raise RequestError(f"stop holds more than {MAX_STOP_STRINGS} strings")
+        if len(self.stop_token_ids) > MAX_STOP_TOKENS:
+            raise RequestError(f"stop_token_ids holds more than {MAX_STOP_TOKENS:,} ids")
         if not all(
             isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop
         ):

@@ -1,11 +1,11 @@
 """The routes, and the middleware around them."""
 
-import asyncio
 import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -24,8 +24,8 @@ from leadout.server.dialects.tokens import DetokenizeBody, TokenizeBody
 from leadout.server.failures import Failure
 from leadout.server.generation import Generation
 from leadout.server.guard import CALLER, Guard
+from leadout.server.intake import Lane, read_body
 from leadout.server.job import Job, Plan
-from leadout.server.limits import MAX_BODY_BYTES
 from leadout.server.metrics import Metrics
 from leadout.server.notices import DROPPED_REASONING_HEADER, WITHOUT_EFFECT_HEADER, Notices
 from leadout.server.page import FILES, STATUS_PATH, Page
@@ -37,6 +37,10 @@ log = logging.getLogger(__name__)
 
 Handler = Callable[[Request], Awaitable[Response]]
 
+# Either takes about a fifth of a second to prepare.
+_LARGE_BODY_BYTES = 2**19
+_LARGE_GRAMMAR_CHARACTERS = 2**15
+
 
 def create_app(settings: ServerSettings, engine: Engine) -> FastAPI:
     routes = _Routes(settings, engine)
@@ -46,9 +50,9 @@ def create_app(settings: ServerSettings, engine: Engine) -> FastAPI:
         ("POST", "/v1/completions", routes.generator(CompletionBody)),
         ("POST", "/v1/responses", routes.generator(ResponsesBody)),
         ("POST", "/v1/messages", routes.generator(MessagesBody)),
-        ("POST", "/v1/messages/count_tokens", _blocking(routes.count_tokens)),
-        ("POST", "/tokenize", _blocking(routes.tokenize)),
-        ("POST", "/detokenize", _blocking(routes.detokenize)),
+        ("POST", "/v1/messages/count_tokens", routes.blocking(routes.count_tokens)),
+        ("POST", "/tokenize", routes.blocking(routes.tokenize)),
+        ("POST", "/detokenize", routes.blocking(routes.detokenize)),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.model),
         ("GET", "/health", routes.health),
@@ -81,6 +85,7 @@ class _Routes:
         self._planner = Planner(settings, engine.info)
         self._metrics = Metrics(engine, self._names[0])
         self._notices = Notices()
+        self._bodies, self._grammars = Lane(_LARGE_BODY_BYTES), Lane(_LARGE_GRAMMAR_CHARACTERS)
         self.page = Page(engine, self._names[0])
         self._created = int(time.time())
 
@@ -92,11 +97,14 @@ class _Routes:
 
         async def generate(request: Request) -> Response:
             arrived_at = time.monotonic()
-            text = await _read_body(request)
-            body, job, plan = await asyncio.to_thread(prepare, text, request.scope[CALLER])
+            text = await read_body(request)
+            preparing = partial(prepare, text, request.scope[CALLER])
+            body, job, plan = await self._bodies.run(request, len(text), preparing)
+            grammar = plan.prompts[0].request.params.grammar
             generation = Generation(plan, self._report)
             try:
-                await asyncio.to_thread(generation.submit, self._engine)
+                size = len(grammar.source) if grammar else 0
+                await self._grammars.run(request, size, partial(generation.submit, self._engine))
                 return Reply(
                     generation,
                     body.writer(plan, generation.usage),
@@ -110,6 +118,13 @@ class _Routes:
                 raise
 
         return generate
+
+    def blocking(self, answer: Callable[[bytes], dict[str, Any]]) -> Handler:
+        async def handle(request: Request) -> Response:
+            text = await read_body(request)
+            return await self._bodies.run(request, len(text), lambda: json_response(answer(text)))
+
+        return handle
 
     def count_tokens(self, text: bytes) -> dict[str, Any]:
         return {"input_tokens": len(self._planner.tokenize(MessagesBody.read(text).job()))}
@@ -128,8 +143,7 @@ class _Routes:
     def detokenize(self, text: bytes) -> dict[str, Any]:
         body = DetokenizeBody.read(text)
         self._planner.check_model(body.model)
-        self._planner.check_tokens(body.tokens)
-        return {"prompt": self._engine.info.tokenizer.decode(body.tokens)}
+        return {"prompt": self._planner.detokenize(body.tokens)}
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": list(map(self._card, self._names))})
@@ -185,26 +199,6 @@ def _salted(plan: Plan, key: bytes, cache_salt: str) -> Plan:
         replace(prompt, request=replace(prompt.request, cache_salt=salt)) for prompt in plan.prompts
     ]
     return replace(plan, prompts=prompts)
-
-
-def _blocking(answer: Callable[[bytes], dict[str, Any]]) -> Handler:
-    async def handle(request: Request) -> Response:
-        return json_response(await asyncio.to_thread(answer, await _read_body(request)))
-
-    return handle
-
-
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    declared = int(request.headers.get("content-length", 0))
-    if declared <= MAX_BODY_BYTES:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                break
-    if max(declared, len(body)) > MAX_BODY_BYTES:
-        raise Failure(413, f"the request body exceeds the limit of {MAX_BODY_BYTES // 2**20} MiB")
-    return bytes(body)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +16,10 @@ from leadout.server.job import Ending, Plan, Round, Step, Usage
 
 # Proxies and clients drop a silent connection, and a long prefill is silent for minutes.
 KEEP_ALIVE_SECONDS = 5.0
+# A reply pauses when its client is this many tokens behind, until it is only this many.
+_PAUSE_TOKENS, _RESUME_TOKENS = 4096, 256
+# Writing a batch holds up every other connection.
+_BATCH_TOKENS = 256
 
 
 class Generation:
@@ -38,7 +43,9 @@ class Generation:
             if prompt.event:
                 report(prompt.event)
         self._loop = asyncio.get_running_loop()
-        self._inbox: list[tuple[int, Update | LeadoutError]] = []
+        self._inbox = deque[tuple[int, Update | LeadoutError]]()
+        # The engine's thread writes these two, and the loop `usage`.
+        self._generated, self._paused = 0, False
         self._wake = asyncio.Event()
         self._cancels: list[Callable[[], None]] = []
         self._timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
@@ -52,6 +59,7 @@ class Generation:
         """Queue one engine request for each choice. Compiling a grammar makes this slow."""
         for choice in range(self.plan.choices):
             request = self.plan.prompts[choice // self.plan.n].request
+            request = replace(request, is_paused=self._is_paused)
             seed, offset = request.params.seed, choice % self.plan.n
             if seed is not None and offset:
                 params = replace(request.params, seed=(seed + offset) % 2**64)
@@ -69,13 +77,14 @@ class Generation:
     async def batches(self) -> AsyncIterator[list[Step]]:
         """The steps that came since the last batch. An empty batch asks for a keep-alive."""
         while not self.finished:
-            await self._wake.wait()
+            await (asyncio.sleep(0) if self._inbox else self._wake.wait())
             self._wake.clear()
             if self._closed:
                 return
-            arrived, self._inbox = self._inbox, []
             steps: list[Step] = []
-            for choice, update in arrived:
+            enough = self.usage.completion_tokens + _BATCH_TOKENS
+            while self._inbox and self.usage.completion_tokens < enough:
+                choice, update = self._inbox.popleft()
                 if isinstance(update, LeadoutError):
                     if steps:
                         yield steps
@@ -83,7 +92,14 @@ class Generation:
                 steps.append(self._step(choice, update))
             yield steps
 
+    def _is_paused(self) -> bool:
+        behind = self._generated - self.usage.completion_tokens
+        self._paused = behind > (_RESUME_TOKENS if self._paused else _PAUSE_TOKENS)
+        return self._paused
+
     def _listen(self, choice: int, update: Update | LeadoutError) -> None:
+        if isinstance(update, Update):
+            self._generated += len(update.tokens)
         with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
             self._loop.call_soon_threadsafe(self._receive, choice, update)
 

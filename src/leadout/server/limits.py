@@ -1,6 +1,8 @@
 """Bounds on what one request may hold. Each is far above what coding agents send."""
 
 MAX_BODY_BYTES = 16 * 2**20
+# They part JSON's values, and parsing holds up every stream. No prompt that fits has as many.
+MAX_COMMAS = 2**21
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 2048
 # For one tool's definition, or one output format.

@@ -1,7 +1,8 @@
 """From a job to engine requests: defaults, templating, tokenising and the checks on the result."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Literal
 
@@ -9,6 +10,7 @@ from leadout.chat.conversation import Conversation
 from leadout.chat.parser import ReplySyntax
 from leadout.chat.prompt import ChatFormat, Prompt
 from leadout.chat.repeats import is_stuck, nudged
+from leadout.checkpoints.tokenizer import TooManyTokensError
 from leadout.engine.interface import EngineInfo, GuardEvent, GuardSettings, Request
 from leadout.errors import RequestError
 from leadout.sampling.params import SamplingParams
@@ -19,7 +21,6 @@ from leadout.server.settings import GENERATION_KEYS, ServerSettings
 
 log = logging.getLogger(__name__)
 
-_PIECE_CHARACTERS = 2**18
 # The thinking budget that each effort stands for, where the template takes no effort itself.
 _EFFORTS = {"minimal": 512, "low": 2048, "medium": 8192, "high": 32768, "xhigh": -1, "max": -1}
 
@@ -39,6 +40,8 @@ class Planner:
             hand_over=settings.reasoning_budget_message,
         )
         self._settings = settings
+        # Clients count the tokens of a text that is too long, to learn how much to cut.
+        self._most_converted = max(2 * info.max_model_len, 2**17)
         self._efforts = _EFFORTS if self._chat.unused({"reasoning_effort": ""}) else {}
         # The engine applies the checkpoint's own defaults, to options that are still unset.
         self._defaults = settings.sampling_defaults
@@ -72,8 +75,8 @@ class Planner:
         if isinstance(job.input, Conversation):
             conversation = self._prepared(job.input, job)
             text = self._chat.render(conversation)
-            self._refuse_oversized(text)
-            prompts = [self._chat.prompt(conversation, text, params)]
+            with self._refusing_oversized():
+                prompts = [self._chat.prompt(conversation, text, params, self._info.max_model_len)]
             if guard.mode != "off" and is_stuck(job.input):
                 action: Literal["nudged", "reported"] = (
                     "nudged" if self._nudges(job) else "reported"
@@ -104,10 +107,17 @@ class Planner:
         """The tokens of a job's one prompt, which need not fit the context."""
         self.check_model(job.model)
         if isinstance(job.input, RawPrompts):
-            return self._encode(job.input.prompts[0], job.input.add_special_tokens)
+            prompt = job.input.prompts[0]
+            return self._encode(prompt, job.input.add_special_tokens, self._most_converted)
         text = self._chat.render(self._prepared(job.input, job))
-        self._refuse_oversized(text)
-        return self._chat.encode(text)
+        with self._refusing_oversized():
+            return self._chat.encode(text, self._most_converted)
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        if len(tokens) > self._most_converted:
+            raise RequestError(f"at most {self._most_converted:,} tokens can be turned into text")
+        self.check_tokens(tokens)
+        return self._info.tokenizer.decode_long(tokens)
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         size = self._info.tokenizer.size
@@ -172,35 +182,30 @@ class Planner:
             raise RequestError(
                 f"{len(raw.prompts)} prompts with n={n} exceed the limit of {MAX_CHOICES} choices"
             )
-        return [
-            Prompt(
-                request=Request(prompt=self._encode(prompt, raw.add_special_tokens), params=params),
-                syntax=ReplySyntax(),
+        prompts, most = [], self._info.max_model_len
+        for prompt in raw.prompts:
+            self._check_length(tokens := self._encode(prompt, raw.add_special_tokens, most))
+            prompts.append(
+                Prompt(request=Request(prompt=tokens, params=params), syntax=ReplySyntax())
             )
-            for prompt in raw.prompts
-        ]
+        return prompts
 
-    def _encode(self, prompt: str | Sequence[int], add_special_tokens: bool) -> list[int]:
+    def _encode(
+        self, prompt: str | Sequence[int], add_special_tokens: bool, most: int
+    ) -> list[int]:
         if not isinstance(prompt, str):
             self.check_tokens(prompt)
             return list(prompt)
-        self._refuse_oversized(prompt)
-        return self._info.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        with self._refusing_oversized():
+            tokenizer = self._info.tokenizer
+            return tokenizer.encode(prompt, add_special_tokens=add_special_tokens, most=most)
 
-    def _refuse_oversized(self, text: str) -> None:
-        """Tokenising takes a hundred times the text's size in memory, which a full machine lacks.
-
-        So a text that may be far beyond the context is first counted in pieces.
-        """
-        limit = self._info.max_model_len
-        if len(text) <= max(_PIECE_CHARACTERS, 8 * limit):
-            return
-        count = 0
-        for start in range(0, len(text), _PIECE_CHARACTERS):
-            piece = text[start : start + _PIECE_CHARACTERS]
-            count += len(self._info.tokenizer.encode(piece, add_special_tokens=False))
-            if count > 2 * limit:
-                raise prompt_too_long(f"about {count * len(text) // (start + len(piece))}", limit)
+    @contextmanager
+    def _refusing_oversized(self) -> Iterator[None]:
+        try:
+            yield
+        except TooManyTokensError as error:
+            raise prompt_too_long(f"about {error.estimate}", self._info.max_model_len) from None
 
     def _check_length(self, tokens: Sequence[int]) -> None:
         if not tokens:

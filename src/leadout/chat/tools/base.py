@@ -10,6 +10,7 @@ from leadout.chat.scanner import Reading, Scanner
 from leadout.chat.tools.schema import Parameters
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import RequestError
+from leadout.sampling.schema_limits import check_schema
 
 Emit = Callable[[Part], None]
 
@@ -17,6 +18,8 @@ Emit = Callable[[Part], None]
 _JSON_SPACE = r"[ \n\t]{1,40}"
 # Arguments repeat the definitions that they refer to, so a grammar can outgrow its request.
 _MAX_CHARACTERS = 4 * 2**20
+_MAX_PROPERTIES = 32_768
+_TOO_LARGE = "the tools' schemas are too large to enforce; offer fewer tools"
 
 
 class Rules:
@@ -25,12 +28,20 @@ class Rules:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._names: dict[tuple[str, str], str] = {}
-        self._characters = 0
+        self._characters = self._properties = 0
+        # The schemas' keywords that the grammar does not enforce.
+        self.skipped: set[str] = set()
+
+    def admit(self, schema: Mapping[str, Any]) -> None:
+        """Each schema passes here before a rule is made of it."""
+        self._properties += check_schema(schema)
+        if self._properties > _MAX_PROPERTIES:
+            raise RequestError(_TOO_LARGE)
 
     def rule(self, body: str, options: str = "") -> str:
         self._characters += len(body)
         if self._characters > _MAX_CHARACTERS:
-            raise RequestError("the tools' schemas are too large to enforce; offer fewer tools")
+            raise RequestError(_TOO_LARGE)
         return self._names.setdefault((options, body), f"rule_{len(self._names)}")
 
     def text(self, text: str) -> str:

@@ -132,6 +132,8 @@ def _value_rule(rules: Rules, parameters: Parameters, schema: Mapping[str, Any])
     if values := listed_values(keywords):
         options = " | ".join(rules.text(_written(value)) for value in values)
         return f"({options}) {rules.tag(VALUE_END)}"
+    # The value is raw text, and these are written for JSON strings, in another dialect.
+    rules.skipped |= keywords.keys() & {"pattern", "format"}
     low, high = (
         bound if type(bound := keywords.get(name)) is int else default
         for name, default in (("minLength", 0), ("maxLength", ""))

@@ -125,8 +125,9 @@ class StructuredOutputs(Fields):
         if self.regex is not None:
             grammars.append(Grammar("regex", self.regex))
         if self.choice is not None:
+            # As one terminal they cost the parser nothing, however many they are.
             options = (json.dumps(option, ensure_ascii=False) for option in self.choice)
-            grammars.append(Grammar("lark", "start: " + " | ".join(options)))
+            grammars.append(Grammar("lark", "start: CHOICE\nCHOICE: " + " | ".join(options)))
         if self.grammar is not None:
             grammars.append(Grammar("lark", self.grammar))
         return grammars

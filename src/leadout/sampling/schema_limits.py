@@ -1,0 +1,35 @@
+"""Refusing a JSON schema that would take too long to compile, before it is compiled.
+
+llguidance's time grows with the square of an object's properties, and cannot be interrupted.
+"""
+
+from leadout.errors import RequestError
+
+MAX_PROPERTIES = 5000
+# In one object. Every one of them may come next, so they also slow each token.
+MAX_OPTIONAL_PROPERTIES = 600
+
+
+def check_schema(schema: object) -> int:
+    """Returns the number of properties in all of its objects."""
+    total, pending = 0, [schema]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, dict):
+            pending += node.values()
+            if isinstance(properties := node.get("properties"), dict):
+                listed = required if isinstance(required := node.get("required"), list) else []
+                optional = properties.keys() - {key for key in listed if isinstance(key, str)}
+                if len(optional) > MAX_OPTIONAL_PROPERTIES:
+                    raise RequestError(
+                        f"an object of the schema has {len(optional):,} optional properties, and "
+                        f"at most {MAX_OPTIONAL_PROPERTIES} can be enforced; require or drop some"
+                    )
+                total += len(properties)
+    if total > MAX_PROPERTIES:
+        raise RequestError(
+            f"the schema has {total:,} properties, and at most {MAX_PROPERTIES:,} can be enforced"
+        )
+    return total
