@@ -73,12 +73,22 @@ void Attention::run(float* hidden, const Round& round) {
   float *queries = add(w.query), *keys = add(w.key), *values = add(w.value);
   float* gates = w.gate ? add(*w.gate) : nullptr;
   project(*runtime_, hidden, round.rows, w.input_norm, {inputs, used});
-  store(keys, values, round);
+  const bool* finite = store(keys, values, round);
 
   float* attended = workspace.take<float>(size_t(round.rows) * w.query.outputs);
   attend({queries, gates, attended}, round);
   const Projection output{&w.output, hidden, settings_.output_scale, true};
   project(*runtime_, attended, round.rows, {}, {&output, 1});
+  spoil_rows(hidden, finite, round);
+}
+
+// The cache holds a stand-in for what is not finite, so the rows from there on become NaN here.
+void Attention::spoil_rows(float* hidden, const bool* finite, const Round& round) const {
+  for (const Span& span : std::span(round.spans, round.sequences)) {
+    const size_t end = span.first_row + span.rows;
+    const bool* fault = std::find(finite + span.first_row * kv_heads_, finite + end * kv_heads_, 0);
+    std::fill(hidden + (fault - finite) / kv_heads_ * width(), hidden + end * width(), NAN);
+  }
 }
 
 void Attention::write_context(const float* context, const Round& round, bool normalize) {
@@ -91,7 +101,7 @@ void Attention::write_context(const float* context, const Round& round, bool nor
   store(inputs[0].out, inputs[1].out, round);
 }
 
-void Attention::store(float* keys, float* values, const Round& round) {
+const bool* Attention::store(float* keys, float* values, const Round& round) {
   int* positions = runtime_->workspace.take<int>(round.rows);
   uint8_t** pages = runtime_->workspace.take<uint8_t*>(round.rows);
   int rows = 0;
@@ -114,6 +124,10 @@ void Attention::store(float* keys, float* values, const Round& round) {
   rotary_->prepare(*runtime_, positions, round.rows);
 
   const int head_dim = settings_.head_dim;
+  bool* finite = runtime_->workspace.take<bool>(size_t(round.rows) * kv_heads_);
+  const auto is_finite = [&](const float* head) {
+    return std::isfinite(runtime_->kernels.peak_magnitude(head, head_dim));
+  };
   runtime_->pool.run(divide_up(round.rows, kPageTokens) * kv_heads_, [&](int index, int) {
     const int head = index % kv_heads_, first_row = index / kv_heads_ * kPageTokens;
     for (int row = first_row; row < std::min(first_row + kPageTokens, round.rows); ++row) {
@@ -121,6 +135,7 @@ void Attention::store(float* keys, float* values, const Round& round) {
       float *key = keys + offset, *value = values + offset;
       weights_.key_norm.apply(*runtime_, key, head_dim, key);
       rotary_->apply(*runtime_, row, key);
+      finite[row * kv_heads_ + head] = is_finite(key) && is_finite(value);
       if (cache_.fp8) {
         const float key_scale = cache_.key_scale, value_scale = cache_.value_scale;
         for (int i = 0; i < head_dim; ++i) key[i] /= key_scale;
@@ -130,6 +145,7 @@ void Attention::store(float* keys, float* values, const Round& round) {
                      pages[row] + head * head_bytes_);
     }
   });
+  return finite;
 }
 
 int Attention::first_key(const Span& span, int row) const {

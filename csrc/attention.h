@@ -67,7 +67,9 @@ class Attention : public Block {
     float *queries, *gates, *out;
   };
 
-  void store(float* keys, float* values, const Round& round);
+  // Returns, for each row and KV head, whether the key and the value were finite.
+  const bool* store(float* keys, float* values, const Round& round);
+  void spoil_rows(float* hidden, const bool* finite, const Round& round) const;
   void attend(const Projected& projected, const Round& round);
   void attend_segments(const Task& task, const Projected& projected, float* scratch) const;
   void merge(float* state, const float* later, int queries) const;

@@ -108,7 +108,8 @@ std::pair<double, std::vector<int>> rank_logits(Runtime& runtime, std::span<cons
   float* values = runtime.workspace.take<float>(padded);
   copy_padded(logits.data(), size, values);
   const int top = runtime.kernels.argmax(values, padded);
-  require(top >= 0, "the logits are not finite");
+  // An exception would also fail the other requests whose rows are being picked.
+  if (top < 0) return {NAN, {}};
   std::vector<int> best(std::min(count, size));
   if (!best.empty()) select_largest(values, size, int(best.size()), best.data());
   std::sort(best.begin(), best.end(),

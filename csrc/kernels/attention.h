@@ -7,7 +7,7 @@
 constexpr int kStrip = 2 * kLanes;
 
 // Masked tokens of a page are multiplied by zero, and they may be left from another request. So
-// nothing but finite values is ever stored.
+// nothing but finite values is ever stored, and `Attention::run` answers for the others.
 struct BfloatCache : BfloatPairs {
   using Stored = uint16_t;
   static constexpr float kUnit = 1;

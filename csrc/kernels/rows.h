@@ -1,8 +1,9 @@
 // Element-wise work on one row.
 
-// Exactly 1 at 0, and exactly 0 below -87, so that a masked key changes nothing.
+// Exactly 1 at 0, and exactly 0 below -87, so that a masked key changes nothing. A NaN stays
+// one, because `larger` and `smaller` give their second operand for it.
 LEADOUT_INLINE Floats exponential(Floats x) {
-  const Floats bounded = smaller(larger(x, splat(-87.0f)), splat(88.0f));
+  const Floats bounded = smaller(splat(88.0f), larger(splat(-87.0f), x));
   const Floats shifted = fused(bounded, splat(1.44269504f), splat(kIntegerBase));
   const Floats whole = shifted - kIntegerBase;
   Floats rest = fused(whole, splat(-0.693359375f), bounded);
@@ -35,7 +36,11 @@ void normalize(const float* values, const float* weight, float epsilon, int coun
     even = fused(a, a, even);
     odd = fused(b, b, odd);
   }
-  const float scale = 1.0f / __builtin_sqrtf(sum_lanes(even + odd) / count + epsilon);
+  const float squares = sum_lanes(even + odd);
+  // A sum that has overflowed would give a row of zeros, which looks sound.
+  const float scale = __builtin_isfinite(squares)
+                          ? 1.0f / __builtin_sqrtf(squares / count + epsilon)
+                          : __builtin_nanf("");
   for (int i = 0; i < count; i += kLanes) {
     store(out + i, load<Floats>(values + i) * scale * load<Floats>(weight + i));
   }

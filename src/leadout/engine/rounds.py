@@ -1,9 +1,13 @@
 """One round: draft, run the model once over every scheduled row, and commit what holds.
 
 Plain decoding is a round with an empty draft, and a prefill chunk is one with known tokens.
+
+A back end turns a row to NaN if its keys or values are not finite, and a segment's last row with
+it. So each segment yields logits, and its pages count as computed only once those prove finite.
 """
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +30,10 @@ from leadout.speculation.policy import Policy
 log = logging.getLogger(__name__)
 
 _UNDRAFTED = ("target", "guard")
+_NOT_FINITE = (
+    "the model's logits are not finite, so its weights may be damaged; "
+    "download or export the checkpoint again"
+)
 
 
 @dataclass
@@ -47,6 +55,14 @@ class Step:
     def accepted(self) -> int:
         return sum(token.origin not in _UNDRAFTED for token in self.tokens)
 
+    @property
+    def is_mid_prompt(self) -> bool:
+        return not self.tokens and self.known < self.job.uncomputed
+
+    @property
+    def needs_probe(self) -> bool:
+        return self.is_mid_prompt or self.job.guard.forced is not None
+
     @contextmanager
     def own_failure(self) -> Iterator[None]:
         """An error in here ends this job and no other."""
@@ -61,14 +77,20 @@ class Step:
     def segment(self) -> Segment:
         job = self.job
         tokens = [*job.tokens[job.computed : job.computed + self.known], *self.drafted]
-        outputs = 1 + len(self.drafted) if self.known == job.uncomputed else 0
-        return Segment(job.slot, job.computed, tokens, outputs)
+        return Segment(job.slot, job.computed, tokens, 1 + len(self.drafted))
 
     def picks(self, first_row: int, *, ahead: bool) -> list[Pick]:
-        """For its next row and, if `ahead`, for the rows after it as if the draft held."""
+        """For its next row and, if `ahead`, for the rows after it as if the draft held.
+
+        Where the logits choose no token, the first pick is a probe, which only tests them.
+        """
         job, place = self.job, len(self.tokens)
-        picks = job.sampler.picks(first_row + place, self.drafted[place:] if ahead else ())
-        return picks if job.guard.forced is None else [picks[0]._replace(forced=job.guard.forced)]
+        row = first_row + place
+        if self.is_mid_prompt:
+            return [Pick(row)]
+        if job.guard.forced is not None:
+            return [Pick(row), job.sampler.picks(row)[0]._replace(forced=job.guard.forced)]
+        return job.sampler.picks(row, self.drafted[place:] if ahead else ())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,8 +118,6 @@ class RoundRunner:
         started, experts = time.perf_counter(), self.backend.experts_read
         if (logits := self.forward(segments)) is not None:
             self._commit(steps, segments, logits)
-        else:
-            self.backend.wait()  # or the pacer would time a prefill's launches, and not its work
         if self.policy and streams:
             if not schedule.prefilling:
                 seconds = time.perf_counter() - started
@@ -121,8 +141,7 @@ class RoundRunner:
         """
         live, row = [], 0
         for step, segment in zip(steps, segments, strict=True):
-            if segment.outputs:
-                live.append((step, row))
+            live.append((step, row))
             row += segment.outputs
         while live:
             picks: list[Pick] = []
@@ -135,7 +154,11 @@ class RoundRunner:
             picked, live = self.backend.pick(logits, picks), []
             for step, row, indices in turns:
                 with step.own_failure():
-                    if all(self._commit_token(step, picks[i], picked[i], logits) for i in indices):
+                    if step.needs_probe and picked[indices[0]].token == NO_TOKEN:
+                        raise LeadoutError(_NOT_FINITE)
+                    real = indices[1:] if step.needs_probe else indices
+                    holds = (self._commit_token(step, picks[i], picked[i], logits) for i in real)
+                    if real and all(holds):
                         live.append((step, row))
 
     def _commit_token(self, step: Step, pick: Pick, picked: Picked, logits: Tensor) -> bool:
@@ -146,8 +169,10 @@ class RoundRunner:
             origin = "guard"
         elif picked.token == NO_TOKEN:
             if self.backend.pick(logits, [Pick(pick.row)])[0].token == NO_TOKEN:
-                raise LeadoutError("the model's logits are not finite; its weights may be damaged")
+                raise LeadoutError(_NOT_FINITE)
             raise RequestError("the grammar, min_tokens and stop tokens together allow no token")
+        elif picked.logprobs and not math.isfinite(picked.logprobs.chosen):
+            raise LeadoutError(_NOT_FINITE)  # at a token that the grammar had ruled out
         elif step.draft and place < len(step.drafted) and step.drafted[place] == picked.token:
             origin = step.draft.source
         step.tokens.append(job.commit(picked.token, origin, picked.logprobs))

@@ -1,4 +1,8 @@
-"""Reading weights module by module, converting them, and handing them to a back end."""
+"""Reading weights module by module, converting them, and handing them to a back end.
+
+Searching every floating-point matrix for a value that is not finite would slow the load. Only those
+are searched whose fault might not reach the logits: routers, gates, and those that fill the cache.
+"""
 
 import itertools
 import math
@@ -62,7 +66,7 @@ class Binder:
 
     def context_writer(self, layout: DrafterLayout, attentions: Sequence[Block]) -> ContextWriter:
         return self.backend.context_writer(
-            self._read("dense", layout.fuse)[0],
+            self._finite(self._read("dense", layout.fuse)[0], layout.fuse),
             self._norm(layout.context_norm),
             attentions,
             through_input_norms=layout.normalizes_context,
@@ -75,12 +79,12 @@ class Binder:
         weights = AttentionWeights(
             input_norm=self._norm(layout.input_norm),
             query=query,
-            key=key,
-            value=value,
+            key=self._finite(key, layout.key),
+            value=self._finite(value, layout.value),
             output=self._read("dense", layout.output)[0],
             query_norm=self._norm(layout.query_norm) if layout.query_norm else None,
             key_norm=self._norm(layout.key_norm) if layout.key_norm else None,
-            gate=self._read("kept", layout.gate)[0] if layout.gate else None,
+            gate=self._read_finite(layout.gate) if layout.gate else None,
         )
         cache = self.caches[layout.settings.window]
         if cache.dtype == torch.float8_e4m3fn:
@@ -98,7 +102,7 @@ class Binder:
         if stored := layer.experts:
             experts = Experts(
                 stored.routing,
-                self._read("kept", stored.router)[0],
+                self._read_finite(stored.router),
                 read_vector(stored.selection_bias) if stored.selection_bias else None,
                 self._mlps("experts", stored.mlps),
             )
@@ -118,6 +122,15 @@ class Binder:
 
     def _read(self, role: Role, *stored: StoredMatrix) -> list[Matrix]:
         return self._convert(role, stored, self._fetch(stored))
+
+    def _read_finite(self, stored: StoredMatrix) -> Matrix:
+        return self._finite(self._read("kept", stored)[0], stored)
+
+    def _finite(self, matrix: Matrix, stored: StoredMatrix) -> Matrix:
+        """Any other kind was checked as it was read or converted. Meta tensors hold no values."""
+        if isinstance(matrix, FloatMatrix) and not matrix.values.is_meta:
+            self._peak(matrix, stored)
+        return matrix
 
     def _fetch(self, stored: Sequence[StoredMatrix]) -> Iterator[Matrix]:
         """Each as it is stored, where the back end converts it."""

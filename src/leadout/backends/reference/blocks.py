@@ -48,7 +48,7 @@ class Attention:
         normed = ops.normalize(hidden, weights.input_norm)
         queries = ops.normalize(self._heads(ops.project(normed, weights.query)), weights.query_norm)
         attended = []
-        for span, positions, fresh in self._store(normed, spans):
+        for span, positions, fresh, faulty in self._store(normed, spans):
             first = max(span.first_position - settings.window + 1, 0) if settings.window else 0
             earlier = torch.arange(first, span.first_position, device=hidden.device)
             cached = self._storage[self._tokens(span, earlier)].float() * self._scales
@@ -57,7 +57,10 @@ class Attention:
                 queries.narrow(0, span.first_row, span.rows), positions, settings.rotary
             )
             distances = positions[:, None] - torch.cat([earlier, positions])
-            attended.append(ops.attend(own, keys, values, distances, settings))
+            # The cache holds zeros for a faulty row, so the rows from there on become NaN here.
+            spoiled = faulty.cumsum(0)[:, None, None] > 0
+            result = ops.attend(own, keys, values, distances, settings)
+            attended.append(result.masked_fill(spoiled, torch.nan))
         heads = torch.cat(attended)
         if weights.gate is not None:
             gates = torch.nn.functional.softplus(ops.project(normed, weights.gate).double())
@@ -75,8 +78,13 @@ class Attention:
         pages = self._cache.page_table[span.slot, positions // PAGE_TOKENS]
         return pages * PAGE_TOKENS + positions % PAGE_TOKENS
 
-    def _store(self, normed: Tensor, spans: Tensor) -> Iterator[tuple[Span, Tensor, Tensor]]:
-        """Cache each span's keys and values, and yield them as the cache will give them back."""
+    def _store(
+        self, normed: Tensor, spans: Tensor
+    ) -> Iterator[tuple[Span, Tensor, Tensor, Tensor]]:
+        """Cache each span's keys and values, and yield them as the cache will give them back.
+
+        Last comes which rows were not finite. Earlier rows multiply those too, if only by zero.
+        """
         weights, limit = self._weights, torch.finfo(self._cache.dtype).max
         keys = ops.normalize(self._heads(ops.project(normed, weights.key)), weights.key_norm)
         values = self._heads(ops.project(normed, weights.value))
@@ -86,10 +94,12 @@ class Attention:
             exact = torch.stack(
                 [ops.rotate(keys[rows], positions, self._settings.rotary), values[rows]], dim=1
             )
+            faulty = ~exact.isfinite().flatten(1).all(1)
+            exact = exact.masked_fill(faulty[:, None, None, None], 0)
             stored = (exact.detach() / self._scales).clamp(-limit, limit).to(self._cache.dtype)
             self._storage[self._tokens(span, positions)] = stored
             # The rounded values, with the gradient of the exact ones.
-            yield span, positions, stored.float() * self._scales + (exact - exact.detach())
+            yield span, positions, stored.float() * self._scales + (exact - exact.detach()), faulty
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,21 @@ the lanes.
 
 Keys are [page, head, token, channel] and values [page, head, channel, token], as the products
 want them. Values are always finite, since whole pages are multiplied, if only by zero.
+A key of NaNs marks a token whose key or value was not finite, and spoils each row that sees it.
 """
 
 import triton
 import triton.language as tl
 
 from leadout.backends import interface
-from leadout.backends.cuda.kernels.numbers import clip, device_function, dot, narrow, settled
+from leadout.backends.cuda.kernels.numbers import (
+    clip,
+    device_function,
+    dot,
+    narrow,
+    settled,
+    widen,
+)
 from leadout.backends.cuda.kernels.rows import sum_segments
 
 PAGE = tl.constexpr(interface.PAGE_TOKENS)
@@ -25,6 +33,7 @@ QUERIES = tl.constexpr(64)
 _MERGED_QUERIES = tl.constexpr(16)
 _MERGED_CHANNELS = tl.constexpr(1280)
 _NO_SCORE = tl.constexpr(-1e30)
+_MARKS_AT_ONCE = tl.constexpr(128)
 
 
 @device_function
@@ -96,13 +105,18 @@ def prepare_heads(
     epsilons = tl.where(members < GROUP, query_epsilon, key_epsilon)
     normed = (members <= GROUP) & (epsilons >= 0)
     inverse = tl.rsqrt(tl.sum(own * own, 1)[:, None] / DIM + tl.abs(epsilons))
-    inverse = tl.where(normed, inverse, 1.0)
+    # Squares that overflow would give a head of zeros, which looks sound.
+    inverse = tl.where(normed, tl.where(inverse > 0, inverse, float("nan")), 1.0)
     weights = norms + tl.where(members < GROUP, 0, DIM)
     own = own * inverse * tl.load(weights + channels, normed & inside, 1.0)
     partner = partner * inverse * tl.load(weights + partners, normed & turning, 1.0)
     angles = position.to(tl.float32) * tl.load(frequencies + channels, channels < 2 * PAIRS, 0.0)
     turned = (own * tl.cos(angles) + partner * tl.sin(angles)) * amplitude
     own = tl.where(turning, turned, own)
+    # Clipping would hide an infinity.
+    faulty = inside & ~(tl.abs(own) < float("inf"))
+    marked = tl.max((faulty & (members >= GROUP)).to(tl.int32)) > 0
+    own = tl.where(faulty | (is_key & marked), float("nan"), own)
 
     FP8: tl.constexpr = keys.dtype.element_ty == tl.float8e4nv
     scaled = tl.div_rn(own, tl.where(members == GROUP, key_scale, value_scale))
@@ -220,6 +234,19 @@ def _attend_pages(
 
 
 @device_function
+def _any_marked(keys, table, first, end, DIM: tl.constexpr):
+    """Whether a position from `first` up to `end` has a key of NaNs, in this program's head."""
+    marks = tl.full((_MARKS_AT_ONCE,), 0, tl.int32)
+    for start in tl.range(first, end, _MARKS_AT_ONCE, num_stages=1):
+        positions = start + tl.arange(0, _MARKS_AT_ONCE)
+        pages = tl.load(table + positions // PAGE, positions < end, 0).to(tl.int64)
+        tokens = (pages * tl.num_programs(1) + tl.program_id(1)) * PAGE + positions % PAGE
+        channel = widen(tl.load(keys + tokens * DIM, positions < end, 0.0))
+        marks |= (channel != channel).to(tl.int32)
+    return tl.max(marks) > 0
+
+
+@device_function
 def _places(members, first_row, group):
     """Where a span's queries for this program's key head are, among all rows' heads."""
     rows = (first_row + members // group).to(tl.int64)
@@ -303,6 +330,11 @@ def attend(
         own, keys, values, table + slot * table_width, origin, pages, lane, turn, count, lanes,
         run_shift, lowest, highest, score_scale, DIM, states is None,
     )  # fmt: skip
+    # The engine judges a chunk by its last row, which must also answer for those behind its window.
+    if first + QUERIES >= rows * group and last_position - behind > first_position:
+        own_table = table + slot * table_width
+        marked = _any_marked(keys, own_table, first_position, last_position - behind, DIM)
+        mass = tl.where(marked & (highest == last_position), float("nan"), mass)
     if states is None:
         _finish(out, gates, places, present, mass, total, value_scale, GATES, DIM)
     else:
