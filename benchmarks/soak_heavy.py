@@ -90,7 +90,7 @@ def heavy_clients(unread_seconds):
         ),
         "a stream that is left unread": leaving_unread(unread_seconds),
         "8 million ids to detokenize": posting("/detokenize", {"tokens": ids}, 413),
-        "2 million ids to detokenize": posting("/detokenize", {"tokens": ids[:2_000_000]}, 200),
+        "a whole context to detokenize": posting("/detokenize", {"tokens": ids[:CONTEXT]}, 200),
         "8 million stop tokens": posting(TEXT, SMALL | {"stop_token_ids": ids}, 413),
         "an ambiguous grammar": posting(TEXT, SMALL | ambiguous, 400),
         "2,048 tools, required": posting(

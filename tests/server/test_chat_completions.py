@@ -235,7 +235,10 @@ OBJECT = Grammar("json_schema", '{"type": "object"}')
         ),
         ({"structured_outputs": {"json": {"type": "integer"}}}, INTEGER),
         ({"structured_outputs": {"json_object": True}}, OBJECT),
-        ({"structured_outputs": {"choice": ["a", '"']}}, Grammar("lark", r'start: "a" | "\""')),
+        (
+            {"structured_outputs": {"choice": ["a", '"']}},
+            Grammar("lark", 'start: CHOICE\nCHOICE: "a" | "\\""'),
+        ),
         ({"guided_json": '{"type":"integer"}'}, INTEGER),
         ({"guided_regex": "a+"}, Grammar("regex", "a+")),
         ({"guided_grammar": 'start: "a"'}, Grammar("lark", 'start: "a"')),

@@ -6,6 +6,7 @@ import json
 import threading
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -129,6 +130,28 @@ def test_a_stream_that_is_not_read_pauses_and_can_be_cancelled(real, client, mon
         while real.stats().generated_tokens < paused_at + 100:
             next(chunks)
     wait_until(lambda: not real._scheduler.jobs)
+
+
+def test_one_clients_choices_do_not_keep_another_waiting(real):
+    asked = [
+        engines.request([5, 9], seed=seed, max_tokens=120, ignore_eos=True) for seed in range(40)
+    ]
+    finished, expected = [], [engines.ask(real, each).ids for each in asked[:5]]
+    small, before = engines.request([7], max_tokens=2), real.stats().preemptions
+    replies = [[] for _ in asked]
+
+    def listen(choice, update):
+        replies[choice] += [token.id for token in update.tokens]
+        if choice == 0 and len(replies[0]) == 100:
+            real.submit(small, lambda update: update.finish and finished.append("small"))
+        if update.finish:
+            finished.append(choice)
+
+    with real._changed:  # all arrive at once
+        for choice, each in enumerate(asked):
+            real.submit(replace(each, is_extra_choice=choice > 0), partial(listen, choice))
+    wait_until(lambda: len(finished) == 41)
+    assert (finished[0], replies[:5], real.stats().preemptions) == ("small", expected, before + 1)
 
 
 def test_large_work_takes_turns_is_dropped_with_its_client_and_lets_small_work_pass():

@@ -107,6 +107,8 @@ class Scheduler:
             return
         if (long := self._long_prompt) and (long not in self.running or long.uncomputed == 1):
             self._long_prompt = None
+        if not self.cache.has_slot and not self._long_prompt:
+            self._make_way()
         for job in list(islice(self.waiting, _LOOK_AHEAD)):
             if not self.cache.has_slot:
                 return
@@ -129,6 +131,17 @@ class Scheduler:
                 self._stats.prompt_tokens += job.prompt_length
                 self._stats.prefix_queried_tokens += job.prompt_length
                 self._stats.prefix_hit_tokens += reused
+
+    def _make_way(self) -> None:
+        """Extra choices may fill idle slots, but keep only half of them from other clients."""
+        extras = [job for job in self.running if job.request.is_extra_choice]
+        if 2 * len(extras) > self.cache.slots:
+            for job in self.waiting:
+                if not job.request.is_extra_choice:
+                    self.waiting.remove(job)
+                    self._preempt(extras[-1])
+                    self.waiting.appendleft(job)
+                    return
 
     def _share_out(self, rows: int) -> list[tuple[Job, int]]:
         """Short prompts go first, but the oldest keeps half the rows, so that none starves."""

@@ -59,7 +59,7 @@ class Generation:
         """Queue one engine request for each choice. Compiling a grammar makes this slow."""
         for choice in range(self.plan.choices):
             request = self.plan.prompts[choice // self.plan.n].request
-            request = replace(request, is_paused=self._is_paused)
+            request = replace(request, is_paused=self._is_paused, is_extra_choice=choice > 0)
             seed, offset = request.params.seed, choice % self.plan.n
             if seed is not None and offset:
                 params = replace(request.params, seed=(seed + offset) % 2**64)

@@ -21,6 +21,8 @@ from leadout.server.settings import GENERATION_KEYS, ServerSettings
 
 log = logging.getLogger(__name__)
 
+# `/tokenize` and `/detokenize` take this many tokens, however short the context.
+_ALWAYS_CONVERTED = 2**17
 # The thinking budget that each effort stands for, where the template takes no effort itself.
 _EFFORTS = {"minimal": 512, "low": 2048, "medium": 8192, "high": 32768, "xhigh": -1, "max": -1}
 
@@ -41,7 +43,7 @@ class Planner:
         )
         self._settings = settings
         # Clients count the tokens of a text that is too long, to learn how much to cut.
-        self._most_converted = max(2 * info.max_model_len, 2**17)
+        self._most_converted = max(2 * info.max_model_len, _ALWAYS_CONVERTED)
         self._efforts = _EFFORTS if self._chat.unused({"reasoning_effort": ""}) else {}
         # The engine applies the checkpoint's own defaults, to options that are still unset.
         self._defaults = settings.sampling_defaults
@@ -114,8 +116,8 @@ class Planner:
             return self._chat.encode(text, self._most_converted)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        if len(tokens) > self._most_converted:
-            raise RequestError(f"at most {self._most_converted:,} tokens can be turned into text")
+        if len(tokens) > (most := max(self._info.max_model_len, _ALWAYS_CONVERTED)):
+            raise RequestError(f"at most {most:,} tokens can be turned into text")
         self.check_tokens(tokens)
         return self._info.tokenizer.decode_long(tokens)
 
