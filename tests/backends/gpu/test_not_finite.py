@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 import engines
 import tiny
-from backends.gpu.test_blocks import BF16, FP8, WIDTH, added, attention
+from backends.gpu.test_blocks import BF16, FP8, NVFP4, WIDTH, added, attention
 from leadout.errors import LeadoutError
 
 on_each_cache = pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=["bf16", "fp8"])
@@ -45,6 +45,21 @@ def test_a_fault_in_the_values_alone_shows(cuda, samples, monkeypatch, dtype, va
     monkeypatch.setattr(samples, "matrix", matrix)
     block = attention(samples, window=8)(cuda, dtype)
     assert added(cuda, block, samples.normal(4, WIDTH)).isnan().all()
+
+
+def test_a_norm_whose_squares_overflow_does_not_give_zeros(cuda, samples):
+    hidden = torch.full((1, WIDTH), 1e30, device=cuda.device)
+    assert cuda.norm(samples.norm(WIDTH))(hidden).isnan().all()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_w4a4_does_not_round_a_fault_away(cuda, samples, many_rows, fp4_cores, value):
+    linear = cuda.linear(samples.matrix(NVFP4._replace(w4a4=True), 100, 160))
+    rows = samples.normal(many_rows, 160)
+    rows[7, 40] = value
+    assert linear(rows.to(cuda.device)).isnan().sum(1).tolist() == [
+        100 * (r == 7) for r in range(many_rows)
+    ]
 
 
 def test_a_faulty_chunk_fails_its_request_and_is_not_cached(gpu, tiny_model, tmp_path):

@@ -71,7 +71,9 @@ def inputs_to_nvfp4(
     columns = ids[:, None] * 16 + tl.arange(0, 16)[None, :]
     blocks = widen(tl.load(source + row // share * width + columns, columns < width, 0.0))
     codes = e4m3_code(tl.minimum(tl.div_rn(tl.max(tl.abs(blocks), 1), 6.0) * input_scale, 448.0))
-    tl.store(scales + row * count + ids, codes.to(tl.uint8), ids < count)
+    # Rounding would hide a value that is not finite, so its block gets the scale that is a NaN.
+    finite = tl.min((tl.abs(blocks) < float("inf")).to(tl.int32), 1) > 0
+    tl.store(scales + row * count + ids, tl.where(finite, codes, 0x7F).to(tl.uint8), ids < count)
     fields = tl.arange(0, 8)
     packed = _e2m1_words(blocks, codes, input_scale, 4 * (fields // 2) + 16 * (fields % 2))
     places = 2 * (row * count + ids[:, None]) + tl.arange(0, 2)[None, :]

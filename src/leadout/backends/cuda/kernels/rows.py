@@ -25,7 +25,9 @@ def _normalize(values, weight, epsilon, WIDTH: tl.constexpr):
     """A negative epsilon stands for no norm."""
     if epsilon >= 0:
         columns = tl.arange(0, values.shape[0])
-        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
+        inverse = tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
+        # Squares that overflow would give a row of zeros, which looks sound.
+        values *= tl.where(inverse > 0, inverse, float("nan"))
         values *= tl.load(weight + columns, columns < WIDTH, 0.0)
     return values
 
