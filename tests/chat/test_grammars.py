@@ -122,9 +122,21 @@ def test_an_argument_may_refer_to_another(parser):
 
 
 def test_a_grammar_that_outgrows_its_request_is_refused():
-    references = {f"k{n}": {"$ref": "#/properties/x"} for n in range(500)}
+    references = {f"k{n}": {"$ref": "#"} for n in range(500)}
     with pytest.raises(RequestError, match="too large to enforce"):
         matcher("poolside_v1", [Tool(function("f", x=DIGIT, **references))], ToolChoice("required"))
+
+
+def test_an_argument_carries_only_the_definitions_that_it_needs():
+    tools = []
+    for index in range(10):
+        tool = function(f"f{index}", **{f"k{n}": {"$ref": f"#/$defs/a~1{n}"} for n in range(15)})
+        arrays = {"type": "array", "items": {"$ref": "#/$defs/digit"}, "description": "x" * 2000}
+        tool["parameters"]["$defs"] = {f"a/{n}": arrays for n in range(20)} | {"digit": DIGIT}
+        tools.append(Tool(tool))
+    start = matcher("poolside_v1", tools, ToolChoice("required"))
+    assert accepts(start, written("poolside_v1", ("f3", {"k2": [1, 2]})))
+    assert not accepts(start, written("poolside_v1", ("f3", {"k2": [10]})))
 
 
 def test_a_tool_with_free_keys_takes_any():

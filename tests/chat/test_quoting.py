@@ -17,7 +17,7 @@ from leadout.chat.conversation import Conversation, Message, Tool, ToolCall
 from leadout.chat.parser import ReplyParser
 from leadout.chat.parts import Part, joined
 from leadout.chat.prompt import ChatFormat
-from leadout.chat.quoting import Quoting
+from leadout.chat.quoting import MAX_SPELLINGS, Quoting
 from leadout.chat.template import ChatTemplate
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.interface import Request
@@ -237,3 +237,17 @@ def test_a_spelt_opening_tag_opens_nothing():
         Part("reasoning", "a"),
         Part("content", "b"),
     ]
+
+
+def test_spellings_are_counted_over_all_messages_and_refused_past_the_limit():
+    chat = ChatFormat(ChatTemplate(TAGGED), tokenizer(), {})
+    half = Message("user", END * (MAX_SPELLINGS // 2 + 1))
+    assert chat.render(Conversation(messages=[half]))
+    with pytest.raises(RequestError, match="spells over 262,144 control tokens"):
+        chat.render(Conversation(messages=[half, half]))
+
+
+@pytest.mark.parametrize("inside", [0, 1, 10, 17])
+def test_a_forced_cut_does_not_split_a_control_token(inside):
+    text = "a" * (2**19 - inside) + END + "a" * 2**16
+    assert Quoting(tokenizer()).encode(text).count(tokenizer().token_id(END)) == 1

@@ -62,6 +62,7 @@ def forced_tools(schema, count):
     [
         (TEXT, SMALL | {"guided_json": properties(15_000, required=False)}, 400, "15,000 optional"),
         (TEXT, SMALL | {"guided_json": properties(5001, required=True)}, 400, "at most 5,000"),
+        (TEXT, SMALL | {"guided_json": {"required": [*map(str, range(5001))]}}, 400, "most 5,000"),
         (CHAT, forced_tools(properties(601, required=False), 1), 400, "at most 600"),
         (CHAT, forced_tools(properties(500, required=False), 66), 400, "offer fewer tools"),
         (TEXT, SMALL | {"stop_token_ids": [1] * 1025}, 400, "more than 1,024 ids"),
@@ -81,13 +82,16 @@ def test_8_million_ids_are_not_even_parsed(client, path, field):
     assert client.post(path, content=content).status_code == 413
 
 
-@pytest.mark.parametrize(("step_seconds", "status"), [(0.02, 200), (0.1, 400)])
+@pytest.mark.parametrize(
+    ("step_seconds", "n", "status"),
+    [(0.02, 1, 200), (0.1, 1, 400), (0.02, 4, 400), (0.002, 12, 200)],
+)
 def test_a_grammar_that_is_slow_to_follow_ends_its_request(
-    client, monkeypatch, step_seconds, status
+    client, monkeypatch, step_seconds, n, status
 ):
     clock = itertools.count(step=step_seconds)
     monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=clock.__next__))
-    response = client.post(TEXT, json={"prompt": "hi", "guided_regex": "x{90}"})
+    response = client.post(TEXT, json={"prompt": "hi", "guided_regex": "x{90}", "n": n})
     assert response.status_code == status and ("too slow" in response.text) == (status == 400)
 
 
@@ -132,6 +136,17 @@ def test_a_stream_that_is_not_read_pauses_and_can_be_cancelled(real, client, mon
     wait_until(lambda: not real._scheduler.jobs)
 
 
+def test_a_stream_that_stays_unread_is_ended(real, client, monkeypatch):
+    monkeypatch.setattr(generation, "_PAUSE_TOKENS", 300)
+    monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 0.05)
+    body = SMALL | {"n": 32, "logprobs": 20, "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    with client.stream("POST", TEXT, json=body) as response:
+        wait_until(lambda: len(real._scheduler.paused) == 32)
+        monkeypatch.setattr(generation, "_STALL_SECONDS", 0.1)
+        wait_until(lambda: not real._scheduler.jobs)
+        assert b"the client read nothing" in response.read()[-300:]
+
+
 def test_one_clients_choices_do_not_keep_another_waiting(real):
     asked = [
         engines.request([5, 9], seed=seed, max_tokens=120, ignore_eos=True) for seed in range(40)
@@ -156,7 +171,7 @@ def test_one_clients_choices_do_not_keep_another_waiting(real):
 
 def test_large_work_takes_turns_is_dropped_with_its_client_and_lets_small_work_pass():
     async def scenario():
-        lane, gate, done = Lane(10), threading.Event(), []
+        lane, gate, done, body = Lane(10), threading.Event(), [], bytes(8 * 2**20)
 
         def start(name, size, *, gone=False):
             async def is_disconnected():
@@ -164,7 +179,7 @@ def test_large_work_takes_turns_is_dropped_with_its_client_and_lets_small_work_p
 
             request = SimpleNamespace(is_disconnected=is_disconnected)
             work = lambda: (size < 10 or gate.wait(30)) and done.append(name)  # noqa: E731
-            return asyncio.create_task(lane.run(request, size, work))
+            return asyncio.create_task(lane.run(request, body, size, work))
 
         large = [start("first", 10), *(start("gone", 10, gone=True) for _ in range(14))]
         large += [start("last", 10), start("too many", 10)]

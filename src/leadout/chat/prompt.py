@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from leadout.chat.conversation import Conversation, Message, ToolCall
+from leadout.chat.conversation import Conversation, Message
 from leadout.chat.parser import THINK_CLOSE, THINK_OPEN, ReplySyntax, Thinking, thinking_after
 from leadout.chat.parsers import (
     TOOL_CALL_PARSERS,
@@ -198,18 +198,8 @@ class ChatFormat:
         return {"enable_thinking": template_kwargs["thinking"], **others}
 
     def _quoted_messages(self, conversation: Conversation) -> list[Message]:
-        quote = self._quoting.quote
-        return [
-            Message(
-                each.role,
-                quote(each.content),
-                quote(each.reasoning),
-                [ToolCall(*quote([call.id, call.name, call.arguments])) for call in each.calls],
-                quote(each.answers),
-                quote(each.name),
-            )
-            for each in conversation.arranged()
-        ]
+        messages: list[Message] = self._quoting.quote(conversation.arranged())
+        return messages
 
     def _render(self, conversation: Conversation, messages: list[Message], *, reply: bool) -> str:
         """`messages` are quoted already."""
@@ -223,10 +213,11 @@ class ChatFormat:
         limited = conversation.tool_choice.mode == "auto"
         tools = conversation.callable_tools if limited else conversation.tools
         quote = self._quoting.quote
+        definitions = quote([tool.definition for tool in tools])
         try:
             return self._template.render(
                 [message.for_template() for message in messages],
-                tools=[{"type": "function", "function": quote(tool.definition)} for tool in tools],
+                tools=[{"type": "function", "function": each} for each in definitions],
                 add_generation_prompt=reply,
                 template_kwargs={
                     **self._template_kwargs,

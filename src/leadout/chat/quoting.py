@@ -5,19 +5,25 @@ users' text is quoted before the template sees it. Those that are left after ren
 template's own, and only they become control tokens.
 """
 
+import itertools
 import re
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import tokenizers
 
+from leadout.chat.conversation import Message, ToolCall
 from leadout.checkpoints.tokenizer import Tokenizer
+from leadout.errors import RequestError
 
 # Vocabularies also add plain words and runs of white space, which are not markup.
 _TAG = re.compile(r"[^\w\s].*[^\w\s]", re.DOTALL)
 _NOTHING = "(?!)"
+# A quote is many times as long as the character that it stands for.
+MAX_SPELLINGS = 2**18
 
 
 class Quoting:
@@ -44,14 +50,26 @@ class Quoting:
         self._encoder, self._ids = _with_aliases(tokenizer.inner, self._aliases)
 
     def quote(self, value: Any) -> Any:
-        """Text, or JSON values with text anywhere in them."""
-        if isinstance(value, str):
-            return self._quote_ends(self._initial.sub(lambda found: self._quotes[found[0]], value))
-        if isinstance(value, Mapping):
-            return {self.quote(key): self.quote(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.quote(item) for item in value]
-        return value
+        """Text, or messages and JSON values with text anywhere in them."""
+        count = itertools.count(1)
+
+        def quoted(found: re.Match[str]) -> str:
+            if next(count) > MAX_SPELLINGS:
+                raise RequestError(f"the text spells over {MAX_SPELLINGS:,} control tokens")
+            return self._quotes[found[0]]
+
+        def walk(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._quote_ends(self._initial.sub(quoted, value))
+            if isinstance(value, Mapping):
+                return {walk(key): walk(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return [walk(item) for item in value]
+            if isinstance(value, Message | ToolCall):
+                return replace(value, **{name: walk(item) for name, item in vars(value).items()})
+            return value
+
+        return walk(value)
 
     def unquote(self, text: str) -> str:
         return self._quoted.sub(lambda found: self._characters[found[0]], text)

@@ -98,8 +98,14 @@ class Tokenizer:
             if cut := next((each for each in tried if self._is_seam(text, each)), None):
                 yield (last := cut)
             elif place - last >= _LONGEST_PIECE:
-                yield (last := place)
+                yield (last := self._before_added_token(text, place))
         yield len(text)
+
+    def _before_added_token(self, text: str, place: int) -> int:
+        """The start of an added token that a cut at `place` would split, or else `place`."""
+        added = [token.content for token in self.inner.get_added_tokens_decoder().values()]
+        starts = (text.find(each, place - len(each) + 1, place + len(each) - 1) for each in added)
+        return min((start for start in starts if start >= 0), default=place)
 
     def _is_seam(self, text: str, place: int) -> bool:
         before, after = text[place - _CUT_CONTEXT : place], text[place : place + _CUT_CONTEXT]

@@ -95,7 +95,8 @@ class Request:
     reuse_cached_prefix: bool = True
     # Requests share cached prefixes only with those that have the same salt.
     cache_salt: bytes = b""
-    # Whether it is a later one of several replies that a client has asked for at once.
+    # How many replies its client has asked for at once, and whether it is a later one of them.
+    choices: int = 1
     is_extra_choice: bool = False
     # Asked on the engine's thread. While it is true, the request gives up its place and waits.
     is_paused: Callable[[], bool] = field(default_factory=lambda: lambda: False, compare=False)

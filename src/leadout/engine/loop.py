@@ -69,13 +69,14 @@ class RoundLoop:
         if reasoning := request.reasoning:
             own = [reasoning.start.token or 0, *reasoning.hand_over, *reasoning.closing]
             self._check_tokens("the reasoning's markup", own)
+        grammar = params.grammar
         job = Job(
             replace(request, params=params),
             listener,
             tokenizer=self.info.tokenizer,
             end_tokens=self._end_tokens,
             max_model_len=self.info.max_model_len,
-            constraint=self._grammars.compile(params.grammar) if params.grammar else None,
+            constraint=self._grammars.compile(grammar, request.choices) if grammar else None,
         )
         with self._changed:
             if self._closing:

@@ -22,6 +22,8 @@ _MOST_ALTERNATIVES = 4096
 # Every stream waits while a grammar is followed. Each token earns it this much processor time,
 # and it may save some up for a hard place.
 _SECONDS_A_TOKEN, _MOST_SAVED_SECONDS = 0.05, 0.5
+# A request's choices share that time, down to the part that an ordinary grammar may need.
+_MOST_SHARES = 8
 
 # One optional space where JSON allows any whitespace, or a model can pad its answer for ever.
 _JSON_OPTIONS: Any = {
@@ -34,9 +36,10 @@ _JSON_OPTIONS: Any = {
 class Constraint:
     """One request's place in its grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, seconds: float = _MOST_SAVED_SECONDS) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, shares: int = 1) -> None:
         self._matcher = matcher
-        self._seconds_left = seconds
+        self._shares = shares
+        self._seconds_left = _MOST_SAVED_SECONDS
         self._check("is not valid")
 
     @property
@@ -55,13 +58,15 @@ class Constraint:
 
     def copy(self) -> "Constraint":
         """Rolling back would be cheaper, but cannot undo an error, and some grammars refuse it."""
-        return Constraint(self._matcher.deep_copy(), self._seconds_left)
+        twin = Constraint(self._matcher.deep_copy(), self._shares)
+        twin._seconds_left = self._seconds_left
+        return twin
 
     @contextmanager
     def _step(self) -> Iterator[None]:
         started = time.thread_time()
         yield
-        self._seconds_left -= time.thread_time() - started
+        self._seconds_left -= (time.thread_time() - started) * self._shares
         self._check("cannot be continued")
         if self._seconds_left < 0:
             raise RequestError(
@@ -79,7 +84,7 @@ class GrammarCompiler:
         self._tokenizer = tokenizer
         self._end_tokens = sorted(end_tokens)
         # A request's choices come one after the other, with the very same grammar.
-        self._last: tuple[Grammar, Constraint] | None = None
+        self._last: tuple[Grammar, llguidance.LLMatcher] | None = None
 
     @functools.cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
@@ -91,12 +96,12 @@ class GrammarCompiler:
         except ValueError as error:
             raise RequestError(f"this model's tokenizer cannot follow a grammar: {error}") from None
 
-    def compile(self, grammar: Grammar) -> Constraint:
+    def compile(self, grammar: Grammar, choices: int = 1) -> Constraint:
         if not (last := self._last) or last[0] is not grammar:
             self._last = last = grammar, self._compile(grammar)
-        return last[1].copy()
+        return Constraint(last[1].deep_copy(), min(choices, _MOST_SHARES))
 
-    def _compile(self, grammar: Grammar) -> Constraint:
+    def _compile(self, grammar: Grammar) -> llguidance.LLMatcher:
         if len(grammar.source) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(f"the grammar is longer than {MAX_GRAMMAR_CHARACTERS:,} characters")
         matcher = llguidance.LLMatcher
@@ -115,4 +120,4 @@ class GrammarCompiler:
         )
         compiled = matcher(self._vocabulary, source, log_level=0, limits=limits)
         Constraint(compiled).allowed()  # One that fails at its first token never reaches a round.
-        return Constraint(compiled)
+        return compiled

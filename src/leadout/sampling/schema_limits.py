@@ -19,15 +19,17 @@ def check_schema(schema: object) -> int:
             pending += node
         elif isinstance(node, dict):
             pending += node.values()
-            if isinstance(properties := node.get("properties"), dict):
-                listed = required if isinstance(required := node.get("required"), list) else []
-                optional = properties.keys() - {key for key in listed if isinstance(key, str)}
-                if len(optional) > MAX_OPTIONAL_PROPERTIES:
-                    raise RequestError(
-                        f"an object of the schema has {len(optional):,} optional properties, and "
-                        f"at most {MAX_OPTIONAL_PROPERTIES} can be enforced; require or drop some"
-                    )
-                total += len(properties)
+            listed, properties = node.get("required"), node.get("properties")
+            listed = listed if isinstance(listed, list) else []
+            # A required name is a property, whether or not it is declared.
+            required = {key for key in listed if isinstance(key, str)}
+            optional = properties.keys() - required if isinstance(properties, dict) else set()
+            if len(optional) > MAX_OPTIONAL_PROPERTIES:
+                raise RequestError(
+                    f"an object of the schema has {len(optional):,} optional properties, and "
+                    f"at most {MAX_OPTIONAL_PROPERTIES} can be enforced; require or drop some"
+                )
+            total += len(required) + len(optional)
     if total > MAX_PROPERTIES:
         raise RequestError(
             f"the schema has {total:,} properties, and at most {MAX_PROPERTIES:,} can be enforced"

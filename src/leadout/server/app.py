@@ -99,12 +99,13 @@ class _Routes:
             arrived_at = time.monotonic()
             text = await read_body(request)
             preparing = partial(prepare, text, request.scope[CALLER])
-            body, job, plan = await self._bodies.run(request, len(text), preparing)
+            body, job, plan = await self._bodies.run(request, text, len(text), preparing)
             grammar = plan.prompts[0].request.params.grammar
             generation = Generation(plan, self._report)
             try:
                 size = len(grammar.source) if grammar else 0
-                await self._grammars.run(request, size, partial(generation.submit, self._engine))
+                submitting = partial(generation.submit, self._engine)
+                await self._grammars.run(request, text, size, submitting)
                 return Reply(
                     generation,
                     body.writer(plan, generation.usage),
@@ -122,7 +123,9 @@ class _Routes:
     def blocking(self, answer: Callable[[bytes], dict[str, Any]]) -> Handler:
         async def handle(request: Request) -> Response:
             text = await read_body(request)
-            return await self._bodies.run(request, len(text), lambda: json_response(answer(text)))
+            return await self._bodies.run(
+                request, text, len(text), lambda: json_response(answer(text))
+            )
 
         return handle
 

@@ -11,13 +11,15 @@ from functools import partial
 from leadout.chat.parser import ReplyParser
 from leadout.chat.parts import Part, joined
 from leadout.engine.interface import Engine, Finish, GuardEvent, Update
-from leadout.errors import LeadoutError
+from leadout.errors import LeadoutError, OverloadedError
 from leadout.server.job import Ending, Plan, Round, Step, Usage
 
 # Proxies and clients drop a silent connection, and a long prefill is silent for minutes.
 KEEP_ALIVE_SECONDS = 5.0
 # A reply pauses when its client is this many tokens behind, until it is only this many.
 _PAUSE_TOKENS, _RESUME_TOKENS = 4096, 256
+# What a client has not read takes memory, so its reply ends if it takes nothing for this long.
+_STALL_SECONDS = 60
 # Writing a batch holds up every other connection.
 _BATCH_TOKENS = 256
 
@@ -46,6 +48,7 @@ class Generation:
         self._inbox = deque[tuple[int, Update | LeadoutError]]()
         # The engine's thread writes these two, and the loop `usage`.
         self._generated, self._paused = 0, False
+        self._last_read_at = time.monotonic()
         self._wake = asyncio.Event()
         self._cancels: list[Callable[[], None]] = []
         self._timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
@@ -59,7 +62,8 @@ class Generation:
         """Queue one engine request for each choice. Compiling a grammar makes this slow."""
         for choice in range(self.plan.choices):
             request = self.plan.prompts[choice // self.plan.n].request
-            request = replace(request, is_paused=self._is_paused, is_extra_choice=choice > 0)
+            request = replace(request, choices=self.plan.choices, is_extra_choice=choice > 0)
+            request = replace(request, is_paused=self._is_paused)
             seed, offset = request.params.seed, choice % self.plan.n
             if seed is not None and offset:
                 params = replace(request.params, seed=(seed + offset) % 2**64)
@@ -71,8 +75,7 @@ class Generation:
         self._closed = True
         self._timer.cancel()
         self._wake.set()
-        while self._cancels:
-            self._cancels.pop()()
+        self._cancel()
 
     async def batches(self) -> AsyncIterator[list[Step]]:
         """The steps that came since the last batch. An empty batch asks for a keep-alive."""
@@ -81,6 +84,7 @@ class Generation:
             self._wake.clear()
             if self._closed:
                 return
+            self._last_read_at = time.monotonic()
             steps: list[Step] = []
             enough = self.usage.completion_tokens + _BATCH_TOKENS
             while self._inbox and self.usage.completion_tokens < enough:
@@ -91,6 +95,10 @@ class Generation:
                     raise update
                 steps.append(self._step(choice, update))
             yield steps
+
+    def _cancel(self) -> None:
+        while self._cancels:
+            self._cancels.pop()()
 
     def _is_paused(self) -> bool:
         behind = self._generated - self.usage.completion_tokens
@@ -110,6 +118,13 @@ class Generation:
     def _tick(self) -> None:
         self._timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
         self._wake.set()
+        if not self._inbox:
+            self._last_read_at = time.monotonic()
+        elif time.monotonic() - self._last_read_at > _STALL_SECONDS:
+            self._cancel()
+            self._inbox.clear()
+            stalled = OverloadedError(f"the client read nothing for {_STALL_SECONDS} seconds")
+            self._inbox.append((0, stalled))
 
     def _step(self, choice: int, update: Update) -> Step:
         if self.first_token_at is None:

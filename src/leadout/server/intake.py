@@ -13,8 +13,8 @@ from leadout.server.limits import MAX_BODY_BYTES, MAX_COMMAS
 
 Result = TypeVar("Result")
 
-# Each holds its body while it waits.
-_MOST_WAITING = 16
+# Each request holds its body while it waits.
+_MOST_WAITING_BYTES = 8 * MAX_BODY_BYTES
 
 
 class Lane:
@@ -26,22 +26,23 @@ class Lane:
     def __init__(self, large_size: int) -> None:
         self._large_size = large_size
         self._turn = asyncio.Lock()
-        self._waiting = 0
+        self._waiting_bytes = 0
 
-    async def run(self, request: Request, size: int, work: Callable[[], Result]) -> Result:
-        """The request's body must have been read."""
+    async def run(
+        self, request: Request, body: bytes, size: int, work: Callable[[], Result]
+    ) -> Result:
         if size < self._large_size:
             return await asyncio.to_thread(work)
-        if self._waiting >= _MOST_WAITING:
-            raise OverloadedError(f"{_MOST_WAITING} large requests are waiting; try again later")
-        self._waiting += 1
+        if self._waiting_bytes + len(body) > _MOST_WAITING_BYTES:
+            raise OverloadedError("too many large requests are waiting; try again later")
+        self._waiting_bytes += len(body)
         try:
             async with self._turn:
                 if await request.is_disconnected():
                     raise ClientDisconnect
                 return await asyncio.to_thread(work)
         finally:
-            self._waiting -= 1
+            self._waiting_bytes -= len(body)
 
 
 async def read_body(request: Request) -> bytes:

@@ -25,7 +25,9 @@ STRING: Types = frozenset({"string"})
 
 # References and combinators are followed this deep; what lies beyond admits anything.
 _MAX_DEPTH = 48
+# Quotes inside strings are escaped, so in JSON this text can only be the start of a reference.
 _REFERENCE = '"$ref": "#'
+_POINTER = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*+")')
 # Python's parser warns of unknown escapes on standard error, so text with one is not given to it.
 _KNOWN_ESCAPES = re.compile(r"""(?:[^\\]|\\[\\'"nrtux])*+""")
 
@@ -69,13 +71,27 @@ class Parameters:
         return found
 
     def standalone(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:
-        """An argument's schema that carries the whole one, into which its references point."""
+        """An argument's schema, with the parts of the whole that its references point into."""
         if _REFERENCE not in json.dumps(schema):
             return schema
-        root = {key: value for key, value in self._root.items() if key not in ("$id", "$schema")}
-        # Quotes inside strings are escaped, so this text can only be the start of a reference.
+        root = {k: v for k, v in self._reached_from(schema).items() if k not in ("$id", "$schema")}
         text = json.dumps({**schema, "$defs": {"root": root}})
         return _mapping(json.loads(text.replace(_REFERENCE, _REFERENCE + "/$defs/root")))
+
+    def _reached_from(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The root, without the definitions and arguments to which no reference leads."""
+        reached: dict[str, dict[str, Any]] = {}
+        pending = [schema]
+        while pending:
+            for pointer in _POINTER.findall(json.dumps(pending.pop())):
+                steps = _steps(json.loads(pointer))
+                if len(steps) < 2 or steps[1] not in _mapping(self._root.get(steps[0])):
+                    return self._root
+                group, name = steps[:2]
+                if name not in reached.setdefault(group, {}):
+                    reached[group][name] = self._root[group][name]
+                    pending.append(reached[group][name])
+        return reached
 
     def _admitted(
         self,
@@ -103,9 +119,9 @@ class Parameters:
         if not isinstance(reference, str) or not reference.startswith("#"):
             return _list(node.get("allOf"))
         target: object = self._root
-        for step in unquote(reference).split("/")[1:]:
+        for step in _steps(reference):
             members = {str(i): v for i, v in enumerate(_list(target))} or _mapping(target)
-            target = members.get(step.replace("~1", "/").replace("~0", "~"))
+            target = members.get(step)
         return [target, *_list(node.get("allOf"))]
 
 
@@ -148,6 +164,12 @@ def _own_types(node: Mapping[str, Any]) -> Types:
 def listed_values(node: Mapping[str, Any]) -> list[Any]:
     """The only values that a schema admits, if it lists them."""
     return [node["const"]] if "const" in node else _list(node.get("enum"))
+
+
+def _steps(reference: str) -> list[str]:
+    return [
+        step.replace("~1", "/").replace("~0", "~") for step in unquote(reference).split("/")[1:]
+    ]
 
 
 def _list(value: object) -> list[Any]:
