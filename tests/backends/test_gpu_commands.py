@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.mark.emulated
 def test_tritons_interpreter_answers_as_the_reference(tiny_model, tiny_drafters):
     drafting = {"model": str(tiny_drafters["laguna"].folder), "num_speculative_tokens": 1}
     command = [sys.executable, "-m", "leadout", "chat", tiny_model(), "--max-model-len", "64"]

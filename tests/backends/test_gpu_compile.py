@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("triton"), reason="Triton is not installed"
-)
+pytestmark = [
+    pytest.mark.emulated,
+    pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed"),
+]
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 CARDS = ("90", "120", "121")

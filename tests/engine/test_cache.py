@@ -1,13 +1,12 @@
 """The scheduler and the cache without a model: a page holds the prefix that was written to it."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 
 from leadout.backends.interface import PAGE_TOKENS
 from leadout.engine.cache import KvCache
-from leadout.engine.interface import EngineStats
+from leadout.engine.interface import EngineStats, Request
 from leadout.engine.scheduler import Scheduler
 from leadout.memory.cache_plan import CacheDemand
 
@@ -17,9 +16,7 @@ MAX_LENGTH, DEPTH, CHUNK = 300, 9, 70
 class FakeJob:
     def __init__(self, tokens, max_length, branch_points):
         self.tokens, self.prompt_length, self.max_length = tokens, len(tokens), max_length
-        self.request = SimpleNamespace(
-            branch_points=branch_points, reuse_cached_prefix=True, cache_salt=b""
-        )
+        self.request = Request(prompt=tokens, branch_points=branch_points)
         self.computed, self.cached_tokens = 0, None
 
     @property
