@@ -11,7 +11,8 @@ DRAFTING = Turn(window=6, accepts=(4, 0, 2), closing_seconds=0.3)
 
 
 def spec(bench, *words, tokens=37):
-    return bench("spec", URL, "--prompts", "code", "--max-tokens", tokens, "--json", *words)
+    flags = ("--prompts", "code", "--max-tokens", tokens, "--pairs", 0, "--json")
+    return bench("spec", URL, *flags, *words)
 
 
 def only_row(bench, **options):

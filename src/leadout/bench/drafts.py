@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from leadout.bench.client import Client
 from leadout.bench.reply import Reply
-from leadout.bench.results import Count, Drafts
+from leadout.bench.results import MAX_DRAFTERS, Count, DrafterCounts, Drafts
 from leadout.errors import LeadoutError
 
 # Counters by their name, without the engine's prefix and `_total`, and their `position` label.
@@ -44,6 +44,16 @@ class _RequestFigures(BaseModel):
     drafted_per_position: list[Count] | None = None
     # vLLM's, at its `detailed` level.
     per_step_drafted: list[Count] | None = None
+
+
+class _Band(DrafterCounts):
+    drafter: str
+
+
+class _Bands(BaseModel):
+    """Leadout's counts for each drafter and range of context lengths."""
+
+    by_context: list[_Band]
 
 
 async def scrape(client: Client) -> Counters | None:
@@ -127,7 +137,28 @@ def _from_request(raw: object) -> Drafts | None:
         if steps := figures.per_step_drafted:
             drafted_at = [sum(length > at for length in steps) for at in range(len(accepted_at))]
     totals = (figures.num_draft_tokens, figures.num_accepted_draft_tokens, figures.num_spec_steps)
-    return _drafts("request", *totals, drafted_at, accepted_at)
+    if drafts := _drafts("request", *totals, drafted_at, accepted_at):
+        drafts.by_drafter = _by_drafter(raw, drafts)
+    return drafts
+
+
+def _by_drafter(raw: object, totals: Drafts) -> dict[str, DrafterCounts] | None:
+    """None unless the drafters' counts add up to the totals."""
+    try:
+        bands = _Bands.model_validate(raw).by_context
+    except ValidationError:
+        return None
+    sums = (sum(band.drafted for band in bands), sum(band.accepted for band in bands))
+    names = sorted({band.drafter for band in bands})
+    if sums != (totals.drafted, totals.accepted) or len(names) > MAX_DRAFTERS:
+        return None
+    return {
+        name: DrafterCounts(
+            drafted=sum(band.drafted for band in bands if band.drafter == name),
+            accepted=sum(band.accepted for band in bands if band.drafter == name),
+        )
+        for name in names
+    }
 
 
 def _from_timings(timings: dict[str, Any] | None, shared: Drafts | None) -> Drafts | None:

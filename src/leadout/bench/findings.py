@@ -16,6 +16,8 @@ _MIN_ROUNDS = 8
 _MIN_TOKENS = 32
 _BROKEN_ACCEPTANCE = 0.03
 _HIGH_WASTE = 0.75
+# A smaller difference in speed is not called a gain or a loss.
+_CLEAR_DIFFERENCE = 0.05
 
 
 class _Pooled(NamedTuple):
@@ -25,6 +27,32 @@ class _Pooled(NamedTuple):
 
 
 def findings(rows: Sequence[SpecRow], engine: str | None) -> list[str]:
+    return [*_verdicts(rows), *_acceptance(rows, engine)]
+
+
+def _verdicts(rows: Sequence[SpecRow]) -> Iterator[str]:
+    compared = [row for row in rows if row.speed_up is not None]
+    for kind in dict.fromkeys(row.prompt for row in compared):
+        by_verdict: dict[str, list[SpecRow]] = {}
+        for row in (row for row in compared if row.prompt == kind):
+            by_verdict.setdefault(_verdict(row), []).append(row)
+        for verdict, group in by_verdict.items():
+            figures = ", ".join(f"{row.speed_up:.2f} at depth {row.depth:,}" for row in group)
+            yield f"{kind}: speculation {verdict}. The speed-up is {figures}."
+
+
+def _verdict(row: SpecRow) -> str:
+    """A side wins only if its slowest request beat the other's fastest."""
+    assert row.speed_up is not None
+    drafting, plain = row.effective_samples, row.plain_samples
+    if row.speed_up >= 1 + _CLEAR_DIFFERENCE and min(drafting) > max(plain):
+        return "pays"
+    if row.speed_up <= 1 - _CLEAR_DIFFERENCE and max(drafting) < min(plain):
+        return "is slower than plain decoding"
+    return "makes no clear difference"
+
+
+def _acceptance(rows: Sequence[SpecRow], engine: str | None) -> list[str]:
     sound = [row for row in rows if row.is_sound]
     drafted, accepted = sum(r.drafted or 0 for r in sound), sum(r.accepted or 0 for r in sound)
     if not drafted:

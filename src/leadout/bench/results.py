@@ -8,7 +8,9 @@ from pydantic.alias_generators import to_camel
 from leadout.bench.reply import GuardEvent
 
 FORMAT = "leadout-bench"
+# A member that has a default can be added without a new version.
 VERSION = 1
+MAX_DRAFTERS = 8
 
 # The bounds keep a damaged file from overflowing a plot.
 Count = Annotated[int, Field(ge=0, le=2**53)]
@@ -122,6 +124,11 @@ class LoopsResult(Result):
     samples: list[LoopSample] = Field(default_factory=list)
 
 
+class DrafterCounts(Record):
+    drafted: Count
+    accepted: Count
+
+
 class Drafts(Record):
     """What speculation did during a request."""
 
@@ -133,6 +140,7 @@ class Drafts(Record):
     # The rounds that drafted, and that accepted, each position of a draft.
     drafted_per_position: list[Count] | None = None
     accepted_per_position: list[Count] | None = None
+    by_drafter: dict[str, DrafterCounts] | None = None
     # Whether the server generated for others meanwhile. None if it does not say.
     disturbed: bool | None = None
 
@@ -152,6 +160,14 @@ class SpecRow(Drafts, Sample):
     accepted_length_with_bonus: Figure | None = None
     accepted_length_without_bonus: Figure | None = None
     window: Figure | None = None
+    # The share of the reply's tokens that came from each drafter.
+    drafter_shares: dict[str, Share] | None = Field(default=None, max_length=MAX_DRAFTERS)
+    # The effective rate of requests that were shown to have drafted nothing.
+    plain_tokens_per_second: Figure | None = None
+    speed_up: Figure | None = None
+    # The rates, pair by pair, of which the effective and the plain one are the medians.
+    effective_samples: list[Figure] = Field(default_factory=list)
+    plain_samples: list[Figure] = Field(default_factory=list)
 
 
 class SpecResult(Result):

@@ -41,13 +41,16 @@ class Session(Generic[R]):
     def __post_init__(self) -> None:
         self.sizer = Sizer(self.client, self.result.server, self.note)
 
-    async def ask(self, messages: Messages, **fields: Any) -> Reply:
+    async def ask(
+        self, messages: Messages, overriding: Mapping[str, Any] | None = None, /, **fields: Any
+    ) -> Reply:
+        """`extra_body` lies over `fields`, and `overriding` over both."""
         server = self.result.server
         body = {"model": server.model, "messages": messages, **fields}
         # Strict servers refuse this field, and llama-server ignores it.
         if server.engine in ("leadout", "vllm"):
             body["return_token_ids"] = True
-        reply = await self.client.chat(overlaid(body, self.extra_body))
+        reply = await self.client.chat(overlaid(overlaid(body, self.extra_body), overriding or {}))
         for name in reply.without_effect:
             # Every request carries this one, and a model that does not think never reads it.
             if not name.endswith("enable_thinking"):

@@ -1,13 +1,15 @@
 """The speculation benchmark: acceptance and speed, by kind of text and by depth of context."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from leadout.bench import drafts
 from leadout.bench.client import FailedRequestError
 from leadout.bench.findings import findings
+from leadout.bench.payoff import Payoff, Trial
 from leadout.bench.prompts import Prompts
 from leadout.bench.reply import Reply
 from leadout.bench.results import SpecResult, SpecRow
@@ -16,6 +18,7 @@ from leadout.bench.sizing import Messages
 from leadout.errors import OptionError
 
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|max_model_len|too long", re.IGNORECASE)
+_SEED = 1
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class SpecOptions:
     depths: Sequence[int]
     max_tokens: int
     temperature: float
+    pairs: int
 
 
 async def measure(session: Session[SpecResult], options: SpecOptions) -> None:
@@ -35,25 +39,25 @@ async def measure(session: Session[SpecResult], options: SpecOptions) -> None:
     if planned:
         await session.warm_up()
         session.progress.expect(len(planned))
+    payoff = Payoff(session, options.pairs)
+    fields = {
+        "max_tokens": options.max_tokens,
+        "temperature": options.temperature,
+        # Or the whole reply would be reasoning, whatever kind of text was asked for.
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    # Both sides must write the same text.
+    if options.temperature and payoff.repeats_requests:
+        fields["seed"] = _SEED
     for row, messages in planned:
         name = f"{row.prompt} at depth {row.depth:,}"
-        before = await drafts.scrape(session.client)
         try:
-            reply = await session.ask(
-                messages,
-                max_tokens=options.max_tokens,
-                temperature=options.temperature,
-                # Or the whole reply would be reasoning, whatever kind of text was asked for.
-                chat_template_kwargs={"enable_thinking": False},
-            )
+            row = await payoff.measure(partial(_send, session, row, messages, fields))
         except FailedRequestError as error:
             if error.status in (400, 413) and _TOO_LONG.search(str(error)):
                 session.note(f"Skipped {name}: {error}")
                 continue
             row.error = str(error)
-        else:
-            change = await drafts.change_since(before, session.client, reply)
-            row = _measured(row, reply, drafts.count(reply, change))
         result.rows.append(row)
         result.findings = findings(result.rows, result.server.engine)
         session.record(row, name, _outcome(row))
@@ -81,6 +85,19 @@ async def _plan(
     return planned
 
 
+async def _send(
+    session: Session[SpecResult],
+    planned: SpecRow,
+    messages: Messages,
+    fields: Mapping[str, Any],
+    overriding: Mapping[str, Any],
+) -> Trial:
+    before = await drafts.scrape(session.client)
+    reply = await session.ask(messages, overriding, **fields)
+    counted = drafts.count(reply, await drafts.change_since(before, session.client, reply))
+    return Trial(_measured(planned, reply, counted), reply.reasoning + reply.content)
+
+
 def _measured(planned: SpecRow, reply: Reply, counted: drafts.Counted) -> SpecRow:
     row = SpecRow(
         prompt=planned.prompt,
@@ -105,11 +122,16 @@ def _measured(planned: SpecRow, reply: Reply, counted: drafts.Counted) -> SpecRo
             row.accepted_length_without_bonus = row.accepted / row.rounds
             row.accepted_length_with_bonus = 1 + row.accepted / row.rounds
             row.window = row.drafted / row.rounds
+    if row.by_drafter is not None and (tokens := row.completion_tokens):
+        row.drafter_shares = {
+            drafter: min(counts.accepted / tokens, 1) for drafter, counts in row.by_drafter.items()
+        }
     return row
 
 
 def _outcome(row: SpecRow) -> str:
     rate = row.effective_tokens_per_second
     words = [f"{rate:.1f} tok/s" if rate else "no rate"]
+    words += [f"{row.speed_up:.2f} times the plain speed"] if row.speed_up else []
     words += [f"{row.accepted} of {row.drafted} drafts accepted"] if row.drafted else []
     return ", ".join(words)

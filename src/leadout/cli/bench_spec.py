@@ -8,7 +8,7 @@ from leadout.cli import bench_flags as shared
 from leadout.cli.launch import values
 from leadout.cli.launch.parser import Flag, Parser
 
-SUMMARY = "Measure a server's speculation, by kind of text and depth of context."
+SUMMARY = "Measure whether speculation pays, by kind of text and depth of context."
 
 _KINDS = ("filler", "code", "structured", "edit")
 _THOUSANDS = re.compile(r"(?<![0-9])[1-9][0-9]?,[0-9]{3}(?![0-9])")
@@ -33,6 +33,11 @@ _FLAGS = (
     ),
     Flag("--max-tokens", shared.between(2, shared.MAX_TOKENS), "a reply's length (default 128)"),
     shared.TEMPERATURE,
+    Flag(
+        "--pairs",
+        shared.between(0, 100),
+        "requests with and without speculation for each row (default 3); 0 sends one, with it",
+    ),
 )
 
 
@@ -52,5 +57,6 @@ def run(words: Sequence[str]) -> None:
         depths=sorted(given.get("depth", (0, 16384, 32768))),
         max_tokens=given.get("max_tokens", 128),
         temperature=given.get("temperature", 0.0),
+        pairs=given.get("pairs", 3),
     )
     conduct(given, SpecResult, asdict(options), lambda run: spec.measure(run, options), section)

@@ -1,6 +1,6 @@
 """Results of the speculation benchmark."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from leadout.bench.report.blocks import (
     Bar,
@@ -32,6 +32,13 @@ _CAPTION = (
     "Effective and stream are tok/s. Length is the accepted length with the bonus token; take 1 "
     "off to compare with a table that leaves it out. Window is drafts a round."
 )
+_PLAIN_CAPTION = (
+    "Plain is tok/s with speculation switched off, and the speed-up is effective over plain."
+)
+_SHARES_CAPTION = "Under a drafter's name is the share of the reply's tokens that came from it."
+
+# Each row with the name of its run.
+_Rows = Sequence[tuple[str, SpecRow]]
 
 
 def section(runs: Mapping[str, SpecResult], colours: Mapping[str, int]) -> Section:
@@ -47,16 +54,9 @@ def section(runs: Mapping[str, SpecResult], colours: Mapping[str, int]) -> Secti
         text_columns=1 + many,
         caption=_CAPTION,
     )
-    bars = [
-        Bar(
-            ", ".join([f"{row.prompt} at {row.depth:,}"] + [run] * many),
-            colours[run],
-            row.effective_tokens_per_second,
-            number(row.effective_tokens_per_second, 1),
-        )
-        for run, row in rows
-    ]
-    report = Section("Speculation", [table], [BarPlot("Effective tok/s", bars)])
+    report = Section(
+        "Speculation", [*_payoff_table(rows, many), table], [*_speed_plots(rows, colours, many)]
+    )
     for run, result in runs.items():
         report.plots += _plots(result, kinds, f": {run}" * many)
         report.findings += prefixed(run, result.findings, len(runs))
@@ -64,6 +64,39 @@ def section(runs: Mapping[str, SpecResult], colours: Mapping[str, int]) -> Secti
         report.notes += prefixed(run, caveats(result, samples), len(runs))
     report.notes[:0] = unlike(runs.values(), ("max_tokens", "temperature", "prompts_version"))
     return report
+
+
+def _payoff_table(rows: _Rows, many: bool) -> Iterator[Table]:
+    """It has only the columns for which some server gave a figure."""
+    compared = any(row.speed_up is not None for _, row in rows)
+    drafters = sorted({drafter for _, row in rows for drafter in row.drafter_shares or ()})
+    if not (compared or drafters):
+        return
+    header = ["Run"] * many + ["Prompt", "Depth"] + ["Plain", "Effective", "Speed-up"] * compared
+    lines = []
+    for run, row in rows:
+        cells = [run] * many + [row.prompt, number(row.depth)]
+        if compared:
+            rates = (row.plain_tokens_per_second, row.effective_tokens_per_second)
+            cells += [*(number(rate, 1) for rate in rates), number(row.speed_up, 2)]
+        shares = row.drafter_shares
+        cells += [percent(None if shares is None else shares.get(name, 0)) for name in drafters]
+        lines.append(cells)
+    caption = " ".join([_PLAIN_CAPTION] * compared + [_SHARES_CAPTION] * bool(drafters))
+    yield Table(header + drafters, lines, text_columns=1 + many, caption=caption)
+
+
+def _speed_plots(rows: _Rows, colours: Mapping[str, int], many: bool) -> Iterator[BarPlot]:
+    speed_ups, rates = [], []
+    for run, row in rows:
+        name = ", ".join([f"{row.prompt} at {row.depth:,}"] + [run] * many)
+        rate = row.effective_tokens_per_second
+        rates.append(Bar(name, colours[run], rate, number(rate, 1), row.effective_samples))
+        if row.speed_up is not None:
+            speed_ups.append(Bar(name, colours[run], row.speed_up, number(row.speed_up, 2)))
+    if speed_ups:
+        yield BarPlot("Speed-up over plain decoding", speed_ups)
+    yield BarPlot("Effective tok/s", rates)
 
 
 def _cells(row: SpecRow) -> tuple[str, ...]:
