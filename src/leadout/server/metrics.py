@@ -1,7 +1,6 @@
 """`/metrics`, under vLLM's names so that existing dashboards and benchmarks read it."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import get_args
 
@@ -9,12 +8,16 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from leadout.engine.interface import Engine, GuardEvent
+from leadout.engine.interface import Engine, Finish, GuardEvent
 from leadout.engine.repetition import Loop
 from leadout.server.generation import Generation
 from leadout.speculation.stats import CONTEXT_BANDS, SpeculationStats
 
-_SECONDS = tuple(step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5))
+# Parsed and not multiplied, which would give a bucket the label 0.15000000000000002.
+_SECONDS = tuple(
+    float(f"{step}e{power}") for power in range(-3, 4) for step in (1, 1.5, 2.5, 5, 7.5)
+)
+_TOKENS = tuple(step * 10**power for power in range(8) for step in (1, 2, 5))
 _REASONS = ("stop", "length", "abort")
 # All that the guard can do, as cause, place and action.
 _GUARD_EVENTS = (
@@ -36,6 +39,15 @@ class Metrics(Collector):
             "request_time_per_output_token", "A request's mean time for each later token."
         )
         self._latency = self._seconds("e2e_request_latency", "Time to the last token.")
+        self._gap = self._seconds("inter_token_latency", "Time between a reply's rounds.")
+        self._queue = self._seconds("request_queue_time", "Time until first admitted.")
+        self._prefill = self._seconds("request_prefill_time", "From admission to the first token.")
+        self._decode = self._seconds("request_decode_time", "From the first token to the last.")
+        self._prompt_length = self._tokens("request_prompt", "A prompt's length.")
+        self._reply_length = self._tokens("request_generation", "A reply's length.")
+        self._longest_reply = self._tokens(
+            "request_max_num_generation", "The length of the longest of a request's `n` replies."
+        )
         finished = Counter(
             "vllm:request_success",
             "Choices that ended, by reason.",
@@ -64,18 +76,38 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def record(self, generation: Generation, arrived_at: float) -> None:
-        plan, now = generation.plan, time.monotonic()
-        for ending in generation.endings:
-            self._finished[ending.finish.reason].inc()
-        self._finished["abort"].inc(plan.choices - len(generation.endings))
+        """As in vLLM, each choice counts as a request."""
+        plan, finishes = generation.plan, [ending.finish for ending in generation.endings]
+        self._finished["abort"].inc(plan.choices - len(finishes))
         self._bare_turns.inc(sum(prompt.turns_without_reasoning for prompt in plan.prompts))
         if generation.first_token_at is None:
             return
-        self._first_token.observe(generation.first_token_at - arrived_at)
+        for seconds in generation.update_gaps:
+            self._gap.observe(seconds)
+        first_token_seconds = generation.first_token_at - arrived_at
+        if not finishes:
+            self._first_token.observe(first_token_seconds)
+        # The server times only the earliest first token. The engine knows how far each lay behind.
+        waits = [finish.queue_seconds + finish.prefill_seconds for finish in finishes]
+        shortest_wait = min(waits, default=0.0)
+        for finish, wait in zip(finishes, waits, strict=True):
+            self._record_choice(finish, first_token_seconds + wait - shortest_wait)
         if generation.finished:
-            self._latency.observe(now - arrived_at)
-            if later := generation.usage.completion_tokens / plan.choices - 1:
-                self._per_token.observe((now - generation.first_token_at) / later)
+            lengths = [finish.completion_tokens for finish in finishes]
+            for length in lengths if plan.n == 1 else [max(lengths)]:
+                self._longest_reply.observe(length)
+
+    def _record_choice(self, finish: Finish, first_token_seconds: float) -> None:
+        self._finished[finish.reason].inc()
+        self._first_token.observe(first_token_seconds)
+        self._latency.observe(first_token_seconds + finish.decode_seconds)
+        self._queue.observe(finish.queue_seconds)
+        self._prefill.observe(finish.prefill_seconds)
+        self._decode.observe(finish.decode_seconds)
+        later_tokens = finish.completion_tokens - 1
+        self._per_token.observe(finish.decode_seconds / later_tokens if later_tokens > 0 else 0)
+        self._prompt_length.observe(finish.prompt_tokens)
+        self._reply_length.observe(finish.completion_tokens)
 
     def collect(self) -> Iterator[Metric]:
         info, stats = self._engine.info, self._engine.stats()
@@ -142,10 +174,13 @@ class Metrics(Collector):
         return family
 
     def _seconds(self, name: str, meaning: str) -> Histogram:
+        return self._histogram(f"{name}_seconds", meaning, _SECONDS)
+
+    def _tokens(self, name: str, meaning: str) -> Histogram:
+        edges = [edge for edge in _TOKENS if edge <= self._engine.info.max_model_len]
+        return self._histogram(f"{name}_tokens", meaning, edges)
+
+    def _histogram(self, name: str, meaning: str, edges: Sequence[float]) -> Histogram:
         return Histogram(
-            f"vllm:{name}_seconds",
-            meaning,
-            list(self._labels),
-            buckets=_SECONDS,
-            registry=self._registry,
+            f"vllm:{name}", meaning, list(self._labels), buckets=edges, registry=self._registry
         ).labels(**self._labels)
