@@ -179,6 +179,7 @@ def test_against_leadouts_own_server(bench, tmp_path_factory):
         words = (url, "--api-key", "right-key", "--json")
         (row,) = bench("spec", *words, "--depth", 500, "--prompts", "code").result["rows"]
         own = engine.stats().speculation.total()
+        assert [request.speculate for request in engine.requests[1:3]] == [True, False]
         result = bench("speed", *words, "--prompt-tokens", 1000, "--max-tokens", 8).result
     assert (row["drafted"], row["accepted"], row["rounds"]) == (
         own.drafted,
