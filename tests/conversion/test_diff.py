@@ -138,6 +138,13 @@ def test_a_written_checkpoint_predicts_as_one_quantised_at_load(tiny_model, repo
     assert "--quantization-b has no effect" in report.log
 
 
+def test_the_thread_count_reaches_the_back_end(tiny_model, report, refusal, text_file):
+    words = ["diff", tiny_model(), tiny_model(), "--text", text_file, "--backend", "cpu"]
+    assert report(*words, "--threads", 1)["text"] == report(*words, "-t", 2)["text"]
+    assert "at most 1024, not 2000" in refusal(*words, "--threads", 2000)
+    assert "at least 1, not 0" in refusal(*words, "--threads", 0)
+
+
 def test_gguf_is_compared_under_the_same_names(tmp_path, report, refusal, text_file):
     """The folder holds the weights that the file stands for."""
     path = ggufs.convert(tmp_path / "a", "granitemoe", [Type.F32, Type.Q8_0])

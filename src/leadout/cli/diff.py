@@ -43,6 +43,7 @@ _TEXT = (
         values.choice({name: name for name in ("auto", "reference", "cpu", "cuda")}),
         "auto, reference, cpu or cuda",
     ),
+    Flag("--threads -t", values.integer_or_auto, "CPU threads"),
     *(
         Flag(
             f"--{setting.replace('_', '-')}-{side}",
@@ -68,6 +69,8 @@ def run(words: Sequence[str]) -> None:
         text = Text.read(Path(given["text"]), given.get("max_tokens", DEFAULT_TOKENS))
     elif idle := [flag.name for flag in _TEXT if flag.path[0] in given]:
         raise OptionError(f"{idle[0]} needs --text")
+    if (threads := given.get("threads")) is not None and threads < 1:
+        raise OptionError(f"--threads must be at least 1, not {threads}")
     report = _compare(given, text)
     print(json.dumps(report, indent=2) if given.get("json") else "\n".join(_lines(report)))
 
@@ -88,7 +91,8 @@ def _compare(given: Mapping[str, Any], text: Text | None) -> dict[str, Any]:
             {name: given[key] for name in _PRECISIONS if (key := f"{name}_{side}") in given}
             for side in "ab"
         )
-        backend, context = create_backend(given.get("backend", "auto")), given.get("max_model_len")
+        backend = create_backend(given.get("backend", "auto"), given.get("threads"))
+        context = given.get("max_model_len")
         predictions = measure(Side(a, **ours), Side(b, **theirs), text, context, backend, display)
     whole = not given.get("headers_only")
     first, second = (source.headers() if whole else peek_headers(source) for source in (a, b))
