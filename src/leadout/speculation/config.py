@@ -20,20 +20,33 @@ _TYPES: Mapping[str, tuple[type, ...]] = {
     "adaptive": (bool,),
     "quantization": (str,),
 }
+# These tune vLLM's drafters, and a draft never changes the output.
 _WITHOUT_EFFECT = frozenset(
     {
         "attention_backend",
+        "code_revision",
+        "disable_eagle_block_drop",
+        "disable_lookahead_block_hashes",
         "disable_padded_drafter_batch",
+        "draft_lm_head_quantization",
+        "draft_load_config",
         "draft_sample_method",
         "draft_tensor_parallel_size",
+        "enable_adaptive_verification",
         "enforce_eager",
+        "kv_cache_dtype",
         "max_model_len",
         "moe_backend",
+        "num_speculative_tokens_per_batch_size",
+        "parallel_drafting",
         "prompt_lookup_max",
         "prompt_lookup_min",
         "rejection_sample_method",
+        "use_local_argmax_reduction",
     }
 )
+# These keep drafts that the model would not have chosen.
+_LOSSY_VERIFICATION = ("synthetic", "fly")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +82,11 @@ class SpeculativeConfig:
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "SpeculativeConfig":
         """Read the decoded JSON of `--speculative-config`."""
+        if (method := settings.get("rejection_sample_method")) in _LOSSY_VERIFICATION:
+            raise OptionError(
+                f"rejection_sample_method {method!r} is not supported: only drafts that the model "
+                "agrees with are kept; leave the setting out"
+            )
         if ignored := sorted(_WITHOUT_EFFECT.intersection(settings)):
             log.warning("Speculative settings that have no effect: %s", ", ".join(ignored))
         known = {k: v for k, v in settings.items() if k not in _WITHOUT_EFFECT and v is not None}

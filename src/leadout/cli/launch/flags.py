@@ -26,6 +26,12 @@ def _token_limit(value: str) -> int | None:
     return None if value in ("-1", "-2") else values.integer(value)
 
 
+def _origins(value: str) -> list[str]:
+    if "localhost" in (origins := values.comma_separated(value)):
+        raise ValueError("must name each site in full, such as http://localhost:3000")
+    return origins
+
+
 def _generation(spellings: str, key: str, read: Callable[[str], object] = values.number) -> Flag:
     return Flag(spellings, read, f"default {key}", into=f"override_generation_config.{key}")
 
@@ -58,8 +64,11 @@ _MEMORY = (
     Flag("--max-model-len -c --ctx-size", values.context_length, "context length, or auto"),
     Flag("--max-num-seqs -np --parallel", values.integer_or_auto, "requests that run at once"),
     Flag("--max-num-batched-tokens -ub --ubatch-size", values.integer, "tokens in one round"),
+    Flag("--max-num-scheduled-tokens", values.integer),
+    Flag("--max-num-active-seqs", values.integer),
+    Flag("--kv-unified-per-slot", values.context_length),
     Flag(
-        "--gpu-memory-utilization --gpu-mem",
+        "--gpu-memory-utilization --gpu-mem --device-memory-utilization",
         values.number,
         "ceiling on all memory, as a share of the device's or the machine's",
     ),
@@ -83,11 +92,12 @@ _SPECULATION = (
         "method, model, revision, num_speculative_tokens, min_confidence, adaptive, quantization",
     ),
     Flag(
-        "--model-draft -md --spec-draft-model",
+        "--model-draft -md --spec-draft-model --spec-model",
         values.location,
         "a DFlash drafter",
         into="speculative_config.model",
     ),
+    Flag("--spec-method", into="speculative_config.method"),
     Flag(
         "--spec-type",
         _speculation_method,
@@ -95,11 +105,12 @@ _SPECULATION = (
         into="speculative_config.method",
     ),
     Flag(
-        "--spec-draft-n-max --draft-max",
+        "--spec-draft-n-max --draft-max --spec-tokens",
         values.integer,
         "the longest draft",
         into="speculative_config.num_speculative_tokens",
     ),
+    Flag("--draft --draft-n", values.integer, into="speculative_config.num_speculative_tokens"),
     Flag(
         "--spec-draft-p-min --draft-p-min",
         values.number,
@@ -143,6 +154,11 @@ _GENERATION = (
         "sets preserve_thinking",
         into="default_chat_template_kwargs.preserve_thinking",
     ),
+    Flag(
+        "--reasoning-effort",
+        lambda value: None if value == "default" else values.text(value),
+        into="default_chat_template_kwargs.reasoning_effort",
+    ),
     Flag("--reasoning-parser", help=f"{', '.join(REASONING_PARSERS)}; chosen from the checkpoint"),
     Flag(
         "--reasoning-format",
@@ -183,7 +199,8 @@ INFERENCE = {
 SERVER = (
     Flag("--host", help="the address to bind; 127.0.0.1 by default"),
     Flag("--port", values.integer, "8000 by default"),
-    Flag("--served-model-name -a --alias", help="names for requests to use", takes="many"),
+    Flag("--served-model-name", help="names for requests to use", takes="many"),
+    Flag("--alias -a", values.comma_separated, takes="many", into="served_model_name"),
     Flag(
         "--api-key",
         help="keys that requests must carry; or set VLLM_API_KEY or LLAMA_API_KEY",
@@ -191,9 +208,16 @@ SERVER = (
     ),
     Flag("--api-key-file", values.key_file, "more keys, one a line"),
     Flag("--allowed-origins", values.json_strings, "sites whose pages may call the server"),
+    Flag("--cors-origins", _origins, into="allowed_origins"),
     Flag("--tool-call-parser", help=f"{', '.join(TOOL_CALL_PARSERS)}; chosen from the checkpoint"),
     Flag("--loop-nudge", values.boolean, "tell the model when it keeps repeating a tool call"),
     Flag("--max-queued-requests", values.integer, "requests that may wait"),
+    Flag(
+        "--enable-force-include-usage",
+        values.boolean,
+        "send usage in every stream, whatever the request says",
+        into="force_include_usage",
+    ),
     Flag("--enable-log-requests", values.boolean, "on unless --no-enable-log-requests"),
     Flag("--disable-log-requests --disable-uvicorn-access-log", values.boolean),
     Flag(
@@ -201,4 +225,13 @@ SERVER = (
         values.comma_separated,
         "paths to leave out of the log, with commas between",
     ),
+    Flag("--cache-prompt", values.boolean, into="enable_prefix_caching"),
+    # What these mean depends on the rest, and `translation` settles it.
+    Flag("--seed -s", values.integer_or_auto, into="request_seed"),
+    Flag("--headless", values.boolean),
+    Flag("--tokenizer", values.location),
+    Flag("--tokenizer-revision"),
+    Flag("--hf-config-path", values.location),
+    Flag("--reasoning-config", values.json_object),
+    Flag("--structured-outputs-config", values.json_object),
 )

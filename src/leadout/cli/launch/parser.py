@@ -43,6 +43,8 @@ class Flag:
     has_effect: bool = True
     # Why the flag cannot be honoured, and what to do instead.
     refusal: str = ""
+    # The values that are spared the refusal, because they ask for what Leadout does anyway.
+    harmless: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -64,6 +66,17 @@ class _Use(NamedTuple):
     spelling: str
     keys: tuple[str, ...] = ()
     negated: bool = False
+
+    def is_harmless(self, text: str) -> bool:
+        if self.flag.is_switch and text.lower() in values.BOOLEANS:
+            text = str(values.boolean(text) != self.negated)
+        return _plain(text) in map(_plain, self.flag.harmless)
+
+    def refusal(self) -> OptionError:
+        """It never quotes the value, which may be a secret."""
+        spared = self.flag.harmless if not self.flag.is_switch else ()
+        verdict = f"is supported only as {' or '.join(spared)}" if spared else "is not supported"
+        return OptionError(f"{self.spelling} {verdict}: {self.flag.refusal}")
 
 
 @dataclass
@@ -112,11 +125,9 @@ class Parser:
         self._uses: dict[str, _Use] = {}
         for flag in (flag for flags in sections.values() for flag in flags):
             for spelling in flag.spellings.split():
-                assert _normal(spelling) not in self._uses, spelling
-                self._uses[_normal(spelling)] = _Use(flag, spelling)
+                self._claim(_Use(flag, spelling))
                 if flag.is_switch and spelling.startswith("--"):
-                    opposite = f"--no-{spelling[2:]}"
-                    self._uses[_normal(opposite)] = _Use(flag, opposite, negated=True)
+                    self._claim(_Use(flag, f"--no-{spelling[2:]}", negated=True))
 
     def parse(self, words: Sequence[str]) -> Arguments:
         uses = list(self._scan(words))
@@ -147,7 +158,7 @@ class Parser:
             elif use.flag.has_effect and not (items and all(isinstance(i, str) for i in items)):
                 expected = "one or more plain values" if use.flag.takes == "many" else "one value"
                 raise OptionError(f"{key} takes {expected}")
-            uses.append((use, [str(item) for item in items]))
+            uses.append((use, [str(i) if isinstance(i, str) else json.dumps(i) for i in items]))
         return _collect(uses)
 
     def help(self) -> str:
@@ -171,6 +182,10 @@ class Parser:
         forms = {"one": "{}", "many": "{}...", "optional": "[{}]"}
         names = [forms[flag.takes].format(flag.name) for flag in self._operands]
         return f"{self._command} {' '.join(names) or 'MODEL'} [options]"
+
+    def _claim(self, use: _Use) -> None:
+        assert _normal(use.spelling) not in self._uses, use.spelling
+        self._uses[_normal(use.spelling)] = use
 
     def _scan(self, words: Sequence[str]) -> Iterator[tuple[_Use, list[str]]]:
         pending, positional = list(reversed(words)), []
@@ -215,24 +230,38 @@ class Parser:
             raise OptionError(f"unexpected argument {positional[0]!r}; usage: {self._usage}")
 
     def _find(self, written: str) -> _Use:
-        name, *keys = written.split(".")
+        # A dot may belong to the name, as in --fim-qwen-1.5b-default.
+        name, *keys = [written] if _normal(written) in self._uses else written.split(".")
         use = self._uses.get(_normal(name))
         if use is None:
-            close = difflib.get_close_matches(_normal(name).lower()[:64], self._uses, 1, 0.7)
-            hint = f"did you mean {self._uses[close[0]].spelling}?" if close else None
+            nearest = self._nearest(_normal(name).lower()[:64])
+            hint = f"did you mean {nearest.spelling}?" if nearest else None
             raise OptionError(f"unknown flag {name}; {hint or f'see {self._command} --help'}")
-        if use.flag.refusal:
-            raise OptionError(f"{use.spelling} is not supported: {use.flag.refusal}")
+        if use.flag.refusal and (keys or not use.flag.harmless):
+            raise use.refusal()
         if keys and use.flag.has_effect and use.flag.read is not values.json_object:
             raise OptionError(f"{use.spelling} is not a JSON object, so it takes no dotted key")
         if not all(keys) or len(keys) > values.MAX_NESTING:
             raise OptionError(f"{name} takes 1 to {values.MAX_NESTING} dotted keys, none empty")
         return use._replace(keys=tuple(keys))
 
+    def _nearest(self, name: str) -> _Use | None:
+        """Of names that are equally near, one with an effect is the likelier."""
+
+        def likeness(known: str) -> tuple[float, bool]:
+            ratio = difflib.SequenceMatcher(None, known, name).ratio()
+            return ratio, self._uses[known].flag.has_effect
+
+        close = difflib.get_close_matches(name, self._uses, 5, 0.7)
+        return self._uses[max(close, key=likeness)] if close else None
+
 
 def _collect(uses: Iterable[tuple[_Use, list[str]]]) -> Arguments:
     arguments = Arguments()
-    for (flag, spelling, keys, negated), texts in uses:
+    for use, texts in uses:
+        flag, spelling, keys, negated = use
+        if flag.refusal and not all(map(use.is_harmless, texts)):
+            raise use.refusal()
         if not flag.has_effect:
             arguments.no_effect.append(spelling)
             continue
@@ -240,11 +269,21 @@ def _collect(uses: Iterable[tuple[_Use, list[str]]]) -> Arguments:
             read = [(values.json_or_text if keys else flag.read)(text) for text in texts]
         except ValueError as error:
             raise OptionError(f"{'.'.join((spelling, *keys))} {error}") from None
+        if flag.takes == "many" and flag.read is values.comma_separated:
+            read = [item for items in read for item in items]
         value = read if flag.takes == "many" else read[0]
         arguments.assignments.append((flag.path + keys, not value if negated else value))
     # Within one source, `--temp` survives an `--override-generation-config` that follows it.
     arguments.assignments.sort(key=lambda assignment: len(assignment[0]))
     return arguments
+
+
+def _plain(value: str) -> str | float:
+    """A form in which 1 equals 1.0, and AUTO equals auto."""
+    try:
+        return float(value)
+    except ValueError:
+        return "".join(value.lower().split())
 
 
 def _normal(spelling: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from leadout.checkpoints.config import MAX_COUNT
 from leadout.cli.launch.parser import Arguments
+from leadout.cli.launch.translation import translate
 from leadout.engine.options import EngineOptions
 from leadout.errors import OptionError
 from leadout.sampling.params import NEUTRAL
@@ -14,10 +15,6 @@ from leadout.server.settings import GENERATION_KEYS, ServerSettings
 from leadout.speculation.config import SpeculativeConfig
 
 log = logging.getLogger(__name__)
-
-_OTHER_PARALLELISM = ("pipeline_parallel_size", "data_parallel_size")
-# Values of --quantization that only name what a checkpoint already holds.
-_STORED_FORMATS = ("compressed-tensors", "modelopt", "modelopt_fp4")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,32 +46,17 @@ def resolve(arguments: Arguments, fallback_api_key: str | None = None) -> Launch
     given = {name: value for name, value in arguments.settings().items() if value is not None}
     if "model" not in given:
         raise OptionError("no model given; put a Hub id, a folder or a GGUF file before the flags")
-    for name in _OTHER_PARALLELISM:
-        if given.get(name, 1) != 1:
-            raise OptionError(
-                f"--{name.replace('_', '-')} {given[name]} is not supported: Leadout divides a "
-                "model with --tensor-parallel-size alone"
-            )
-    no_effect, notes = list(arguments.no_effect), list(arguments.notes)
-    if given.get("quantization") in _STORED_FORMATS:
-        no_effect.append(f"--quantization {given.pop('quantization')}")
-    if cache_types := {given[name] for name in ("cache_type_k", "cache_type_v") if name in given}:
-        if "kv_cache_dtype" in given:
-            no_effect.append("-ctk and -ctv beside --kv-cache-dtype")
-        elif len(cache_types) > 1:
-            raise OptionError("-ctk and -ctv must agree, because keys and values share one type")
-        else:
-            given["kv_cache_dtype"] = cache_types.pop()
-            notes.append(f"-ctk and -ctv are taken as --kv-cache-dtype {given['kv_cache_dtype']}.")
+    report = Arguments(no_effect=list(arguments.no_effect), notes=list(arguments.notes))
+    translate(given, report)
     generation = given.get("override_generation_config", {})
-    no_effect += [
+    report.no_effect += [
         f"--override-generation-config.{k}" for k in generation if k not in GENERATION_KEYS
     ]
     return Launch(
         engine=EngineOptions(**_fields_of(EngineOptions, given), speculative=_speculation(given)),
         server=_server(given, fallback_api_key),
-        no_effect=tuple(dict.fromkeys(no_effect)),
-        notes=tuple(notes),
+        no_effect=tuple(dict.fromkeys(report.no_effect)),
+        notes=tuple(report.notes),
     )
 
 
