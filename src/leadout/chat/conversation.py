@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, takewhile
 from typing import Any, Literal
 
-from pydantic_core import from_json
-
+from leadout.chat.json_text import parse_json
 from leadout.errors import RequestError
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -15,6 +14,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 # Every call format can write a name made of these, and read it back, without escaping.
 NAME_CHARACTER = r'[^\s<>"\\]'
 _TOOL_NAME = re.compile(NAME_CHARACTER + "{1,256}")
+FREEFORM_KEY = "input"
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class Tool:
     """A function, as OpenAI defines one. Templates print it, so the order of its keys is kept."""
 
     definition: Mapping[str, Any]
+    # It is not listed at the head of the prompt. The message that loads it shows its definition.
+    deferred: bool = False
+    # Its client takes plain text, which the model writes as the one argument `FREEFORM_KEY`.
+    freeform: bool = False
 
     def __post_init__(self) -> None:
         name = self.definition.get("name")
@@ -45,6 +49,18 @@ class Tool:
         given = {"description": description, "parameters": parameters, "strict": strict or None}
         return cls({"name": name, **{k: v for k, v in given.items() if v is not None}})
 
+    @classmethod
+    def of_text(cls, name: str, description: str | None, grammar: str | None) -> "Tool":
+        """What OpenAI calls a custom tool. Its grammar is shown to the model, and not enforced."""
+        about = "The tool's input, as plain text."
+        about += f" It must follow this grammar:\n{grammar}" if grammar else ""
+        parameters = {
+            "type": "object",
+            "properties": {FREEFORM_KEY: {"type": "string", "description": about}},
+            "required": [FREEFORM_KEY],
+        }
+        return replace(cls.of(name, description, parameters), freeform=True)
+
     @property
     def name(self) -> str:
         return str(self.definition["name"])
@@ -52,6 +68,9 @@ class Tool:
     @property
     def parameters(self) -> Mapping[str, Any]:
         return self.definition.get("parameters") or {}
+
+    def for_template(self) -> dict[str, Any]:
+        return {"type": "function", "function": self.definition}
 
 
 @dataclass(frozen=True)
@@ -150,7 +169,7 @@ def decode_arguments(text: str) -> dict[str, Any]:
     if not text.strip():
         return {}
     try:
-        value = from_json(text, allow_partial=True, allow_inf_nan=False)
+        value = parse_json(text.encode(), allow_partial=True)
     except ValueError:
         value = None
     return value if isinstance(value, dict) else {"arguments": text}

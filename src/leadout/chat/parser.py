@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from leadout.chat.calls import Calls
 from leadout.chat.conversation import Tool
+from leadout.chat.markdown import MarkdownCode
 from leadout.chat.parts import Part
 from leadout.chat.scanner import Reading, Scanner
 from leadout.chat.tools.base import CallFormat
@@ -23,6 +25,8 @@ class ReplySyntax:
     """What to look for in a reply. The default takes everything as content."""
 
     thinking: Thinking = "closed"
+    # Whether the prompt ends with the tag that closes a reasoning.
+    follows_reasoning: bool = False
     # `None` when no call is expected.
     calls: CallFormat | None = None
     tools: Sequence[Tool] = ()
@@ -48,15 +52,15 @@ class ReplyParser:
         self._syntax = syntax
         self._tools = {tool.name: Parameters(tool.parameters) for tool in syntax.tools}
         self._parts: list[Part] = []
-        self._calls_begun = 0
-        self._calls_ended = 0
+        self._calls = Calls(syntax.tools, self._parts.append, parallel=syntax.parallel_calls)
+        self._code = MarkdownCode()
         self._scanner = Scanner(syntax.tag_tokens.values())
         self._reading = self._read_reply()
 
     @property
     def called_tools(self) -> bool:
         """Whether the reply holds calls, all of them whole."""
-        return self._calls_ended == self._calls_begun > 0
+        return self._calls.all_whole
 
     def feed(self, token: Token) -> list[Part]:
         self._scanner.unread += token.text
@@ -71,7 +75,8 @@ class ReplyParser:
 
     def _advance(self) -> list[Part]:
         next(self._reading, None)
-        parts, self._parts = self._parts, []
+        parts = self._parts.copy()
+        self._parts.clear()
         return parts
 
     def _read_reply(self) -> Reading[None]:
@@ -85,6 +90,8 @@ class ReplyParser:
         if self.thinking:
             yield from self._read_reasoning()
             self.thinking = False
+        if self._syntax.thinking != "closed" or self._syntax.follows_reasoning:
+            yield from self._skip_closing_tags()
         if self._syntax.calls is None:
             yield from scanner.until((), self._emit_content)
         else:
@@ -106,55 +113,76 @@ class ReplyParser:
             closed = yield from scanner.until((THINK_CLOSE,), forward)
             thought.end(cut_short=bool(closed) or scanner.cut_short)
             next(reading, None)
-        yield from scanner.accept(THINK_CLOSE)
+
+    def _skip_closing_tags(self) -> Reading[None]:
+        """Models sometimes close their reasoning twice."""
+        while True:
+            space = yield from self._scanner.space()
+            if not (yield from self._scanner.accept(THINK_CLOSE)):
+                self._scanner.put_back(space)
+                return
 
     def _read_thought(self, scanner: Scanner, calls: CallFormat) -> Reading[None]:
-        """Calls in the reasoning are only thoughts, unless the model ends its turn on them."""
         while (yield from scanner.until(calls.openers, self._emit_reasoning)):
-            scanner.start_recording()
-            held: list[Part] = []
-            whole = True
-            while whole and (yield from scanner.accept(*calls.openers)):
-                whole = yield from calls.read(scanner, self._tools, held.append)
-                yield from scanner.space()
-            text = scanner.stop_recording()
-            declared = all(part.text in self._tools for part in held if part.kind == "call")
-            if whole and declared and scanner.exhausted and not scanner.cut_short:
-                for part in held:
-                    self._emit_call(part)
-            else:
-                self._emit_reasoning(text)
+            self._emit_reasoning((yield from self._read_mention(scanner, calls)))
+
+    def _read_mention(self, scanner: Scanner, calls: CallFormat) -> Reading[str]:
+        """Calls in the reasoning or in code are only text, unless the model ends its turn on them.
+
+        Returns that text.
+        """
+        scanner.start_recording()
+        held: list[Part] = []
+        whole = True
+        while whole and (opener := (yield from scanner.peek(*calls.openers))):
+            # Half of a quoted call must not swallow a real one.
+            whole = yield from scanner.within(
+                opener, lambda inner: calls.read(inner, self._tools, held.append)
+            )
+            yield from scanner.space()
+        text = scanner.stop_recording()
+        declared = all(part.text in self._tools for part in held if part.kind == "call")
+        if not (whole and declared and scanner.exhausted and not scanner.cut_short):
+            return text
+        for part in held:
+            self._calls.add(part)
+        return ""
 
     def _read_answer(self, calls: CallFormat) -> Reading[None]:
         scanner = self._scanner
         while not scanner.exhausted:
             # White space that stands alone beside a call is layout, not content.
             space = yield from scanner.space()
-            if not (yield from scanner.peek(*calls.openers)):
-                if scanner.exhausted and self._calls_begun:
-                    return
-                self._emit_content(space)
-                space = ""
-                if not (yield from scanner.until(calls.openers, self._emit_content)):
-                    return
-            begun = self._calls_begun
-            scanner.start_recording()
-            yield from scanner.accept(*calls.openers)
-            yield from calls.read(scanner, self._tools, self._emit_call)
-            markup = scanner.stop_recording()
-            # Markup that began no call is text, unless a limit fell before the call's name.
-            if self._calls_begun == begun and not (scanner.cut_short and scanner.exhausted):
-                self._emit_content(space + markup)
+            if (yield from scanner.peek(*calls.openers)):
+                if not self._code.is_open():
+                    yield from self._read_call(calls, space)
+                    continue
+            elif scanner.exhausted and self._calls.begun:
+                return
+            self._emit_content(space)
+            if not (yield from scanner.until(calls.openers, self._emit_content)):
+                return
+            if self._code.is_open():
+                self._emit_content((yield from self._read_mention(scanner, calls)))
+            else:
+                yield from self._read_call(calls, "")
+
+    def _read_call(self, calls: CallFormat, space: str) -> Reading[None]:
+        scanner, begun = self._scanner, self._calls.begun
+        scanner.start_recording()
+        yield from calls.read(scanner, self._tools, self._calls.add)
+        markup = scanner.stop_recording()
+        if self._calls.begun > begun:
+            self._code = MarkdownCode()
+        # Markup that began no call is text, unless a limit fell before the call's name.
+        elif not (scanner.cut_short and scanner.exhausted):
+            self._emit_content(space + markup)
 
     def _emit_reasoning(self, text: str) -> None:
-        self._parts.append(Part("reasoning", text))
+        if text:
+            self._parts.append(Part("reasoning", text))
 
     def _emit_content(self, text: str) -> None:
         if text:
             self._parts.append(Part("content", text))
-
-    def _emit_call(self, part: Part) -> None:
-        self._calls_begun += part.kind == "call"
-        self._calls_ended += part.kind == "call_end"
-        if self._syntax.parallel_calls or self._calls_begun == 1:
-            self._parts.append(part)
+            self._code.add(text)

@@ -7,21 +7,25 @@ from leadout.chat.parser import THINK_CLOSE, THINK_OPEN
 from leadout.chat.tools.base import CallFormat
 from leadout.chat.tools.json_calls import GraniteFormat, HermesFormat
 from leadout.chat.tools.poolside import PoolsideFormat
+from leadout.chat.tools.qwen_xml import QwenXmlFormat
 
 TOOL_CALL_PARSERS: Mapping[str, CallFormat | None] = {
     "poolside_v1": PoolsideFormat(),
     "granite": GraniteFormat(),
     "hermes": HermesFormat(),
+    "qwen3_coder": QwenXmlFormat(),
+    "qwen3_xml": QwenXmlFormat(),
     "none": None,
 }
 # All but `none` read the same tags; where the reasoning starts is taken from the prompt.
 REASONING_PARSERS = ("poolside_v1", "qwen3", "deepseek_r1", "none")
 
-# The first of these that a template holds gives its format away. `<function=` marks an XML
-# format that shares Hermes's outer tag.
+# The first of these that a template holds gives its format away. Qwen3-Coder's shares Hermes's
+# outer tag, and `<function=` without `<parameter=` is a format that has no parser here.
 _TELLTALES = {
     "<arg_key>": "poolside_v1",
     "<|tool_call|>": "granite",
+    "<parameter=": "qwen3_coder",
     "<function=": "none",
     "<tool_call>": "hermes",
 }

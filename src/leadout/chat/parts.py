@@ -5,7 +5,8 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 # A call is `call` with its whole name, then `arguments` that join into a JSON object, then
-# `call_end`. A call that was cut short has no `call_end`, and its JSON is left open.
+# `call_end`. A call that was cut short has no `call_end`, and its JSON is left open. The arguments
+# of a freeform tool are its plain text.
 Kind = Literal["reasoning", "content", "call", "arguments", "call_end"]
 
 

@@ -3,10 +3,17 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from leadout.chat.conversation import Conversation, Message
+from leadout.chat.arrangement import (
+    TemplateSupport,
+    leaves_reasoning_open,
+    with_context_first,
+    with_reasoning_apart,
+)
+from leadout.chat.conversation import Conversation, Message, Tool
 from leadout.chat.parser import THINK_CLOSE, THINK_OPEN, ReplySyntax, Thinking, thinking_after
 from leadout.chat.parsers import (
     TOOL_CALL_PARSERS,
@@ -16,6 +23,7 @@ from leadout.chat.parsers import (
 from leadout.chat.quoting import Quoting
 from leadout.chat.template import ChatTemplate
 from leadout.chat.tools.base import Rules
+from leadout.chat.tools.json_calls import HermesFormat
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.interface import EngineInfo, GuardEvent, Reasoning, Request, Tag
 from leadout.errors import RequestError
@@ -85,8 +93,8 @@ class ChatFormat:
         return cls(loaded, info.tokenizer, config, model_type=info.model_type, **options)
 
     @property
-    def has_template(self) -> bool:
-        return bool(self._template.source)
+    def template(self) -> ChatTemplate:
+        return self._template
 
     def unused(self, template_kwargs: Mapping[str, Any]) -> list[str]:
         """The template arguments that the template never reads."""
@@ -99,6 +107,8 @@ class ChatFormat:
         messages = self._quoted_messages(conversation)
         if conversation.ending != "continue":
             return self._render(conversation, messages, reply=conversation.ending == "reply")
+        if self._continues_reasoning(conversation):
+            return self._render_open_reasoning(conversation, messages)
         messages[-1] = replace(messages[-1], content=messages[-1].content + _MARK)
         text, found, _ = self._render(conversation, messages, reply=False).rpartition(_MARK)
         if not found:
@@ -116,6 +126,7 @@ class ChatFormat:
         tools = conversation.callable_tools
         syntax = ReplySyntax(
             thinking=self._thinking(conversation, text),
+            follows_reasoning=self.reasoning_parser != "none" and thinking_after(text) == "closed",
             calls=self._calls if tools else None,
             tools=tools,
             parallel_calls=conversation.tool_choice.parallel,
@@ -146,7 +157,8 @@ class ChatFormat:
             branch_points=self._branch_points(conversation, text, len(tokens)),
             reasoning=self.reasoning(syntax.thinking, constrained=grammar is not None),
         )
-        bare = sum(m.role == "assistant" and m.reasoning is None for m in conversation.messages)
+        turns = (with_reasoning_apart(m) for m in conversation.messages if m.role == "assistant")
+        bare = sum(turn.reasoning is None for turn in turns)
         return Prompt(
             request=request,
             syntax=syntax,
@@ -197,39 +209,76 @@ class ChatFormat:
         others = {key: value for key, value in template_kwargs.items() if key != "thinking"}
         return {"enable_thinking": template_kwargs["thinking"], **others}
 
+    @functools.cached_property
+    def _support(self) -> TemplateSupport:
+        parameters = {
+            "type": "object",
+            "properties": {"key": {"type": "string", "description": ""}},
+        }
+        tool = Tool.of("probe", "A tool.", parameters)
+
+        def render(messages: list[Message]) -> str:
+            return self._template.render(
+                [message.for_template() for message in messages],
+                tools=[tool.for_template()],
+                template_kwargs=self._template_kwargs,
+            )
+
+        return TemplateSupport.probe(render, tool.name)
+
     def _quoted_messages(self, conversation: Conversation) -> list[Message]:
-        messages: list[Message] = self._quoting.quote(conversation.arranged())
-        return messages
+        messages = conversation.arranged()
+        if self.reasoning_parser != "none":
+            messages = list(map(with_reasoning_apart, messages))
+        quoted: list[Message] = self._quoting.quote(with_context_first(messages))
+        return quoted
+
+    def _continues_reasoning(self, conversation: Conversation) -> bool:
+        return (
+            conversation.ending == "continue"
+            and self.reasoning_parser != "none"
+            and leaves_reasoning_open(conversation.messages[-1])
+        )
+
+    def _render_open_reasoning(self, conversation: Conversation, messages: list[Message]) -> str:
+        """Templates close every reasoning that they print, so the last is written here."""
+        thinks = {**conversation.template_kwargs, "enable_thinking": True}
+        earlier = messages[:-1] or [Message("user")]
+        text = self._render(replace(conversation, template_kwargs=thinks), earlier, reply=True)
+        if thinking_after(text) != "open":
+            text += THINK_OPEN
+        space = text.rpartition(THINK_OPEN)[2]
+        return text + (messages[-1].reasoning or "").removeprefix(space)
 
     def _render(self, conversation: Conversation, messages: list[Message], *, reply: bool) -> str:
         """`messages` are quoted already."""
-        if self._calls and "tool_calls" not in self._template.source:
-            messages = [
-                replace(m, content=m.content + self._calls.write(m.calls)) if m.calls else m
-                for m in messages
-            ]
         # Where a grammar or the parser limits the calls, every tool is shown, which keeps the
         # prompt a prefix of the next turn's.
         limited = conversation.tool_choice.mode == "auto"
         tools = conversation.callable_tools if limited else conversation.tools
-        quote = self._quoting.quote
-        definitions = quote([tool.definition for tool in tools])
+        quote, write = self._quoting.quote, (self._calls or HermesFormat()).write
+        render = functools.partial(
+            self._template.render,
+            tools=quote([tool.for_template() for tool in tools if not tool.deferred]),
+            add_generation_prompt=reply,
+            template_kwargs={
+                **self._template_kwargs,
+                **quote(self._respelled(conversation.template_kwargs)),
+            },
+        )
         try:
-            return self._template.render(
-                [message.for_template() for message in messages],
-                tools=[{"type": "function", "function": each} for each in definitions],
-                add_generation_prompt=reply,
-                template_kwargs={
-                    **self._template_kwargs,
-                    **quote(self._respelled(conversation.template_kwargs)),
-                },
-            )
+            return render([m.for_template() for m in self._support.fitted(messages, write)])
         except RequestError as error:
+            # A client replays its history for ever, so a refusal would end the conversation.
+            with suppress(RequestError):
+                return render([m.for_template() for m in self._support.plainest(messages, write)])
             raise RequestError(self._quoting.unquote(str(error))) from None
 
     def _thinking(self, conversation: Conversation, text: str) -> Thinking:
         if self.reasoning_parser == "none":
             return "closed"
+        if self._continues_reasoning(conversation):
+            return "open"
         thinking = thinking_after(text)
         return "closed" if thinking == "optional" and conversation.ending != "reply" else thinking
 
@@ -247,9 +296,8 @@ class ChatFormat:
             return answer
         if not required and answer is None:
             return None
-        for tool in syntax.tools:
-            rules.admit(tool.parameters)
-        start = syntax.calls.constrain(rules, syntax.tools, parallel=syntax.parallel_calls)
+        tools = list(map(rules.enforceable, syntax.tools))
+        start = syntax.calls.constrain(rules, tools, parallel=syntax.parallel_calls)
         if answer and not required:
             if answer.kind != "json_schema":
                 raise RequestError(
@@ -277,13 +325,14 @@ class ChatFormat:
     def _branch_points(self, conversation: Conversation, text: str, length: int) -> list[int]:
         """Where later prompts most often part from this one.
 
-        Those are the first user message (another task under the same system prompt), the last
-        (an edit) and the end of the history (the next turn). The ends of the other messages were
-        the last of these for earlier turns.
+        Those are the end of the system prompt (another task under it), the last user message (an
+        edit) and the end of the history (the next turn). The ends of the other messages were the
+        last of these for earlier turns.
         """
         messages = self._quoted_messages(conversation)
         users = [index for index, message in enumerate(messages) if message.role == "user"]
-        for index in {*users[:1], *users[-1:]}:
+        first = int(messages[0].role == "system")
+        for index in {first, users[-1]} if users else ():
             messages[index] = replace(messages[index], content=_MARK + messages[index].content)
         points = set()
         place = 0

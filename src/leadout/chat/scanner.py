@@ -6,7 +6,7 @@ does not depend on where the pieces were cut.
 
 import re
 from collections.abc import Callable, Collection, Generator, Sequence
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 T = TypeVar("T")
 Reading: TypeAlias = Generator[None, None, T]
@@ -39,8 +39,31 @@ class Scanner:
         other._place, other._tokens_at = self._place, self._tokens_at
         return other
 
+    def within(self, tag: str, read: Callable[["Scanner"], Reading[T]]) -> Reading[T]:
+        """Read from `tag`, which is at hand, as if a limit fell where it next stands."""
+        inner = self.branch()
+        inner.unread = self.take(len(tag))
+        reading = read(inner)
+        while True:
+            length, found = self._find((tag,), not self.ended)
+            inner.unread += self.take(length)
+            if found or self.ended:
+                inner.end(cut_short=bool(found) or self.cut_short)
+            try:
+                next(reading)
+            except StopIteration as stop:
+                self.put_back(inner.unread)
+                return cast(T, stop.value)
+            yield
+
     def put_back(self, text: str) -> None:
+        """`text` is the end of what has been taken."""
         self.unread, self._place = text + self.unread, self._place - len(text)
+        excess = len(text)
+        while self._record and excess > 0:
+            last = self._record.pop()
+            if (excess := excess - len(last)) < 0:
+                self._record.append(last[:-excess])
 
     def end(self, *, cut_short: bool) -> None:
         self.ended, self.cut_short = True, cut_short
@@ -97,6 +120,14 @@ class Scanner:
             if self.unread or self.ended:
                 return "".join(pieces)
             yield
+
+    def peek_after(self, tag: str, characters: re.Pattern[str]) -> Reading[str | None]:
+        """The span that follows `tag`, if that comes next. Both stay unread."""
+        if not (yield from self.accept(tag)):
+            return None
+        text = yield from self.span(characters)
+        self.put_back(tag + text)
+        return text
 
     def space(self) -> Reading[str]:
         return self.span(_SPACE)

@@ -61,7 +61,7 @@ class PromptFile:
         distinct: dict[bytes, tuple[int, Sequence[int]]] = {}
         for prompt in self.prompts:
             content = prompt.content
-            if isinstance(content, str) and self.is_plain and chat.has_template:
+            if isinstance(content, str) and self.is_plain and chat.template.source:
                 content = Conversation(messages=[Message("user", content)])
             try:
                 if isinstance(content, str):

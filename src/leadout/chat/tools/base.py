@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from leadout.chat.conversation import Tool, ToolCall
 from leadout.chat.parts import Part
 from leadout.chat.scanner import Reading, Scanner
+from leadout.chat.tools.loosening import Loosener
 from leadout.chat.tools.schema import Parameters
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import RequestError
@@ -29,14 +30,20 @@ class Rules:
         self._tokenizer = tokenizer
         self._names: dict[tuple[str, str], str] = {}
         self._characters = self._properties = 0
+        self._loosener = Loosener()
         # The schemas' keywords that the grammar does not enforce.
-        self.skipped: set[str] = set()
+        self.skipped = self._loosener.skipped
 
     def admit(self, schema: Mapping[str, Any]) -> None:
         """Each schema passes here before a rule is made of it."""
         self._properties += check_schema(schema)
         if self._properties > _MAX_PROPERTIES:
             raise RequestError(_TOO_LARGE)
+
+    def enforceable(self, tool: Tool) -> Tool:
+        """The tool without the keywords that would make the grammar of all tools fail."""
+        self.admit(tool.parameters)
+        return Tool.of(tool.name, parameters=self._loosener.loosened(tool.parameters))
 
     def rule(self, body: str, options: str = "") -> str:
         self._characters += len(body)
@@ -77,7 +84,7 @@ class CallFormat(Protocol):
         """Every tag that `read` must see, even if the tokenizer holds it as a special token."""
 
     def read(self, scanner: Scanner, tools: Mapping[str, Parameters], emit: Emit) -> Reading[bool]:
-        """Read what follows an opener, and say whether it was whole.
+        """Read from an opener, which is at hand, and say whether the call was whole.
 
         Nothing is emitted until a call's name is certain, so other text can still become content.
         """

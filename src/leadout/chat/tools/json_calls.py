@@ -10,10 +10,13 @@ from leadout.chat.conversation import Tool, ToolCall
 from leadout.chat.parts import Part
 from leadout.chat.scanner import Reading, Scanner, Sink
 from leadout.chat.tools.base import Emit, Rules
+from leadout.chat.tools.mending import JsonMender
 from leadout.chat.tools.schema import Parameters
 
 _SCALAR = re.compile(r"[\w.+-]*")
-_STRUCTURE = re.compile(r'[\\"{}\[\]]')
+_STRUCTURE = re.compile(r'[\\"{}\[\]<]')
+_CLOSERS = {"{": "}", "[": "]"}
+_CALL_END = "</tool_call>"
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
@@ -21,12 +24,13 @@ class HermesFormat:
     """One object between each pair of tags, as Qwen writes them."""
 
     openers = ("<tool_call>",)
-    tags = ("<tool_call>", "</tool_call>")
+    tags = ("<tool_call>", _CALL_END)
 
     def read(self, scanner: Scanner, tools: Mapping[str, Parameters], emit: Emit) -> Reading[bool]:
+        yield from scanner.accept(*self.openers)
         if not (yield from _read_call(scanner, emit)):
             return False
-        yield from scanner.expect("</tool_call>")
+        yield from scanner.expect(_CALL_END)
         return True
 
     def write(self, calls: Sequence[ToolCall]) -> str:
@@ -44,6 +48,7 @@ class GraniteFormat:
     openers = tags = ("<|tool_call|>", "<tool_call>")
 
     def read(self, scanner: Scanner, tools: Mapping[str, Parameters], emit: Emit) -> Reading[bool]:
+        yield from scanner.accept(*self.openers)
         if not (yield from scanner.expect("[")):
             return (yield from _read_call(scanner, emit))
         while (yield from _read_call(scanner, emit)):
@@ -75,7 +80,8 @@ def _read_call(scanner: Scanner, emit: Emit) -> Reading[bool]:
         yield from scanner.space()
         wanted = key in _ARGUMENT_KEYS and held is None and not sent
         if wanted and name and (yield from scanner.peek("{")):
-            sent = yield from _read_value(scanner, lambda text: emit(Part("arguments", text)))
+            mender = JsonMender(lambda text: emit(Part("arguments", text)))
+            sent = yield from _read_value(scanner, mender.add)
             if not sent:
                 return False
         elif (value := (yield from _collect_value(scanner))) is None:
@@ -89,7 +95,7 @@ def _read_call(scanner: Scanner, emit: Emit) -> Reading[bool]:
     if not name or not (separator or sent):
         return False
     if not sent:
-        emit(Part("arguments", held or "{}"))
+        JsonMender(lambda text: emit(Part("arguments", text))).add(held or "{}")
     emit(Part("call_end"))
     return True
 
@@ -101,14 +107,20 @@ def _collect_value(scanner: Scanner) -> Reading[str | None]:
 
 
 def _read_value(scanner: Scanner, sink: Sink) -> Reading[bool]:
-    """Pass on the text of one JSON value, and say whether it was whole."""
+    """Pass on the text of one JSON value, and say whether it was whole.
+
+    Brackets that the model leaves open are closed where it ends the call or its turn. A string is
+    not, since the brackets that were meant to follow it would become part of it.
+    """
     if not (yield from scanner.peek("{", "[", '"')):
         sink(scalar := (yield from scanner.span(_SCALAR)))
         return bool(scalar)
-    depth, quoted = 0, False
+    closers: list[str] = []
+    quoted = False
     # The place in the unread text of a character that a backslash has escaped.
     escaped = -1
     while True:
+        length = len(scanner.unread)
         for match in _STRUCTURE.finditer(scanner.unread):
             character = match.group()
             if match.start() == escaped:
@@ -117,17 +129,29 @@ def _read_value(scanner: Scanner, sink: Sink) -> Reading[bool]:
                 escaped = match.end()
             elif character == '"':
                 quoted = not quoted
-            elif not quoted:
-                depth += 1 if character in "{[" else -1
-            if depth == 0 and not quoted:
+            elif quoted:
+                continue
+            elif character == "<":
+                length = match.start()
+                break
+            elif character in _CLOSERS:
+                closers.append(_CLOSERS[character])
+            else:
+                closers.pop()
+            if not closers and not quoted:
                 sink(scanner.take(match.end()))
                 return True
-        escaped -= len(scanner.unread)
-        if scanner.unread:
-            sink(scanner.take(len(scanner.unread)))
-        if scanner.ended:
+        escaped -= length
+        sink(scanner.take(length))
+        if scanner.exhausted and (quoted or scanner.cut_short):
             return False
-        yield
+        if scanner.exhausted or (scanner.unread and (yield from scanner.peek(_CALL_END))):
+            sink("".join(reversed(closers)))
+            return True
+        if scanner.unread:
+            sink(scanner.take(1))
+        else:
+            yield
 
 
 def _string(text: str | None) -> str | None:
@@ -149,5 +173,9 @@ def _call_rule(rules: Rules, tools: Sequence[Tool]) -> str:
         # JSON Schema allows undeclared keys by default, but a function does not take them.
         closed = not tool.parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
         schema = {"additionalProperties": not closed, **tool.parameters, "type": "object"}
+        if closed:
+            declared = schema.get("properties", {})
+            undeclared = (key for key in schema.get("required", ()) if key not in declared)
+            schema["properties"] = declared | dict.fromkeys(undeclared, True)
         options.append(f'{head} {rules.json(schema)} "}}"')
     return rules.rule(" | ".join(options))

@@ -1,6 +1,7 @@
 """What a tool's JSON schema says of its arguments, and typing untyped text by it."""
 
 import ast
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -37,6 +38,10 @@ class Parameters:
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._root = schema
+
+    @functools.cached_property
+    def keys(self) -> frozenset[str]:
+        return frozenset(key for key, _, _ in self.members())
 
     def types(self, key: str) -> Types:
         """The JSON types that the argument `key` may have."""
@@ -115,14 +120,19 @@ class Parameters:
         return known[id(node)]
 
     def _included(self, node: Mapping[str, Any]) -> list[object]:
-        reference = node.get("$ref")
-        if not isinstance(reference, str) or not reference.startswith("#"):
-            return _list(node.get("allOf"))
-        target: object = self._root
-        for step in _steps(reference):
-            members = {str(i): v for i, v in enumerate(_list(target))} or _mapping(target)
-            target = members.get(step)
-        return [target, *_list(node.get("allOf"))]
+        target = [resolved(self._root, node["$ref"])] if "$ref" in node else []
+        return [*target, *_list(node.get("allOf"))]
+
+
+def resolved(root: Mapping[str, Any], reference: object) -> object:
+    """What a `$ref` points to inside `root`, or `None`."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    target: object = root
+    for step in _steps(reference):
+        members = {str(i): v for i, v in enumerate(_list(target))} or _mapping(target)
+        target = members.get(step)
+    return target
 
 
 def typed_json(text: str, types: Types) -> str:
