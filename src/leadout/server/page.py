@@ -12,7 +12,10 @@ from leadout.server.dialects.base import json_response
 
 STATUS_PATH = "/page/status"
 
-_SCRIPTS = ("api", "dom", "figures", "main", "markdown", "settings", "turn")
+_SCRIPTS = (
+    *("api", "composer", "dom", "figures", "inline", "main", "markdown"),
+    *("results", "scroller", "settings", "storage", "turn", "warnings"),
+)
 # By path, each file's name and type.
 FILES = {
     "/": ("index.html", "text/html"),

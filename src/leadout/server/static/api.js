@@ -1,15 +1,16 @@
 // Requests to the server. Addresses are relative, so the page also works behind a proxy's prefix.
 
-const KEY_ITEM = "leadout.key";
+import { tabItem } from "./storage.js";
 
 export class KeyNeeded extends Error {}
 
 export class Api {
-  key = stored(() => sessionStorage.getItem(KEY_ITEM)) ?? "";
+  #storedKey = tabItem("key");
+  key = this.#storedKey.read();
 
   setKey(key) {
     this.key = key;
-    stored(() => sessionStorage.setItem(KEY_ITEM, key));
+    this.#storedKey.write(key);
   }
 
   async status() {
@@ -54,14 +55,5 @@ export class Api {
     if (response.status === 401) throw new KeyNeeded("The server needs an API key.");
     const body = await response.json().catch(() => null);
     throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
-  }
-}
-
-/** A browser may forbid storage. The key then lasts until the page is reloaded. */
-function stored(use) {
-  try {
-    return use();
-  } catch {
-    return null;
   }
 }

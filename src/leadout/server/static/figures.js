@@ -1,6 +1,7 @@
 // The panel of figures: the latest reply's, and the server's.
 
-import { byId, element, notice, percent } from "./dom.js";
+import { byId, element, percent, write } from "./dom.js";
+import { Warnings } from "./warnings.js";
 
 const ROUNDS_SHOWN = 48;
 const LIVE_MILLISECONDS = 2000;
@@ -10,7 +11,7 @@ const DEPTH_SCALE_STEP = 8;
 export class Figures {
   #status = null;
   #reply = null;
-  #warnings = "";
+  #warnings = new Warnings();
 
   showReply(reply) {
     this.#reply = reply;
@@ -45,7 +46,14 @@ export class Figures {
     }
     byId("legend").querySelector(".guard").hidden = !document.querySelector("article .guard");
     this.#showMemory(Object.entries(status.memory_plan).filter(([, bytes]) => bytes));
-    this.#showWarnings(status.drafter_warning, status.loop_events);
+    this.#warnings.show(status.drafter_warning, status.loop_events);
+    this.showReply(this.#reply);
+  }
+
+  /** What the server was doing when it last answered may no longer be so. */
+  showNoStatus() {
+    for (const id of ["cache-usage", "prefix-hits", "running", "waiting"]) write(id, null);
+    byId("cache-meter").style.width = 0;
     this.showReply(this.#reply);
   }
 
@@ -104,27 +112,6 @@ export class Figures {
       ),
     );
   }
-
-  #showWarnings(drafterWarning, loopEvents) {
-    // Building them again would make a screen reader say them again.
-    const warnings = JSON.stringify([drafterWarning, loopEvents]);
-    if (warnings === this.#warnings) return;
-    this.#warnings = warnings;
-    const notices = loopEvents.map(({ time, text }) => {
-      const node = notice(text);
-      node.append(element("time", {}, new Date(1000 * time).toLocaleString()));
-      return node;
-    });
-    if (drafterWarning) notices.unshift(notice(drafterWarning, "error"));
-    byId("warnings").replaceChildren(...notices);
-    byId("warnings-section").hidden = !notices.length;
-    byId("show-figures").classList.toggle("warned", notices.length > 0);
-  }
-}
-
-function write(id, value) {
-  const text = String(value ?? "–");
-  if (byId(id).textContent !== text) byId(id).textContent = text;
 }
 
 function bar(share, className = "", shown = true) {

@@ -1,42 +1,38 @@
 // The conversation, and the wiring of the page's controls.
 
 import { Api, KeyNeeded } from "./api.js";
-import { byId, element, notice } from "./dom.js";
+import { Composer } from "./composer.js";
+import { byId, dismissible, notice, write } from "./dom.js";
 import { Figures } from "./figures.js";
+import { ResultsForm } from "./results.js";
+import { Scroller } from "./scroller.js";
 import { Settings } from "./settings.js";
 import { Reply, userTurn } from "./turn.js";
 
 const POLL_MILLISECONDS = 1000;
 // The engine may share this machine's cores, so the page is not redrawn for every round.
 const REDRAW_MILLISECONDS = 60;
-// A reader who has scrolled further up than this is left there.
-const FOLLOW_PIXELS = 60;
 
 class Chat {
   #api = new Api();
+  #composer = new Composer({ send: (text) => this.#say(text), stop: () => this.#abort.abort() });
   #figures = new Figures();
+  #scroller = new Scroller();
   #settings = new Settings();
   #messages = [];
   // Set while a reply runs.
   #abort = null;
+  // Set while the last reply's calls have no results.
+  #results = null;
+  #statusFailed = false;
 
   constructor() {
-    const input = byId("message");
     const listen = (id, type, act) => byId(id).addEventListener(type, act);
-    listen("composer", "submit", (event) => {
-      event.preventDefault();
-      if (this.#abort) this.#abort.abort();
-      else this.#say(input.value);
+    listen("examples", "click", ({ target }) => {
+      const example = target.closest("button");
+      if (example && !this.#abort) this.#say(example.dataset.prompt);
     });
-    listen("message", "keydown", (event) => {
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-      event.preventDefault();
-      this.#say(input.value);
-    });
-    listen("message", "input", () => setInput(input.value));
-    listen("examples", "click", ({ target }) => this.#say(target.closest("button")?.dataset.prompt));
     listen("new-chat", "click", () => this.#clear());
-    listen("colour", "change", showColours);
     listen("show-figures", "click", () => showFigures(byId("show-figures").ariaPressed !== "true"));
     listen("unlock", "submit", ({ target }) => {
       this.#api.setKey(target.elements.key.value.trim());
@@ -45,7 +41,6 @@ class Chat {
     document.addEventListener("keydown", ({ key }) => {
       if (key === "Escape" && !document.querySelector("dialog[open]")) this.#abort?.abort();
     });
-    showColours();
   }
 
   async poll() {
@@ -58,78 +53,81 @@ class Chat {
   async #refresh() {
     try {
       this.#figures.showStatus(await this.#api.status());
-      byId("trouble").hidden = true;
+      showTrouble("");
+      if (this.#statusFailed) removeFailure();
+      this.#statusFailed = false;
     } catch (error) {
+      this.#statusFailed = true;
+      this.#figures.showNoStatus();
+      showTrouble(error instanceof KeyNeeded ? "" : error.message);
       if (error instanceof KeyNeeded) {
         byId("wrong-key").hidden = !this.#api.key;
         byId("unlock").showModal();
-      } else if (byId("trouble").hidden) {
-        Object.assign(byId("trouble"), { hidden: false, textContent: error.message });
       }
     }
   }
 
-  async #say(text) {
-    if (this.#abort || !text?.trim()) return;
-    setInput("");
-    const kept = await this.#ask([{ role: "user", content: text }], [userTurn(text)]);
-    if (!kept && !byId("message").value) setInput(text);
+  #say(text) {
+    const typedResults = this.#results && !this.#results.isBlank ? this.#results.turns : [];
+    this.#ask([...typedResults, userTurn(text)]);
   }
 
-  #answerCalls(results) {
-    const nodes = results.map(({ content }) => {
-      const fold = element("details", {}, element("summary", {}, "Result"));
-      fold.append(element("pre", {}, content));
-      return fold;
-    });
-    this.#ask(results, nodes);
-  }
-
-  /** Whether the turn was kept. One that got no token is taken back, to be sent again. */
-  async #ask(added, nodes) {
-    const [messages, reply, turns] = [this.#messages, new Reply(), byId("turns")];
-    const form = turns.querySelector(".results");
-    turns.querySelector(":scope > .error")?.remove();
-    turns.append(...nodes, reply.node);
-    if (form) form.hidden = true;
-    byId("scroller").scrollTop = byId("scroller").scrollHeight;
-    byId("message").focus();
+  /** Each turn has a message and a node. Those that get no token are taken back. */
+  async #ask(turns) {
+    const [messages, reply] = [this.#messages, new Reply()];
+    const [added, nodes] = [turns.map(({ message }) => message), turns.map(({ node }) => node)];
+    removeFailure();
+    byId("turns").append(...nodes, reply.node);
+    if (this.#results) this.#results.node.hidden = true;
+    this.#scroller.follow();
+    this.#composer.focus();
     const failure = await this.#stream([...messages, ...added], reply);
-    if (messages !== this.#messages) return true; // a new chat has begun
+    if (messages !== this.#messages) return; // a new chat has begun
 
-    const kept = reply.rounds.length > 0;
-    following(() => {
+    this.#scroller.across(() => {
       reply.end();
-      if (kept) {
-        form?.remove();
+      if (reply.rounds.length) {
         messages.push(...added, reply.message);
+        this.#askForResults(reply);
       } else {
         for (const node of [...nodes, reply.node]) node.remove();
-        if (form) form.hidden = false;
+        if (this.#results) this.#results.node.hidden = false;
+        this.#composer.restoreUnanswered();
       }
-      if (reply.finishReason === "tool_calls") reply.askForResults((r) => this.#answerCalls(r));
-      if (failure) turns.append(notice(failure, "error"));
+      if (failure) {
+        byId("turns").append(dismissible(notice(failure, "error"), () => this.#composer.focus()));
+      }
     });
+    if (!this.#composer.isBeingTypedIn) this.#results?.focus();
     this.#figures.showReply(reply);
     byId("announcer").textContent = failure ?? reply.message.content;
     this.#refresh();
-    return kept;
+  }
+
+  #askForResults(reply) {
+    this.#results?.node.remove();
+    this.#results = null;
+    if (reply.finishReason !== "tool_calls") return;
+    this.#results = new ResultsForm(reply.message.tool_calls, () => this.#ask(this.#results.turns));
+    reply.attach(this.#results.node);
   }
 
   /** The message of what went wrong, if anything did. */
   async #stream(messages, reply) {
     const { signal } = (this.#abort = new AbortController());
-    byId("send").textContent = "Stop";
+    this.#composer.replying = true;
     let shownRounds = -1;
     const redraw = setInterval(() => {
       if (shownRounds === reply.rounds.length) return;
       shownRounds = reply.rounds.length;
-      following(() => reply.show());
+      this.#scroller.across(() => reply.show());
       this.#figures.showReply(reply);
     }, REDRAW_MILLISECONDS);
     try {
       for await (const chunk of this.#api.chat(this.#settings.body(messages), signal)) {
+        const wasUnanswered = !reply.rounds.length;
         reply.take(chunk);
+        if (wasUnanswered && reply.rounds.length) this.#composer.forgetUnanswered();
       }
       return null;
     } catch (error) {
@@ -137,36 +135,31 @@ class Chat {
     } finally {
       clearInterval(redraw);
       this.#abort = null;
-      byId("send").textContent = "Send";
+      this.#composer.replying = false;
     }
   }
 
   #clear() {
     this.#abort?.abort();
     this.#messages = [];
+    this.#results = null;
     byId("turns").replaceChildren();
     this.#figures.showReply(null);
     showFigures(false);
-    byId("message").focus();
+    this.#composer.restoreUnanswered();
+    this.#composer.focus();
   }
 }
 
-function following(change) {
-  const view = byId("scroller");
-  const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < FOLLOW_PIXELS;
-  change();
-  if (atEnd) view.scrollTop = view.scrollHeight;
+function removeFailure() {
+  byId("turns").querySelector(":scope > .error")?.remove();
 }
 
-function setInput(text) {
-  const input = byId("message");
-  if (input.value !== text) input.value = text;
-  input.style.height = "auto";
-  if (text) input.style.height = `${input.scrollHeight}px`;
-}
-
-function showColours() {
-  document.body.classList.toggle("coloured", byId("colour").checked);
+function showTrouble(message) {
+  for (const id of ["trouble", "settings-trouble"]) {
+    byId(id).hidden = !message;
+    write(id, message);
+  }
 }
 
 /** On a narrow screen the figures take the conversation's place. */

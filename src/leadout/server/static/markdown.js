@@ -4,31 +4,23 @@
 // A line is {text, at}, and `paint(text, at)` gives the node for a piece.
 
 import { element } from "./dom.js";
+import { inline, masked, part } from "./inline.js";
 
 const DEEPEST = 12;
-// The search for inline marks is quadratic at worst, so a longer line stays plain.
-const LONGEST_LINE = 5000;
+// The columns that make a line code, which are also those of a tab.
+const CODE_INDENT = 4;
 
-const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})/;
+const FENCE = /^[ \t]*(?:`{3,}(?=[^`]*$)|~{3,})/;
+// A fence may open on the line of a list's marker.
+const FENCE_PARTS = /^((?:[ \t]|[-*+] |\d{1,9}[.)] )*)(`{3,}(?=[^`]*$)|~{3,})(.*)/;
+const LANGUAGE = /^\s*[\w+#.-]*\s*$/;
 const HEADING = /^ {0,3}(#{1,6}) +/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
+// Three marks and a space are Python's prompt.
+const QUOTE = /^ {0,3}(?!>>> )> ?/;
+const ITEM = /^( {0,3})(?:[-*+]|(\d{1,9})[.)])(?: {1,4}(?! )| )/;
 const DIVIDER = /^(?=.*\|)(?=.*-)[ |:-]+$/;
 const CELL = /(?:\\.?|[^|\\])+|(?<=\|)(?=\|)/g;
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_[\]|#~<>])/,
-    /(?<ticks>`{1,3})(?<code>.+?)\k<ticks>/,
-    /!?\[(?<label>[^[\]]+)\]\((?<url>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]*\))+)\)/,
-    /\*\*(?=\S)(?<strong>.*?\S)\*\*(?!\*)/,
-    /~~(?=\S)(?<del>.*?\S)~~/,
-    /(?<!\w)(?<mark>[*_])(?![\s*_])(?<em>.*?[^\s*_])\k<mark>(?![\w*])/,
-  ]
-    .map((part) => part.source)
-    .join("|"),
-  "gd",
-);
 
 export class Markdown {
   node = element("div", { className: "markdown" });
@@ -77,20 +69,25 @@ export class Markdown {
       return end;
     };
     let match;
-    if ((match = FENCE.exec(first.text))) {
-      const [, indent, fence] = match;
-      const closes = new RegExp(`^ *${fence}${fence[0]}* *$`);
-      const end = until((line) => closes.test(line.text));
-      const code = element("code");
-      for (const line of lines.slice(start + 1, end).map((l) => dedented(l, indent.length))) {
-        code.append(this.#paint(line.text, line.at), "\n");
-      }
-      return [element("pre", {}, code), end + 1];
+    if (FENCE.test(first.text)) {
+      const end = closingFence(lines, start);
+      const [, indent, fence, info] = FENCE_PARTS.exec(first.text);
+      const code = outdented(lines.slice(start + 1, end), columns(indent));
+      if (!LANGUAGE.test(info)) code.unshift(after(first, indent.length + fence.length));
+      return [this.#code(code), end + 1];
+    }
+    if (isIndented(first)) {
+      let end = until((line) => !isBlank(line) && !isIndented(line));
+      while (isBlank(lines[end - 1])) end -= 1;
+      // The indent stays, as it may be the body of an unmarked `def` on the line above.
+      return [this.#code(lines.slice(start, end)), end];
     }
     if ((match = HEADING.exec(first.text))) {
       // The page's own headings take the first two levels.
       const heading = element(`h${Math.min(match[1].length + 2, 6)}`);
-      return [this.#inline(heading, after(first, match[0].length)), start + 1];
+      const [title] = masked([after(first, match[0].length)]);
+      heading.append(inline(title, this.#paint));
+      return [heading, start + 1];
     }
     if (RULE.test(first.text)) return [element("hr"), start + 1];
     if (depth < DEEPEST && QUOTE.test(first.text)) {
@@ -103,10 +100,9 @@ export class Markdown {
       const list = number ? element("ol", { start: Number(number) }) : element("ul");
       let end = start;
       while ((match = ITEM.exec(lines[end]?.text ?? "")) && !match[2] === !number) {
-        const [item, width] = [end, match[0].length];
-        end = until((line) => !isBlank(line) && indentOf(line) <= indent.length + 1, item + 1);
-        const rest = lines.slice(item + 1, end).map((line) => dedented(line, width));
-        list.append(this.#nest(element("li"), [after(lines[item], width), ...rest], depth));
+        const inner = itemLines(lines, end, match[0].length, indent.length);
+        list.append(this.#nest(element("li"), inner, depth));
+        end += inner.length;
       }
       return [list, end];
     }
@@ -119,15 +115,22 @@ export class Markdown {
     const end = until(
       (line, index) =>
         isBlank(line) ||
+        isIndented(line) ||
         startsTable(lines, index) ||
         [FENCE, HEADING, RULE, QUOTE, ITEM].some((opener) => opener.test(line.text)),
     );
     const paragraph = element("p");
-    for (const line of lines.slice(start, end)) {
-      if (line !== first) paragraph.append(element("br"));
-      this.#inline(paragraph, line);
+    for (const line of masked(lines.slice(start, end))) {
+      if (line.at !== first.at) paragraph.append(element("br"));
+      paragraph.append(inline(line, this.#paint));
     }
     return [paragraph, end];
+  }
+
+  #code(lines) {
+    const code = element("code");
+    for (const { text, at } of lines) code.append(this.#paint(text, at), "\n");
+    return element("pre", {}, code);
   }
 
   #nest(parent, lines, depth) {
@@ -137,41 +140,65 @@ export class Markdown {
 
   #row(tag, line) {
     const row = element("tr");
-    const inner = after(line, indentOf(line));
-    for (const { 0: text, index } of inner.text.trimEnd().matchAll(CELL)) {
-      row.append(this.#inline(element(tag), { text, at: inner.at + index }));
+    const [inner] = masked([after(line, indentOf(line).length)]);
+    for (const { 0: text, index } of inner.mask.trimEnd().matchAll(CELL)) {
+      row.append(element(tag, {}, inline(part(inner, index, index + text.length), this.#paint)));
     }
     return row;
-  }
-
-  #inline(parent, { text, at }, depth = 0) {
-    let done = 0;
-    const plain = depth >= DEEPEST || text.length > LONGEST_LINE;
-    for (const match of plain ? [] : text.matchAll(INLINE)) {
-      parent.append(this.#paint(text.slice(done, match.index), at + done));
-      done = match.index + match[0].length;
-      const { groups, indices } = match;
-      const kind = ["escaped", "code", "label", "strong", "del", "em"].find((name) => groups[name]);
-      const inner = { text: groups[kind], at: at + indices.groups[kind][0] };
-      if (kind === "escaped") {
-        parent.append(this.#paint(inner.text, inner.at));
-      } else if (kind === "code") {
-        parent.append(element("code", {}, this.#paint(inner.text, inner.at)));
-      } else {
-        const link = { href: groups.url, title: groups.url, target: "_blank", rel: "noreferrer" };
-        const node = kind === "label" ? element("a", link) : element(kind);
-        parent.append(this.#inline(node, inner, depth + 1));
-      }
-    }
-    parent.append(this.#paint(text.slice(done), at + done));
-    return parent;
   }
 }
 
 const isBlank = (line) => !line.text.trim();
-const indentOf = (line) => line.text.search(/[^ ]|$/);
+const indentOf = (line) => /^[ \t]*/.exec(line.text)[0];
+const columns = (indent) => indent.replaceAll("\t", " ".repeat(CODE_INDENT)).length;
+const isIndented = (line) => columns(indentOf(line)) >= CODE_INDENT;
 const after = (line, count) => ({ text: line.text.slice(count), at: line.at + count });
-const dedented = (line, most) => after(line, Math.min(indentOf(line), most));
+
+/** Without up to `most` columns of the indent that all share, so that code keeps its shape. */
+function outdented(lines, most) {
+  const indents = lines.filter((line) => !isBlank(line)).map(indentOf);
+  let shared = "";
+  for (const next of indents[0] ?? "") {
+    if (columns(shared) >= most || !indents.every((each) => each.startsWith(shared + next))) break;
+    shared += next;
+  }
+  return lines.map((line) => after(line, Math.min(shared.length, line.text.length)));
+}
+
+/** The index of the line that closes a fence, or the number of lines. */
+function closingFence(lines, start) {
+  const [, indent, fence] = FENCE_PARTS.exec(lines[start].text);
+  let open = 1;
+  for (let index = start + 1; index < lines.length; index += 1) {
+    if (!FENCE.test(lines[index].text)) continue;
+    const [, itsIndent, itsFence, info] = FENCE_PARTS.exec(lines[index].text);
+    const isCode = columns(itsIndent) >= columns(indent) + CODE_INDENT;
+    if (isCode || !itsFence.startsWith(fence)) continue;
+    // Models quote a fenced block without making the outer fence longer.
+    open += info.trim() ? 1 : -1;
+    if (!open) return index;
+  }
+  return lines.length;
+}
+
+/** The lines of a list's item, without the `width` of its marker. */
+function itemLines(lines, start, width, listIndent) {
+  const inner = [];
+  const next = () => lines[start + inner.length];
+  const takeLine = () =>
+    inner.push(inner.length ? outdented([next()], width)[0] : after(next(), width));
+  do {
+    const index = start + inner.length;
+    takeLine();
+    if (FENCE_PARTS.test(lines[index].text)) {
+      // Fenced code belongs to the item even where the model did not indent it.
+      const code = lines.slice(index + 1, closingFence(lines, index));
+      for (const line of outdented(code, width)) inner.push(line);
+      if (next()) takeLine();
+    }
+  } while (next() && (isBlank(next()) || columns(indentOf(next())) > listIndent + 1));
+  return inner;
+}
 
 function startsTable(lines, index) {
   return lines[index].text.includes("|") && DIVIDER.test(lines[index + 1]?.text ?? "");

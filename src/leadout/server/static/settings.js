@@ -1,16 +1,37 @@
-// The settings dialog, as the members of a chat completion.
+// The settings, which outlast a reload, and the members of a chat completion that they give.
 
 import { byId } from "./dom.js";
+import { lastingItem } from "./storage.js";
 
 export class Settings {
   #fields = byId("settings").querySelector("form").elements;
+  #named = [...this.#fields].filter(({ name }) => name);
 
   constructor() {
     byId("open-settings").addEventListener("click", () => byId("settings").showModal());
-    const { tools } = this.#fields;
-    tools.addEventListener("input", () => {
-      tools.setCustomValidity(parsedTools(tools.value) ? "" : "Write a JSON list, or nothing.");
+    for (const field of this.#named) {
+      const stored = lastingItem(`settings.${field.name}`);
+      field.value = stored.read();
+      field.addEventListener("input", () => {
+        stored.write(field.value);
+        this.#changed();
+      });
+    }
+    const [colour, uncoloured] = [byId("colour"), lastingItem("settings.uncoloured")];
+    colour.checked = !uncoloured.read();
+    colour.addEventListener("change", () => {
+      uncoloured.write(colour.checked ? "" : "yes");
+      this.#changed();
     });
+    this.#changed();
+  }
+
+  #changed() {
+    const { tools } = this.#fields;
+    tools.setCustomValidity(parsedTools(tools.value) ? "" : "Write a JSON list, or nothing.");
+    // A system message from last week should not act unseen.
+    byId("open-settings").classList.toggle("changed", this.#named.some(({ value }) => value));
+    document.body.classList.toggle("coloured", byId("colour").checked);
   }
 
   /** Throws if the dialog was left with tools that are not valid. */

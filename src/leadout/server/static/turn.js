@@ -2,6 +2,11 @@
 
 import { element, notice } from "./dom.js";
 import { Markdown } from "./markdown.js";
+import { callTitle } from "./results.js";
+
+// Rounds that were held up on their way arrive together, which says nothing of the model's speed.
+const BUNCH_MILLISECONDS = 50;
+const SHORTEST_TIMED_MILLISECONDS = 250;
 
 const FINDINGS = {
   cycle: "repeated itself word for word",
@@ -19,9 +24,10 @@ const ACTIONS = {
 };
 
 export function userTurn(text) {
-  const markdown = new Markdown();
-  markdown.show(text);
-  return element("article", { className: "user", ariaLabel: "You" }, markdown.node);
+  const node = element("article", { className: "user", ariaLabel: "You" }, text);
+  // Code needs its columns.
+  node.classList.toggle("code", /^(?: {2}|\t|```)/m.test(text));
+  return { message: { role: "user", content: text }, node };
 }
 
 /** A text that grows, and knows the origin of each character. */
@@ -124,7 +130,6 @@ export class Reply {
     for (const { index, id, function: { name, arguments: text = "" } } of deltas) {
       if (id) {
         const fold = new Fold("call", "pre");
-        fold.summary.append("Calls ", element("code", {}, name));
         this.#footer.before(fold.node);
         this.#calls[index] = { id, name, fold };
       }
@@ -139,15 +144,17 @@ export class Reply {
   }
 
   get tokens() {
-    return this.rounds.reduce((sum, round) => sum + round.tokens, 0);
+    return tokensOf(this.rounds);
   }
 
-  /** Tokens a second since a time. The first round's tokens took the prompt's time. */
+  /** Tokens a second since a time, if that can be told. The first took the prompt's time. */
   speed(since = 0) {
-    const start = this.rounds.findLast((round) => round.time <= since) ?? this.rounds[0];
-    const later = this.rounds.filter((round) => round.time > start.time);
-    const seconds = later.length ? (later.at(-1).time - start.time) / 1000 : 0;
-    return seconds ? later.reduce((sum, round) => sum + round.tokens, 0) / seconds : null;
+    if (!this.rounds.length) return null;
+    const from = Math.max(since, this.rounds[0].time + BUNCH_MILLISECONDS);
+    const start = this.rounds.findLastIndex((round) => round.time <= from);
+    const milliseconds = this.rounds.at(-1).time - this.rounds[start].time;
+    if (milliseconds < SHORTEST_TIMED_MILLISECONDS) return null;
+    return (1000 * tokensOf(this.rounds.slice(start + 1))) / milliseconds;
   }
 
   /** As the next request replays it. Without its reasoning, a model tends to stop thinking. */
@@ -169,7 +176,10 @@ export class Reply {
     this.#reasoning.summary.textContent = `Reasoning · ${counted(this.#reasoningTokens)}`;
     this.#reasoning.show();
     this.#markdown.show(this.#content.text);
-    for (const { fold } of this.#calls) fold.show();
+    this.#calls.forEach(({ name, fold }, index) => {
+      fold.summary.replaceChildren(callTitle(`Call ${index + 1}`, name, fold.text));
+      fold.show();
+    });
     if (this.rounds.length) this.#writeFooter();
   }
 
@@ -192,26 +202,10 @@ export class Reply {
     this.node.ariaBusy = "false";
   }
 
-  /** The page runs no tools, so its user writes their results. */
-  askForResults(send) {
-    const fields = this.#calls.map(() => element("textarea", { rows: 1 }));
-    const labels = this.#calls.map(({ name }, index) =>
-      element("label", {}, `Result of ${name}`, fields[index]),
-    );
-    const form = element("form", { className: "results" }, ...labels);
-    form.append(element("button", {}, "Send results"));
-    form.addEventListener("submit", (event) => {
-      event.preventDefault();
-      send(
-        this.#calls.map(({ id }, index) => ({
-          role: "tool",
-          tool_call_id: id,
-          content: fields[index].value,
-        })),
-      );
-    });
-    this.#footer.before(form);
+  attach(node) {
+    this.#footer.before(node);
   }
 }
 
+const tokensOf = (rounds) => rounds.reduce((sum, round) => sum + round.tokens, 0);
 const counted = (tokens) => `${tokens.toLocaleString("en")} token${tokens === 1 ? "" : "s"}`;
