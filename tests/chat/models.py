@@ -11,6 +11,7 @@ from leadout.chat.conversation import Tool
 from leadout.checkpoints.tokenizer import Tokenizer
 
 END = "</assistant>"
+FORMATS = ["poolside_v1", "granite", "hermes", "qwen3_coder"]
 
 # Laguna's layout: reasoning in every turn, and a prompt that ends inside or after it.
 TAGGED = """\

@@ -38,7 +38,7 @@ def parse(text, *, cut_short=False, **options) -> Reply:
     """The reply, which must be the same whole, cut in two anywhere, and in bursts of any size."""
     reply_syntax = syntax(**options)
     whole = parts_of([text], reply_syntax, cut_short)
-    places = random.Random(0).sample(range(len(text)), min(len(text), 150))
+    places = random.Random(0).sample(range(len(text)), min(len(text), 300))
     halves = [[text[:at], text[at:]] for at in places]
     bursts = [[text[at : at + n] for at in range(0, len(text), n)] for n in (*range(1, 17), 64)]
     for pieces in halves + bursts:

@@ -3,11 +3,12 @@
 import functools
 import json
 import random
+from dataclasses import replace
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from chat.models import END, TOOLS, call, function, tokenizer
+from chat.models import END, FORMATS, TOOLS, call, function, tokenizer
 from chat.replies import parse
 from leadout.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
 from leadout.chat.parsers import TOOL_CALL_PARSERS
@@ -16,7 +17,7 @@ from leadout.chat.template import ChatTemplate
 from leadout.errors import RequestError
 from leadout.sampling.params import Grammar, SamplingParams
 
-FORMATS = ["poolside_v1", "granite", "hermes"]
+REQUIRED = ToolChoice("required")
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 EDIT = function(
     "edit",
@@ -41,10 +42,14 @@ def vocabulary():
     return LLTokenizer(tokenizer().inner.to_str(), eos_token=tokenizer().token_id(END))
 
 
-def matcher(parser, tools, choice, answer=None):
+def forced(parser, tools, choice, answer=None):
     chat = ChatFormat(ChatTemplate("{{ tools }}"), tokenizer(), {}, tool_call_parser=parser)
     conversation = Conversation(messages=[Message("user")], tools=tools, tool_choice=choice)
-    grammar = chat.prompt(conversation, "hi", SamplingParams(grammar=answer)).request.params.grammar
+    return chat.prompt(conversation, "hi", SamplingParams(grammar=answer))
+
+
+def matcher(parser, tools, choice, answer=None):
+    grammar = forced(parser, tools, choice, answer).request.params.grammar
     result = LLMatcher(vocabulary(), LLMatcher.grammar_from_lark(grammar.source), log_level=0)
     assert not result.is_error(), result.get_error()
     return result
@@ -63,19 +68,61 @@ def written(parser, *calls):
 def test_a_pattern_or_format_that_is_not_enforced_is_named(parser, skipped):
     members = {"a": {"type": "string", "pattern": "^x$"}, "b": {"type": "string", "format": "date"}}
     tools = [Tool.of("f", parameters={"properties": members})]
-    chat = ChatFormat(ChatTemplate("{{ tools }}"), tokenizer(), {}, tool_call_parser=parser)
-    asked = Conversation(
-        messages=[Message("user")], tools=tools, tool_choice=ToolChoice("required")
-    )
-    named = chat.prompt(asked, "hi", SamplingParams()).without_effect
+    named = forced(parser, tools, REQUIRED).without_effect
     assert sorted(named) == ["tools.format", "tools.pattern"] * skipped
-    start = matcher(parser, tools, ToolChoice("required"))
+    start = matcher(parser, tools, REQUIRED)
     assert accepts(start, written(parser, ("f", {"a": "y"}))) == skipped
 
 
 @pytest.mark.parametrize("parser", FORMATS)
+@pytest.mark.parametrize(
+    ("schema", "keyword", "valid", "invalid"),
+    [
+        ({"type": "string", "pattern": "^(?!-).*$", "maxLength": 3}, "pattern", "a", "long"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "minimum", -5, "a"),
+        ({"type": "array", "items": {"$ref": "#/$defs/gone"}}, "$ref", [1], 1),
+        ({"type": "array", "items": {"type": "string", "pattern": "(?=a)"}}, "pattern", ["b"], [1]),
+        ({"type": "integer", "not": {"const": 1}}, "not", 2, "a"),
+    ],
+)
+def test_a_keyword_that_cannot_be_enforced_is_skipped_alone(
+    parser, schema, keyword, valid, invalid
+):
+    tools = [Tool(function("odd", ("a",), a=schema)), *TOOLS]
+    assert forced(parser, tools, REQUIRED).without_effect == [f"tools.{keyword}"]
+    start = matcher(parser, tools, REQUIRED)
+    assert accepts(start, written(parser, ("odd", {"a": valid})))
+    for bad in (("odd", {"a": invalid}), ("odd", {}), ("read", {})):
+        assert not accepts(start, written(parser, bad)), bad
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+@pytest.mark.parametrize(
+    ("parameters", "keyword"),
+    [
+        ({"$ref": "#/$defs/gone"}, "$ref"),
+        ({"properties": {"a": {"allOf": [DIGIT, {"type": "string"}]}}}, "parameters"),
+        ({"properties": {"a": {"$ref": "#/x"}}, "x": {"pattern": "(?!a)"}}, "parameters"),
+    ],
+)
+def test_a_tool_whose_schema_is_of_no_use_takes_any_arguments(parser, parameters, keyword):
+    tools = [Tool.of("odd", parameters=parameters), *TOOLS]
+    assert forced(parser, tools, REQUIRED).without_effect == [f"tools.{keyword}"]
+    start = matcher(parser, tools, REQUIRED)
+    assert accepts(start, written(parser, ("odd", {"a": 1})))
+    assert not accepts(start, written(parser, ("read", {})))
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+def test_deferred_and_freeform_tools_can_be_forced(parser):
+    tools = [replace(TOOLS[1], deferred=True), Tool.of_text("patch", None, "start: /.+/")]
+    start = matcher(parser, tools, REQUIRED)
+    assert accepts(start, written(parser, ("now", {}), ("patch", {"input": "+a\n-b"})))
+
+
+@pytest.mark.parametrize("parser", FORMATS)
 def test_required_admits_valid_calls_and_nothing_else(parser):
-    start = matcher(parser, [*TOOLS, Tool(EDIT)], ToolChoice("required"))
+    start = matcher(parser, [*TOOLS, Tool(EDIT)], REQUIRED)
     edit = {"mode": "a b", "place": {"line": 3}, "note": "é<", "flags": [True]}
     for calls in (
         [("now", {})],
@@ -116,7 +163,7 @@ def test_an_output_format_leaves_the_tools_callable(parser):
 @pytest.mark.parametrize("parser", FORMATS)
 def test_an_argument_may_refer_to_another(parser):
     tools = [Tool(function("move", x=DIGIT, y={"$ref": "#/properties/x"}))]
-    start = matcher(parser, tools, ToolChoice("required"))
+    start = matcher(parser, tools, REQUIRED)
     assert accepts(start, written(parser, ("move", {"x": 1, "y": 2})))
     assert not accepts(start, written(parser, ("move", {"y": 10})))
 
@@ -124,7 +171,7 @@ def test_an_argument_may_refer_to_another(parser):
 def test_a_grammar_that_outgrows_its_request_is_refused():
     references = {f"k{n}": {"$ref": "#"} for n in range(500)}
     with pytest.raises(RequestError, match="too large to enforce"):
-        matcher("poolside_v1", [Tool(function("f", x=DIGIT, **references))], ToolChoice("required"))
+        matcher("poolside_v1", [Tool(function("f", x=DIGIT, **references))], REQUIRED)
 
 
 def test_an_argument_carries_only_the_definitions_that_it_needs():
@@ -134,14 +181,14 @@ def test_an_argument_carries_only_the_definitions_that_it_needs():
         arrays = {"type": "array", "items": {"$ref": "#/$defs/digit"}, "description": "x" * 2000}
         tool["parameters"]["$defs"] = {f"a/{n}": arrays for n in range(20)} | {"digit": DIGIT}
         tools.append(Tool(tool))
-    start = matcher("poolside_v1", tools, ToolChoice("required"))
+    start = matcher("poolside_v1", tools, REQUIRED)
     assert accepts(start, written("poolside_v1", ("f3", {"k2": [1, 2]})))
     assert not accepts(start, written("poolside_v1", ("f3", {"k2": [10]})))
 
 
 def test_a_tool_with_free_keys_takes_any():
     tools = [Tool.of("env", parameters={"additionalProperties": {"type": "string"}})]
-    assert accepts(matcher("poolside_v1", tools, ToolChoice("required")), call("env", A="1", B=""))
+    assert accepts(matcher("poolside_v1", tools, REQUIRED), call("env", A="1", B=""))
 
 
 @pytest.mark.parametrize("parser", FORMATS)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chat.models import call, function
+from chat.models import FORMATS, call, function
 from chat.replies import Reply, parse, parts_of, syntax, written
 from leadout.chat.conversation import Tool, ToolCall
 from leadout.chat.parser import ReplyParser, thinking_after
@@ -13,7 +13,6 @@ from leadout.chat.parts import Part, joined
 
 LS = ("ls", {"dir": "src"})
 LS_JSON = '{"name": "ls", "arguments": {"dir": "src"}}'
-FORMATS = ["poolside_v1", "granite", "hermes"]
 
 
 @pytest.mark.parametrize(
@@ -180,6 +179,7 @@ ANY_JSON = st.recursive(
 FRAGMENTS = [
     *TOOL_CALL_PARSERS["poolside_v1"].tags,
     *("<think>", "</think>", "<|tool_call|>", "<tool_call>ls", "<arg_key>n</arg_key><arg_value>"),
+    *("<function=ls>", "</function>", "<parameter=dir>", "</parameter>", "`", "```"),
     *('{"name": "ls"', ', "arguments": {', '"dir"', "dir", "</arg", *'<{}[]":,\\ \n3'),
 ]
 

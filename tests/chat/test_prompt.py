@@ -4,7 +4,16 @@ from dataclasses import replace
 import pytest
 
 from chat.models import GRANITE, HERMES, PLAIN, TAGGED, TOOLS, call, tokenizer
-from leadout.chat.conversation import Conversation, Message, ToolCall, ToolChoice, decode_arguments
+from chat.replies import parts_of
+from leadout.chat.conversation import (
+    Conversation,
+    Message,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    decode_arguments,
+)
+from leadout.chat.parts import Part
 from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
 from leadout.errors import RequestError
@@ -35,6 +44,8 @@ def text(result):
         (GRANITE, {}, {}, ("granite", "none")),
         (PLAIN, {}, {}, ("none", "none")),
         ("<tool_call><function=", {}, {}, ("none", "none")),
+        ("<tool_call><function=<parameter=", {}, {}, ("qwen3_coder", "none")),
+        ("<seed:tool_call><function=<parameter=", {}, {}, ("none", "none")),
         (PLAIN, {"tool_call_parser": "hermes", "reasoning_parser": [1]}, {}, ("hermes", "none")),
         (
             TAGGED,
@@ -95,6 +106,19 @@ def test_a_grammar_waits_for_the_reasoning_to_close(source, thinking):
 def test_allowed_tools_are_the_only_ones_shown():
     shown = text(prompt(TAGGED, tools=TOOLS, tool_choice=ToolChoice("auto", ["now"])))
     assert [tool.name for tool in TOOLS if json.dumps(tool.definition) in shown] == ["now"]
+
+
+def test_a_deferred_tool_is_not_listed_but_can_be_called():
+    late = replace(TOOLS[1], deferred=True)
+    result = prompt(TAGGED, tools=[TOOLS[0], late])
+    assert result.request.prompt == prompt(TAGGED, tools=TOOLS[:1]).request.prompt
+    # Only a declared tool's call is recovered from the reasoning.
+    assert parts_of(call("now"), replace(result.syntax, tag_tokens={}))[0] == Part("call", "now")
+
+
+def test_a_freeform_tool_is_shown_with_its_grammar_and_one_argument():
+    shown = text(prompt(TAGGED, tools=[Tool.of_text("patch", "Edits files.", "start: hunk+")]))
+    assert all(each in shown for each in ("Edits files.", "start: hunk+", '"required": ["input"]'))
 
 
 def test_branch_points_lie_just_before_where_later_prompts_differ():

@@ -3,7 +3,7 @@
 Each step depends only on a message and its neighbours, so a prompt stays a prefix of the next.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -53,59 +53,87 @@ class TemplateSupport:
     first_system: bool
     later_system: bool
     calls: bool
+    text_beside_calls: bool
+    parallel_calls: bool
     results: bool
+    results_without_calls: bool
 
     @classmethod
     def probe(cls, render: Callable[[list[Message]], str], tool: str) -> "TemplateSupport":
-        """`render` offers a tool of that name."""
+        """`render` offers a tool of that name, if the template takes tools."""
 
-        def prints(*messages: Message, also: str = "") -> bool:
-            marked = [replace(m, content=f"q{index}zq") for index, m in enumerate(messages)]
+        def prints(*messages: Message, also: Sequence[str] = ()) -> bool:
+            marked = [
+                m if m.calls else replace(m, content=f"q{index}zq")
+                for index, m in enumerate(messages)
+            ]
             try:
                 text = render(marked)
             except RequestError:
                 return False
-            # Some templates print the first system message later, and no text beside a call.
-            wanted = [m.content for m in marked[1:] if not m.calls]
-            places = [text.find(each) for each in (marked[0].content, also, *wanted)]
-            return min(places) >= 0 and places[2:] == sorted(places[2:])
+            # Some templates print the first system message later.
+            first, *places = (text.find(m.content) for m in marked if not m.calls)
+            is_complete = min(first, *places, *map(text.find, also)) >= 0
+            return is_complete and places == sorted(places)
 
         system, user, assistant = Message("system"), Message("user"), Message("assistant")
         # Mistral's templates take only ids of nine letters and digits.
-        call = ToolCall("call01234", tool, {"key": "qvzq"})
-        exchange = Message("assistant", calls=[call]), Message("tool", answers=call.id, name=tool)
+        calls = [ToolCall(f"call0000{n}", tool, {"key": f"qv{n}zq"}) for n in range(2)]
+        values = [call.arguments["key"] for call in calls]
+        results = [Message("tool", answers=call.id, name=tool) for call in calls]
+        one, both = (Message("assistant", calls=each) for each in (calls[:1], calls))
+        told = replace(one, content="qtzq")
         return cls(
             first_system=prints(system, user),
             later_system=prints(system, user, assistant, system, user),
-            calls=prints(user, *exchange, also="qvzq"),
-            results=prints(user, *exchange),
+            calls=prints(user, one, results[0], also=values[:1]),
+            text_beside_calls=prints(user, told, results[0], also=[told.content]),
+            parallel_calls=prints(user, both, *results, also=values),
+            results=prints(user, one, results[0]),
+            results_without_calls=prints(user, assistant, results[0]),
         )
 
     def fitted(self, messages: Sequence[Message], write: WriteCalls) -> list[Message]:
         """What the template lacks becomes text of the turns that it has."""
-        if not self.calls:
-            messages = [
-                replace(m, content=m.content + write(m.calls), calls=()) if m.calls else m
-                for m in messages
-            ]
-        if not self.results:
-            messages = [Message("user", m.content) if m.role == "tool" else m for m in messages]
+        messages = list(self._with_exchanges_fitted(messages, write))
         if self.later_system:
-            return list(messages)
+            return messages
         kept = int(self.first_system and messages[0].role == "system")
         return [*messages[:kept], *_without_system(messages[kept:])]
 
     def plainest(self, messages: Sequence[Message], write: WriteCalls) -> list[Message]:
         """Users and the assistant in turns, with nothing but text. Any template takes that."""
-        bare = replace(self, later_system=False, calls=False, results=False)
+        bare = replace(self, later_system=False, calls=False, results_without_calls=False)
         turns = []
-        for _, run in groupby(bare.fitted(messages, write), lambda message: message.role):
+        for role, run in groupby(bare.fitted(messages, write), lambda message: message.role):
             same = list(run)
-            turns.append(replace(same[-1], content=_JOINT.join(m.content for m in same)))
+            # A template may insist that each of the assistant's turns has a reasoning.
+            reasoning = (same[-1].reasoning or "") if role == "assistant" else None
+            turns.append(Message(role, _JOINT.join(m.content for m in same), reasoning))
         first = int(turns[0].role == "system")
         if len(turns) == first or turns[first].role != "user":
             turns.insert(first, Message("user"))
         return turns
+
+    def _with_exchanges_fitted(
+        self, messages: Sequence[Message], write: WriteCalls
+    ) -> Iterator[Message]:
+        follows_calls = False
+        for message in messages:
+            if message.calls and not self._prints_turn(message):
+                message = replace(message, content=message.content + write(message.calls), calls=())
+            if message.role != "tool":
+                follows_calls = bool(message.calls)
+            elif not (self.results if follows_calls else self.results_without_calls):
+                message = Message("user", message.content)
+            yield message
+
+    def _prints_turn(self, turn: Message) -> bool:
+        return (
+            self.calls
+            and (self.text_beside_calls or not turn.content.strip())
+            and (self.parallel_calls or len(turn.calls) == 1)
+        )
 
 
 def _without_system(messages: Sequence[Message]) -> list[Message]:

@@ -69,6 +69,13 @@ class Tool:
     def parameters(self) -> Mapping[str, Any]:
         return self.definition.get("parameters") or {}
 
+    def completed(self) -> "Tool":
+        """With the fields that OpenAI's API leaves optional, and some templates do not."""
+        parameters = {"type": "object", "properties": {}, **self.parameters}
+        description = self.definition.get("description") or ""
+        filled = {**self.definition, "description": description, "parameters": parameters}
+        return replace(self, definition=filled)
+
     def for_template(self) -> dict[str, Any]:
         return {"type": "function", "function": self.definition}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-_LEAD, _TRAIL = rb"\\u[dD][89abAB]\w\w", rb"\\u[dD][c-fC-F]\w\w"
+_LEAD, _TRAIL = rb"\\u[dD][89abAB][\da-fA-F]{2}", rb"\\u[dD][c-fC-F][\da-fA-F]{2}"
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_LEAD, _TRAIL, _TRAIL, _LEAD, _TRAIL))
 # These two bytes are in no UTF-8 text.
 _BACKSLASH, _STAND_IN = b"\\\\", b"\xff\xfe"

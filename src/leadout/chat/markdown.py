@@ -15,7 +15,8 @@ class MarkdownCode:
         self._unread: list[str] = []
         self._at_line_start = self._follows_blank_line = True
         self._fence = ""
-        self._fence_began_on_this_line = False
+        # A call on the fence's own line may have the closing run right behind it.
+        self._fence_is_inline = False
         self._is_indented = False
         # The length of the run of backticks that would close the span.
         self._span = 0
@@ -25,12 +26,14 @@ class MarkdownCode:
 
     def is_open(self) -> bool:
         for line in _LINE.findall("".join(self._unread)):
-            if not self._at_line_start and self._fence_began_on_this_line and "`" in line:
-                self._reread_fence_as_span()
+            if self._fence_is_inline and self._fence in line:
+                line = line.partition(self._fence)[2]
+                self._fence, self._fence_is_inline, self._at_line_start = "", False, False
             was_fenced = bool(self._fence)
             if self._at_line_start:
                 self._begin_line(line)
-                self._fence_began_on_this_line = not was_fenced and self._fence.startswith("`")
+            if self._fence and not was_fenced:
+                self._fence_is_inline = not line.endswith("\n")
             if not (was_fenced or self._fence or self._is_indented):
                 self._follow_spans(line)
             self._at_line_start = line.endswith("\n")
@@ -53,10 +56,6 @@ class MarkdownCode:
             self._fence, self._span, self._is_indented = run, 0, False
         elif run.startswith(self._fence) and not rest.strip():
             self._fence = ""
-
-    def _reread_fence_as_span(self) -> None:
-        """The line of a fence holds no other backtick."""
-        self._fence, self._span, self._fence_began_on_this_line = "", len(self._fence), False
 
     def _follow_spans(self, line: str) -> None:
         for slashes, ticks in _TICKS.findall(line):

@@ -20,21 +20,22 @@ TOOL_CALL_PARSERS: Mapping[str, CallFormat | None] = {
 # All but `none` read the same tags; where the reasoning starts is taken from the prompt.
 REASONING_PARSERS = ("poolside_v1", "qwen3", "deepseek_r1", "none")
 
-# The first of these that a template holds gives its format away. Qwen3-Coder's shares Hermes's
-# outer tag, and `<function=` without `<parameter=` is a format that has no parser here.
+# The first group of tags that a template holds gives its format away. Qwen3-Coder's shares Hermes's
+# outer tag, and `<function=` with formats that have no parser here.
 _TELLTALES = {
-    "<arg_key>": "poolside_v1",
-    "<|tool_call|>": "granite",
-    "<parameter=": "qwen3_coder",
-    "<function=": "none",
-    "<tool_call>": "hermes",
+    ("<arg_key>",): "poolside_v1",
+    ("<|tool_call|>",): "granite",
+    ("<tool_call>", "<parameter="): "qwen3_coder",
+    ("<function=",): "none",
+    ("<tool_call>",): "hermes",
 }
 
 
 def choose_tool_call_parser(generation_config: Mapping[str, Any], template: str) -> str:
     if (named := str(generation_config.get("tool_call_parser"))) in TOOL_CALL_PARSERS:
         return named
-    return next((name for tag, name in _TELLTALES.items() if tag in template), "none")
+    fitting = (name for tags, name in _TELLTALES.items() if all(tag in template for tag in tags))
+    return next(fitting, "none")
 
 
 def choose_reasoning_parser(generation_config: Mapping[str, Any], template: str) -> str:

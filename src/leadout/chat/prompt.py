@@ -218,11 +218,12 @@ class ChatFormat:
         tool = Tool.of("probe", "A tool.", parameters)
 
         def render(messages: list[Message]) -> str:
-            return self._template.render(
-                [message.for_template() for message in messages],
-                tools=[tool.for_template()],
-                template_kwargs=self._template_kwargs,
-            )
+            turns, kwargs = [message.for_template() for message in messages], self._template_kwargs
+            with suppress(RequestError):
+                return self._template.render(
+                    turns, tools=[tool.for_template()], template_kwargs=kwargs
+                )
+            return self._template.render(turns, template_kwargs=kwargs)
 
         return TemplateSupport.probe(render, tool.name)
 
@@ -257,21 +258,26 @@ class ChatFormat:
         limited = conversation.tool_choice.mode == "auto"
         tools = conversation.callable_tools if limited else conversation.tools
         quote, write = self._quoting.quote, (self._calls or HermesFormat()).write
-        render = functools.partial(
-            self._template.render,
-            tools=quote([tool.for_template() for tool in tools if not tool.deferred]),
-            add_generation_prompt=reply,
-            template_kwargs={
-                **self._template_kwargs,
-                **quote(self._respelled(conversation.template_kwargs)),
-            },
-        )
+        listed = [tool for tool in tools if not tool.deferred]
+        kwargs = {**self._template_kwargs, **quote(self._respelled(conversation.template_kwargs))}
+
+        def render(turns: Sequence[Message], shown: Sequence[Tool]) -> str:
+            return self._template.render(
+                [turn.for_template() for turn in turns],
+                tools=quote([tool.for_template() for tool in shown]),
+                add_generation_prompt=reply,
+                template_kwargs=kwargs,
+            )
+
+        fitted = self._support.fitted(messages, write)
         try:
-            return render([m.for_template() for m in self._support.fitted(messages, write)])
+            return render(fitted, listed)
         except RequestError as error:
             # A client replays its history for ever, so a refusal would end the conversation.
-            with suppress(RequestError):
-                return render([m.for_template() for m in self._support.plainest(messages, write)])
+            completed = [tool.completed() for tool in listed]
+            for turns in (fitted, self._support.plainest(messages, write)):
+                with suppress(RequestError):
+                    return render(turns, completed)
             raise RequestError(self._quoting.unquote(str(error))) from None
 
     def _thinking(self, conversation: Conversation, text: str) -> Thinking:

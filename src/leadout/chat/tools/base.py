@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from leadout.chat.conversation import Tool, ToolCall
 from leadout.chat.parts import Part
 from leadout.chat.scanner import Reading, Scanner
-from leadout.chat.tools.loosening import Loosener
+from leadout.chat.tools.loosening import LENIENT, Loosener
 from leadout.chat.tools.schema import Parameters
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import RequestError
@@ -66,7 +66,7 @@ class Rules:
 
     def json(self, schema: Mapping[str, Any], *, lenient: bool = True) -> str:
         """`lenient` skips keywords that llguidance cannot enforce, so that any tool is usable."""
-        options = {"lenient": lenient, "coerce_one_of": lenient, "whitespace_pattern": _JSON_SPACE}
+        options = {**(LENIENT if lenient else {}), "whitespace_pattern": _JSON_SPACE}
         return self.rule("%json " + json.dumps({**schema, "x-guidance": options}))
 
     def grammar(self, start: str) -> str:

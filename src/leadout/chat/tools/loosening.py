@@ -9,7 +9,9 @@ from typing import Any
 
 import llguidance
 
-from leadout.chat.tools.schema import resolved
+from leadout.chat.tools.schema import Parameters, resolved
+
+LENIENT = {"lenient": True, "coerce_one_of": True}
 
 _ANNOTATIONS = frozenset(
     {"description", "title", "default", "examples", "$comment", "$id", "$schema"}
@@ -28,7 +30,14 @@ class Loosener:
         self._verdicts: dict[str, bool] = {}
 
     def loosened(self, schema: Mapping[str, Any]) -> dict[str, Any]:
-        return self._node(schema, schema)
+        kept = self._node(schema, schema)
+        # Parts that hold alone may contradict each other. Any arguments are then taken.
+        if not _admits_every_argument(kept):
+            self.skipped.add("parameters")
+            return {"additionalProperties": True}
+        if "$ref" in schema.keys() - kept.keys():
+            kept.setdefault("additionalProperties", True)
+        return kept
 
     def _schema(self, node: object, root: Mapping[str, Any], keyword: str) -> Any:
         if isinstance(node, Mapping):
@@ -53,8 +62,9 @@ class Loosener:
             elif keyword == "$ref":
                 if isinstance(resolved(root, value), Mapping | bool):
                     kept[keyword] = value
-            elif keyword == "required" and isinstance(value, list):
-                kept[keyword] = [name for name in value if isinstance(name, str)]
+            elif keyword == "required":
+                if isinstance(value, list):
+                    kept[keyword] = [name for name in value if isinstance(name, str)]
             elif keyword not in _ANNOTATIONS:
                 plain[keyword] = value
         kept |= self._enforceable(plain)
@@ -75,7 +85,20 @@ class Loosener:
         if text not in self._verdicts:
             if len(self._verdicts) >= _MOST_TRIALS:
                 return False
-            grammar = llguidance.LLMatcher.grammar_from_lark("start: %json " + text)
-            failed, _ = llguidance.LLMatcher.validate_grammar_with_warnings(grammar)
-            self._verdicts[text] = not failed
+            self._verdicts[text] = _compiles(text)
         return self._verdicts[text]
+
+
+def _admits_every_argument(schema: Mapping[str, Any]) -> bool:
+    """Optional ones too, since some formats make a rule of each."""
+    keys = sorted({*Parameters(schema).keys, *schema.get("required", ())})
+    trial = {key: value for key, value in schema.items() if key != "maxProperties"}
+    return _compiles(
+        json.dumps(trial | {"type": "object", "required": keys, "x-guidance": LENIENT})
+    )
+
+
+def _compiles(schema: str) -> bool:
+    grammar = llguidance.LLMatcher.grammar_from_lark("start: %json " + schema)
+    failed, _ = llguidance.LLMatcher.validate_grammar_with_warnings(grammar)
+    return not failed
