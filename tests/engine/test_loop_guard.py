@@ -9,7 +9,9 @@ import pytest
 import engines
 import loop_guard as benchmark
 import tiny
+from chat.models import tokenizer as chat_tokenizer
 from leadout.engine.interface import GuardEvent, GuardSettings, Reasoning, Request, Tag
+from leadout.engine.job import Job
 from leadout.engine.loop_guard import LoopGuard
 from leadout.sampling.params import Grammar, SamplingParams
 
@@ -243,3 +245,32 @@ def test_a_real_models_greedy_loop_is_found():
             event = next((t.event for update in stream for t in update.tokens if t.event), None)
     assert event is not None
     assert (event.where, event.action) == ("answer", "reported")
+
+
+def spoken(written, reasoning, **params):
+    """The text and the stop reason of a model that would write `written`."""
+    tokenizer = chat_tokenizer()
+    tags = {name: Tag(name, tokenizer.token_id(name)) for name in ("<think>", "</think>")}
+    reasoning = reasoning and replace(reasoning, start=tags["<think>"], end=tags["</think>"])
+    asked = guarded(reasoning=reasoning, **params)
+    job = Job(asked, print, tokenizer=tokenizer, end_tokens=(), max_model_len=999, constraint=None)
+    text = ""
+    for token in tokenizer.encode(written, add_special_tokens=False):
+        text += job.commit(token, "target", None).text
+        if job.finish:
+            return text, job.finish.stop_reason
+    return text, None
+
+
+@pytest.mark.parametrize(
+    ("written", "reasoning", "stop", "shown"),
+    [
+        ("a STOP b</think>c STOP d", REASONING, "STOP", "a STOP b</think>c "),
+        ("<think>STOP</think>c STOP", replace(REASONING, is_open=False), "STOP", None),
+        ("a\nb</think>\n\nNine.\nTen.", REASONING, "\n", "a\nb</think>\n\nNine."),
+        ("c STOP d", replace(REASONING, is_open=False), "STOP", "c "),
+        ("a STOP b</think>c", None, "STOP", "a "),
+    ],
+)
+def test_stop_strings_apply_to_the_answer(written, reasoning, stop, shown):
+    assert spoken(written, reasoning, stop=(stop,)) == (shown or written.removesuffix(stop), stop)

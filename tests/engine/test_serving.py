@@ -1,5 +1,6 @@
 """Prefix reuse, preemption, cancelling and failure, on a real engine."""
 
+import logging
 import queue
 import threading
 import weakref
@@ -11,6 +12,7 @@ import pytest
 import leadout
 import tiny
 from engines import ask, draft_with, request, start, submit
+from leadout.engine import progress
 from leadout.engine.pacing import Pacer
 from leadout.errors import LeadoutError, OptionError, OverloadedError, RequestError
 from leadout.sampling.params import Grammar
@@ -278,3 +280,13 @@ def test_chunks_are_paced_by_time():
     assert (pacer.rows_alone, pacer.rows_beside_streams) == (2048, 256)
     pacer.observe(0, seconds=0.05)
     assert pacer.rows_beside_streams == 512
+
+
+def test_a_long_prefill_logs_its_progress(tiny_model, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, progress.log.name)
+    with closing(start(tiny_model(), max_num_batched_tokens=64)) as engine:
+        ask(engine, request(tiny.random_tokens(200), max_tokens=1))
+        assert "Prefill" not in caplog.text
+        monkeypatch.setattr(progress, "_REPORT_SECONDS", 0)
+        ask(engine, request(tiny.random_tokens(300), max_tokens=1))
+    assert "Prefill: 256 of 300 tokens (85%, 192 cached)" in caplog.text

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 from torch import Tensor
 
 from leadout.backends.interface import NO_TOKEN, Pick, Picked
@@ -17,5 +18,7 @@ def finish_pick(logits: Tensor, pick: Pick, token: int, confidence: float, rank:
     if pick.logprobs is None or token == NO_TOKEN:
         return Picked(token, confidence)
     total, top = rank(logits, pick.row, pick.logprobs)
-    chosen, *values = (value - total for value in logits[pick.row, [token, *top]].tolist())
-    return Picked(token, confidence, Logprobs(chosen, list(zip(top, values, strict=True))))
+    row = logits.numpy()[pick.row]
+    chosen, *values = (value - total for value in row[[token, *top]].tolist())
+    place = 1 + int(np.count_nonzero(row > row[token]))
+    return Picked(token, confidence, Logprobs(chosen, place, list(zip(top, values, strict=True))))

@@ -9,4 +9,6 @@ class Logprobs:
     """Log-probabilities of the model's own distribution, before any sampling option."""
 
     chosen: float
+    # One more than the number of tokens that are likelier than the chosen one.
+    rank: int
     top: Sequence[tuple[int, float]]

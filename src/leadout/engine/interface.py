@@ -93,6 +93,7 @@ class Request:
     # Prompt lengths at which later prompts may branch off: the ends of messages.
     branch_points: Sequence[int] = ()
     reuse_cached_prefix: bool = True
+    speculate: bool = True
     # Requests share cached prefixes only with those that have the same salt.
     cache_salt: bytes = b""
     # How many replies its client has asked for at once, and whether it is a later one of them.
@@ -101,7 +102,7 @@ class Request:
     # Asked on the engine's thread. While it is true, the request gives up its place and waits.
     is_paused: Callable[[], bool] = field(default_factory=lambda: lambda: False, compare=False)
     guard: GuardSettings = GuardSettings()
-    # `None` if the whole reply is an answer.
+    # `None` if the whole reply is an answer. Stop strings apply to the answer alone.
     reasoning: Reasoning | None = None
 
 
@@ -127,6 +128,10 @@ class Finish:
     cached_tokens: int
     completion_tokens: int
     speculation: SpeculationStats
+    # From its arrival until it first ran, from then to its first token, and from that to its last.
+    queue_seconds: float = field(default=0.0, compare=False)
+    prefill_seconds: float = field(default=0.0, compare=False)
+    decode_seconds: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -137,6 +142,8 @@ class Update:
     finish: Finish | None = None
     # The length of the draft that the round verified.
     drafted: int = 0
+    # In the first update, if they were asked for: one for each prompt token but the first.
+    prompt_logprobs: Sequence[Logprobs] = ()
 
 
 # Called on the engine's thread, so it must only hand the value over. An error ends the request.
@@ -154,6 +161,7 @@ class EngineInfo:
     kv_cache_dtype: Literal["bfloat16", "fp8"]
     page_tokens: int
     cache_pages: int
+    max_running: int
     # The drafters in use, best first, and the longest draft; empty and 0 without speculation.
     drafters: Sequence[Source]
     max_draft_tokens: int

@@ -1,5 +1,6 @@
 """A request inside the engine."""
 
+import time
 from collections.abc import Collection
 
 from leadout.backends.scores import Logprobs
@@ -37,6 +38,9 @@ class Job:
         self.slot = 0
         # `None` until it is first admitted.
         self.cached_tokens: int | None = None
+        self.prompt_logprobs: list[Logprobs] = []
+        # On the clock of `time.monotonic`.
+        self.arrived_at = self.admitted_at = self._first_token_at = time.monotonic()
         self.speculation = SpeculationStats()
         self.finish: Finish | None = None
         # Set from any thread.
@@ -58,9 +62,17 @@ class Job:
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
+    def unscored(self, rows: int) -> range:
+        """The positions among its next `rows` whose logits have yet to score a prompt token."""
+        if self.request.params.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.prompt_logprobs), min(self.computed + rows, self.prompt_length - 1))
+
     def commit(self, token: int, origin: Origin, logprobs: Logprobs | None) -> Token:
         """Add one token, and set `finish` if it is the last."""
         params = self.request.params
+        if len(self.tokens) == self.prompt_length:
+            self._first_token_at = time.monotonic()
         self.tokens.append(token)
         asked_to_stop = token in params.stop_token_ids
         ended = asked_to_stop or token in self._end_tokens
@@ -68,13 +80,15 @@ class Job:
         shown = not ended or (asked_to_stop and params.include_stop_str_in_output)
         text = self._detokenizer.add(token) if shown else ""
         event = self.guard.see(token, text)
+        before_answer = len(text) - self.guard.answer_characters
         if event and event.action == "closed":
             self._keep_reasoning_closed()
         last = last or (event is not None and event.action == "stopped")
         if last:
             text += self._detokenizer.incomplete()
         may_stop = len(self.tokens) - self.prompt_length > params.min_tokens
-        text, stop = self._stop_strings.add(text, may_stop=may_stop)
+        released, stop = self._stop_strings.add(text[before_answer:], may_stop=may_stop)
+        text = text[:before_answer] + released
         if stop is None and not last:
             self.sampler.advance(token)
             return Token(token, text, origin, logprobs, event, len(self._stop_strings.held))
@@ -85,6 +99,9 @@ class Job:
             cached_tokens=self.cached_tokens or 0,
             completion_tokens=len(self.tokens) - self.prompt_length,
             speculation=self.speculation,
+            queue_seconds=self.admitted_at - self.arrived_at,
+            prefill_seconds=self._first_token_at - self.admitted_at,
+            decode_seconds=time.monotonic() - self._first_token_at,
         )
         return Token(token, text + self._stop_strings.held, origin, logprobs, event)
 

@@ -171,6 +171,7 @@ def _assemble(
         kv_cache_dtype="fp8" if resolved.fp8_cache else "bfloat16",
         page_tokens=PAGE_TOKENS,
         cache_pages=plan.pages.get(None, max(plan.pages.values())),
+        max_running=plan.max_running,
         drafters=[drafter.source for drafter in drafters],
         max_draft_tokens=resolved.max_draft_tokens,
         memory_plan=fitted.parts,

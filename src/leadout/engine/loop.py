@@ -12,6 +12,7 @@ import torch
 from leadout.engine.interface import EngineInfo, EngineStats, Listener, Request, Update
 from leadout.engine.job import Job
 from leadout.engine.pacing import Pacer
+from leadout.engine.progress import PrefillProgress
 from leadout.engine.rounds import RoundRunner, Step
 from leadout.engine.scheduler import Scheduler
 from leadout.errors import LeadoutError, OverloadedError, RequestError, engine_failure
@@ -45,6 +46,7 @@ class RoundLoop:
         self._end_tokens = end_tokens
         self._grammars = GrammarCompiler(info.tokenizer, end_tokens)
         self._pacer = Pacer(prefill_rows)
+        self._progress = PrefillProgress()
         self._max_queued = max_queued
         # It guards the fields below, and is never held during a round.
         self._changed = threading.Condition()
@@ -168,8 +170,10 @@ class RoundLoop:
             steps = [
                 Step(job, 0, error=failure) for job, _ in schedule.decoding + schedule.prefilling
             ]
-        prefilled = sum(rows for _, rows in schedule.prefilling)
-        self._pacer.observe(prefilled, time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        self._pacer.observe(sum(rows for _, rows in schedule.prefilling), seconds)
+        for job, rows in schedule.prefilling:
+            self._progress.note(job, rows, seconds)
 
         with self._changed:
             for step in steps:
@@ -179,7 +183,7 @@ class RoundLoop:
             self._count_jobs()
         for step in steps:
             if step.tokens or step.error:
-                update = step.error or Update(step.tokens, step.job.finish, len(step.drafted))
+                update = step.error or _update(step)
                 if not _deliver(step.job, update) and not (step.error or step.job.finish):
                     self._scheduler.remove(step.job)
 
@@ -200,6 +204,13 @@ class RoundLoop:
         self._stats.running = len(self._scheduler.running)
         self._stats.waiting = len(self._scheduler.waiting) + len(self._arrivals)
         self._stats.cache_usage = self._scheduler.cache.usage
+
+
+def _update(step: Step) -> Update:
+    job = step.job
+    is_first = len(job.tokens) - len(step.tokens) == job.prompt_length
+    scores = job.prompt_logprobs if is_first else ()
+    return Update(step.tokens, job.finish, len(step.drafted), scores)
 
 
 def _deliver(job: Job, update: Update | LeadoutError) -> bool:

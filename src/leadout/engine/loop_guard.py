@@ -41,6 +41,10 @@ class LoopGuard:
         self._place: Literal["start", "reasoning", "answer"] = "start" if reasoning else "answer"
         # The end of the text, as far as it may belong to a tag.
         self._tail = ""
+        # How many characters at the end of the last token's text belong to the answer. Where a
+        # model may think, the answer begins after the white space that sets it off.
+        self.answer_characters = 0
+        self._answer_has_begun = reasoning is None
         self._tokens = 0
         self._tokens_before_reasoning = 0
         self._detector = self._new_detector()
@@ -63,8 +67,11 @@ class LoopGuard:
             self._forced.popleft()
             event, self._closure = self._closure, None
             return event
-        if self._place != "answer":
-            self._follow_tags(token, text)
+        answer = text if self._place == "answer" else self._follow_tags(token, text)
+        if not self._answer_has_begun:
+            answer = answer.lstrip()
+            self._answer_has_begun = bool(answer)
+        self.answer_characters = len(answer)
         event = None
         if self._detector and (loop := self._detector.feed(text)):
             event = self._act_on(loop)
@@ -81,8 +88,11 @@ class LoopGuard:
     def _new_detector(self) -> Detector | None:
         return None if self._mode == "off" else Detector()
 
-    def _follow_tags(self, token: int, text: str) -> None:
-        """As the reply's parser reads them: a tag that is a token counts only as that token."""
+    def _follow_tags(self, token: int, text: str) -> str:
+        """Returns the end of `text` that is answer.
+
+        As in the reply's parser, a tag that is a token counts only as that token.
+        """
         assert self._reasoning is not None
         start, end = (
             _as_seen(self._reasoning.start, _START_TOKEN),
@@ -97,10 +107,13 @@ class LoopGuard:
                 self._place, self._tokens_before_reasoning = "reasoning", self._tokens
             elif not start.text.startswith(self._tail):
                 self._place = "answer"
+                return text
         if self._place == "reasoning":
             if end.text in self._tail:
                 self._begin_answer()
+                return self._tail.partition(end.text)[2]
             self._tail = self._tail[-len(end.text) :]
+        return ""
 
     def _begin_answer(self) -> None:
         # Afresh, because a sound answer repeats what the reasoning drafted.

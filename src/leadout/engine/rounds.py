@@ -20,7 +20,7 @@ from leadout.engine.interface import Origin, Token
 from leadout.engine.job import Job
 from leadout.engine.scheduler import Schedule
 from leadout.errors import LeadoutError, RequestError, engine_failure
-from leadout.models.batch import BatchBuffer, Segment
+from leadout.models.batch import Batch, BatchBuffer, Segment
 from leadout.models.decoder import Decoder
 from leadout.models.dflash import DFlash
 from leadout.speculation.cost import Load
@@ -105,7 +105,11 @@ class RoundRunner:
 
     def run(self, schedule: Schedule) -> list[Step]:
         # No drafter can foresee the guard's tokens, and missing them would count against it.
-        limits = {job: limit for job, limit in schedule.decoding if job.guard.forced is None}
+        limits = {
+            job: limit
+            for job, limit in schedule.decoding
+            if job.request.speculate and job.guard.forced is None
+        }
         streams = list(limits)
         drafts: Sequence[Draft | None] = [None] * len(streams)
         if self.policy and streams:
@@ -116,8 +120,8 @@ class RoundRunner:
         segments = [step.segment() for step in steps]
 
         started, experts = time.perf_counter(), self.backend.experts_read
-        if (logits := self.forward(segments)) is not None:
-            self._commit(steps, segments, logits)
+        if segments:
+            self._commit(steps, segments, self.forward(segments, steps))
         if self.policy and streams:
             if not schedule.prefilling:
                 seconds = time.perf_counter() - started
@@ -127,12 +131,37 @@ class RoundRunner:
                     self.policy.settle(step.job, [token.id for token in step.tokens])
         return steps
 
-    def forward(self, segments: Sequence[Segment]) -> Tensor | None:
+    def forward(self, segments: Sequence[Segment], steps: Sequence[Step] = ()) -> Tensor:
+        """Each of `steps` scores its prompt from its segment, if it was asked to."""
         batch = self.buffer.fill(segments)
-        logits = self.decoder(batch)
+        residuals = self.decoder.residuals(batch)
+        first_row = 0
+        for step, segment in zip(steps, segments, strict=False):
+            if positions := step.job.unscored(step.known):
+                with step.own_failure():
+                    self._score(step.job, positions, first_row, residuals, batch)
+            first_row += len(segment.tokens)
+        logits = self.decoder.logits(residuals, batch.output_rows, batch.spans)
         if self.drafter:
             self.drafter.write_context(batch)
         return logits
+
+    def _score(
+        self, job: Job, positions: range, first_row: int, residuals: Tensor, batch: Batch
+    ) -> None:
+        """No more rows of logits exist at once than in a round with drafts."""
+        count, offset = job.request.params.prompt_logprobs, first_row - job.computed
+        for start in range(0, len(positions), self.max_draft_rows):
+            tile = positions[start : start + self.max_draft_rows]
+            rows = self.buffer.rows(range(tile.start + offset, tile.stop + offset))
+            following = job.tokens[tile.start + 1 : tile.stop + 1]
+            picks = [Pick(row, forced=token, logprobs=count) for row, token in enumerate(following)]
+            logits = self.decoder.logits(residuals, rows, batch.spans)
+            for picked in self.backend.pick(logits, picks):
+                if not (picked.logprobs and math.isfinite(picked.logprobs.chosen)):
+                    raise LeadoutError(_NOT_FINITE)
+                job.prompt_logprobs.append(picked.logprobs)
+            del logits  # or the next tile's would be allocated beside them
 
     def _commit(self, steps: Sequence[Step], segments: Sequence[Segment], logits: Tensor) -> None:
         """Each job takes its rows in turn, so its sampler has seen every token before the next.
@@ -141,7 +170,8 @@ class RoundRunner:
         """
         live, row = [], 0
         for step, segment in zip(steps, segments, strict=True):
-            live.append((step, row))
+            if not step.error:
+                live.append((step, row))
             row += segment.outputs
         while live:
             picks: list[Pick] = []

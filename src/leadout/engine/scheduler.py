@@ -1,5 +1,6 @@
 """Which requests run in a round, and with how many rows. It knows nothing of tensors."""
 
+import time
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
@@ -42,9 +43,8 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         request = job.request
-        self._leases[job] = Lease(
-            job.tokens, request.branch_points, request.reuse_cached_prefix, request.cache_salt
-        )
+        reuse = request.reuse_cached_prefix and request.params.prompt_logprobs is None
+        self._leases[job] = Lease(job.tokens, request.branch_points, reuse, request.cache_salt)
         self.waiting.append(job)
 
     def remove(self, job: Job) -> None:
@@ -127,7 +127,7 @@ class Scheduler:
             if is_long:
                 self._long_prompt = job
             if job.cached_tokens is None:
-                job.cached_tokens = reused
+                job.cached_tokens, job.admitted_at = reused, time.monotonic()
                 self._stats.prompt_tokens += job.prompt_length
                 self._stats.prefix_queried_tokens += job.prompt_length
                 self._stats.prefix_hit_tokens += reused

@@ -34,6 +34,12 @@ class BatchBuffer:
     def __init__(self, max_rows: int, device: torch.device) -> None:
         self._host = np.zeros(6 * max_rows + 8, np.int32)
         self._device = None if device.type == "cpu" else torch.from_numpy(self._host).to(device)
+        self._place = device
+
+    def rows(self, rows: range) -> Tensor:
+        """More output rows of the current batch, which stays valid."""
+        target = torch.empty(len(rows), dtype=torch.int32, device=self._place)
+        return upload_into(target, np.array(rows, np.int32))
 
     def fill(self, segments: Sequence[Segment]) -> Batch:
         """The batch is valid until the next call."""

@@ -50,12 +50,18 @@ class Decoder:
 
     def __call__(self, batch: Batch) -> Tensor | None:
         """Logits for the batch's output rows, if it has any."""
-        hidden = self._layers(self.embed(batch.tokens, self._embedding_scale), batch.spans)
+        residuals = self.residuals(batch)
         if not batch.output_rows.shape[0]:
             return None
+        return self.logits(residuals, batch.output_rows, batch.spans)
+
+    def residuals(self, batch: Batch) -> Tensor:
+        """Runs the layers, which fills the cache. `logits` leaves the result as it is."""
+        return self._layers(self.embed(batch.tokens, self._embedding_scale), batch.spans)
+
+    def logits(self, residuals: Tensor, rows: Tensor, spans: Tensor) -> Tensor:
         if self._last_mlp:
-            selected = self._select(hidden, batch.output_rows)
-            normed = self._final_norm(self._last_mlp(selected, batch.spans))
+            normed = self._final_norm(self._last_mlp(self._select(residuals, rows), spans))
         else:
-            normed = self._final_norm(hidden, batch.output_rows)
+            normed = self._final_norm(residuals, rows)
         return self.head(normed, self._logit_scale)

@@ -32,9 +32,10 @@ _RANGES: Mapping[str, tuple[float, float]] = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
     "seed": (-(2**63), 2**64 - 1),
 }
-_INTEGERS = frozenset({"max_tokens", "min_tokens", "top_k", "logprobs", "seed"})
+_INTEGERS = frozenset({"max_tokens", "min_tokens", "top_k", "logprobs", "prompt_logprobs", "seed"})
 _NEVER_NONE = frozenset({"min_tokens", "presence_penalty", "frequency_penalty"})
 
 
@@ -71,6 +72,8 @@ class SamplingParams:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None
+    # A request that scores its prompt computes all of it, whatever the cache holds.
+    prompt_logprobs: int | None = None
     grammar: Grammar | None = None
 
     def __post_init__(self) -> None:

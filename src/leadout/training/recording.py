@@ -83,10 +83,10 @@ class _TappedDecoder(Decoder):
         parts = zip(taps, self._rows.chunk(len(taps), 1), strict=True)
         super().__init__(layout, binder, [Tap(tap, binder.tap(None, out)) for tap, out in parts])
 
-    def __call__(self, batch: Batch) -> Tensor | None:
-        logits = super().__call__(batch)
+    def residuals(self, batch: Batch) -> Tensor:
+        residuals = super().residuals(batch)
         self._note(batch, self._rows[: len(batch.tokens)])
-        return logits
+        return residuals
 
 
 @dataclass

@@ -59,7 +59,7 @@ def test_log_probabilities_agree_with_the_reference(cuda, reference, size):
         if theirs:
             assert ours.logprobs.chosen == pytest.approx(theirs.chosen, abs=1e-5)
             top = [(each, pytest.approx(value, abs=1e-5)) for each, value in theirs.top]
-            assert ours.logprobs.top == top
+            assert (ours.logprobs.rank, ours.logprobs.top) == (theirs.rank, top)
 
 
 def test_noise_alone_decides_among_equal_logits_of_a_reduced_vocabulary(cuda, reference):

@@ -62,13 +62,13 @@ class _Results(Sequence[Picked]):
             return [self[each] for each in range(len(self))[index]]
         count, row = self._counts[index], self._fetch()[index]
         integers, floats = row.tolist(), row.view(np.float32).tolist()
-        token, (confidence, peak, mass, chosen) = integers[0], floats[1 : sampling.TOP.value]
+        token, (confidence, peak, mass, chosen), rank = integers[0], floats[1:5], integers[5]
         if count < 0 or token == NO_TOKEN:
             return Picked(token, confidence)
         total = peak + math.log(mass)
         places = range(sampling.TOP.value, sampling.TOP.value + 2 * count, 2)
         top = [(integers[place], floats[place + 1] - total) for place in places]
-        return Picked(token, confidence, Logprobs(chosen - total, top))
+        return Picked(token, confidence, Logprobs(chosen - total, rank, top))
 
 
 def _request(picks: Sequence[Pick], counts: Sequence[int]) -> NDArray[np.int32]:

@@ -13,9 +13,9 @@ from leadout.backends.cuda.kernels.numbers import as_bits, as_float, device_func
 
 # The int32 words of a pick. `picking.py` writes them.
 FIELDS = tl.constexpr(13)
-# A result is a token and its probability. `rank` adds the row's highest logit, its mass below that
-# and the token's logit, and from this word on each of the likeliest tokens with its logit.
-TOP = tl.constexpr(5)
+# A result is a token and its probability. `rank` adds the row's highest logit, its mass below that,
+# the token's logit and its rank, and from this word on each of the likeliest tokens with its logit.
+TOP = tl.constexpr(6)
 WARPS = 8
 _NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 _BLOCK = tl.constexpr(4096)
@@ -126,6 +126,15 @@ def _mass(row, size, peak):
     return tl.maximum(tl.sum(masses), 1.0)
 
 
+@device_function
+def _count_above(row, size, least):
+    counts = tl.full((_BLOCK,), 0, tl.int32)
+    for start in range(0, size, _BLOCK):
+        columns = start + tl.arange(0, _BLOCK)
+        counts += (tl.load(row + columns, columns < size, float("-inf")) > least).to(tl.int32)
+    return tl.sum(counts)
+
+
 _VARYING = {
     "do_not_specialize": ["logits_stride", "size", "result_words"],
     "do_not_specialize_on_alignment": ["logits"],
@@ -144,7 +153,9 @@ def rank(logits, logits_stride, size, request, results, result_words):
     peaks, firsts = _peaks(row, size, 0, 1, _BLOCK, float("inf"), -1)
     tl.store(results + 2, as_bits(tl.max(peaks)))
     tl.store(results + 3, as_bits(_mass(row, size, tl.max(peaks))))
-    tl.store(results + 4, as_bits(tl.load(row + token)))
+    chosen = tl.load(row + token)
+    tl.store(results + 4, as_bits(chosen))
+    tl.store(results + 5, 1 + _count_above(row, size, chosen))
     for place in range(count):
         value, column = _highest(peaks, firsts, size)
         tl.store(results + TOP + 2 * place, column)
