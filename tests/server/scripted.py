@@ -69,6 +69,7 @@ class ScriptedEngine:
             "kv_cache_dtype": "fp8",
             "page_tokens": 16,
             "cache_pages": 64,
+            "max_running": 8,
             "drafters": ("dflash", "ngram"),
             "max_draft_tokens": 15,
         }
@@ -138,7 +139,9 @@ class ScriptedEngine:
                     stats.record("dflash", len(request.prompt), script.burst, len(committed) - 1)
             drafts = [replace(token, origin="dflash") for token in committed[:-1]]
             drafted = script.burst if script.burst > 1 else 0
-            listener(Update(drafts + committed[-1:], finish, drafted))
+            scored = index == 1 and request.params.prompt_logprobs is not None
+            scores = [Logprobs(-2.0, 3, [(0, -1.0)])] * (len(request.prompt) - 1) * scored
+            listener(Update(drafts + committed[-1:], finish, drafted, scores))
 
     def _tokens(self, request: Request, text: str) -> tuple[list[Token], str, str | None]:
         params, vocabulary = request.params, self.info.tokenizer
@@ -150,7 +153,7 @@ class ScriptedEngine:
         tokens = []
         for token, piece in zip(ids, texts, strict=True):
             top = [(token, -0.25), (token + 1, float("-inf"))][: params.logprobs]
-            logprobs = None if params.logprobs is None else Logprobs(-0.25, top)
+            logprobs = None if params.logprobs is None else Logprobs(-0.25, 1, top)
             tokens.append(Token(token, piece, "target", logprobs))
         if params.max_tokens and len(tokens) > params.max_tokens:
             return tokens[: params.max_tokens], "length", None
@@ -160,18 +163,16 @@ class ScriptedEngine:
 @contextmanager
 def serving(engine: Engine, **settings: object) -> Iterator[httpx.Client]:
     """Serve on a free loopback port, and give a client of that server."""
-    server = Server(ServerSettings(**{"served_model_names": (MODEL,), **settings}), engine)
+    server = Server(ServerSettings(**{"served_model_names": (MODEL,), **settings}))
+    server.open(engine)
     with bind("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=server.run_on, args=(listener,), daemon=True)
-        thread.start()
-        try:
+        with (
+            server.running_on(listener),
+            httpx.Client(base_url=url, timeout=PATIENCE_SECONDS, trust_env=False) as client,
+        ):
             wait_until(lambda: server.started)
-            with httpx.Client(base_url=url, timeout=PATIENCE_SECONDS, trust_env=False) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join(PATIENCE_SECONDS)
+            yield client
 
 
 def events(response: httpx.Response) -> list[dict]:

@@ -47,12 +47,11 @@ def message_of(response, status=400):
         (b"", "not valid JSON"),
         (b'{"model": ', "not valid JSON"),
         (b'{"model": "\xff"}', "not valid JSON"),
-        (rb'{"model": "\ud800"}', "not valid JSON"),
         (b'{"temperature": NaN}', "not valid JSON"),
         (b"[" * 5000, "200 levels"),
         (b"[]", "must be a JSON object"),
     ],
-    ids=["empty", "cut", "bytes", "surrogate", "nan", "deep", "list"],
+    ids=["empty", "cut", "bytes", "nan", "deep", "list"],
 )
 def test_bodies_that_are_no_json_object(http, path, content, cause):
     assert cause in message_of(http.post(path, content=content))
@@ -62,7 +61,6 @@ BAD_FIELDS = [
     (CHAT, {"messages": []}, "at least one message"),
     (CHAT, {"messages": "hi"}, "messages: Input should be a valid list"),
     (CHAT, {"messages": [{"role": "robot"}]}, "messages[0].role"),
-    (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
     (CHAT, {"messages": HI * (MAX_MESSAGES + 1)}, f"at most {MAX_MESSAGES}"),
     (CHAT, {"temperature": -1}, "temperature must be"),
     (CHAT, {"temperature": "hot"}, 'got "hot"'),
@@ -85,12 +83,10 @@ BAD_FIELDS = [
     (TEXT, {"prompt": ["a"] * 65, "n": 2}, "128 choices"),
     (TEXT, {"suffix": "x"}, "suffix"),
     (TEXT, {"best_of": 2}, "best_of"),
-    (TEXT, {"echo": True, "logprobs": 1}, "echo with logprobs"),
+    (TEXT, {"prompt_logprobs": 1, "stream": True}, "cannot be streamed"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "stores nothing"),
     (RESPONSES, {"input": [{"content": "hi"}]}, "needs a role"),
-    (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type"),
     (MESSAGES, {"messages": []}, "at least 1 item"),
-    (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "only text"),
     (MESSAGES, {"thinking": {"type": "hard"}}, "thinking.type"),
     ("/tokenize", {"messages": HI}, "either prompt or messages"),
     ("/detokenize", {"tokens": [2**70]}, "outside the vocabulary"),
@@ -109,7 +105,7 @@ def test_an_unknown_model_is_404_and_names_the_known_one(http, path):
 
 
 def test_unknown_routes_and_methods(http):
-    assert "/props" in message_of(http.get("/props"), 404)
+    assert "/slots" in message_of(http.get("/slots"), 404)
     assert "GET" in message_of(http.get(MESSAGES), 405)
 
 

@@ -134,6 +134,33 @@ def test_the_server_fails_when_its_engine_dies(tmp_path, caplog):
         serve_beside(lambda http: engine.close(), engine, caplog)
 
 
+@pytest.mark.parametrize(("loads", "status"), [(True, 200), (False, 503)])
+def test_health_is_503_while_loading_and_other_requests_wait(tmp_path, monkeypatch, loads, status):
+    engine, listener = ScriptedEngine(tmp_path), run.bind("127.0.0.1", 0)
+    monkeypatch.setattr(run, "bind", lambda *address: listener)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    early = []
+
+    def load():
+        early.append(pool.submit(http.get, "/v1/models"))
+        early[0].add_done_callback(lambda _: engine.close())
+        for _ in range(20):
+            health = http.get("/health")
+            assert (health.status_code, "is loading" in health.text) == (503, True)
+        assert not early[0].done()
+        if not loads:
+            raise CheckpointError("no model")
+        return engine
+
+    with (
+        httpx.Client(base_url=url, timeout=PATIENCE_SECONDS, trust_env=False) as http,
+        ThreadPoolExecutor(1) as pool,
+        pytest.raises(LeadoutError, match="engine stopped" if loads else "no model"),
+    ):
+        run.serve(settings(), load)
+    assert early[0].result().status_code == status
+
+
 def test_a_taken_port_is_refused_before_the_model_loads():
     with run.bind("127.0.0.1", 0) as first:
         port = first.getsockname()[1]

@@ -55,7 +55,6 @@ def test_the_salt_holds_on_a_server_without_keys(http, engine):
         ({"messages": [SECRET]}, "400 .* invalid_request in messages"),
         ({"messages": SECRET}, "400 .* invalid_request in messages"),
         ({"messages": [{"role": SECRET, "content": "x"}]}, "400"),
-        ({"messages": [{"role": "user", "content": [{"type": SECRET}]}]}, "400"),
         ({"messages": [{"role": "user", "content": SECRET * 9000}]}, "context_length_exceeded"),
         ({"messages": TURNS, "logit_bias": {SECRET: 1}}, "invalid_request in logit_bias"),
         ({"messages": TURNS, "model": SECRET}, "404 .* model_not_found"),

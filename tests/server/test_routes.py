@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from leadout.errors import OptionError
 from leadout.server.settings import ServerSettings
-from server.scripted import MODEL, ScriptedEngine, serving
+from server.scripted import MODEL, ScriptedEngine, events, serving
 
 HI = [{"role": "user", "content": "hi"}]
 
@@ -41,11 +41,38 @@ def test_every_served_name_is_listed_and_answered_under_the_first(tmp_path):
 def test_tokenize_and_detokenize(engine, http):
     reply = http.post("/tokenize", json={"prompt": "zq é", "return_token_strs": True}).json()
     assert reply["count"] == len(reply["tokens"]) == len(reply["token_strs"])
-    assert http.post("/detokenize", json={"tokens": reply["tokens"]}).json() == {"prompt": "zq é"}
+    texts = http.post("/detokenize", json={"tokens": reply["tokens"]}).json()
+    assert texts == {"prompt": "zq é", "content": "zq é"}
     http.post("/v1/chat/completions", json={"messages": HI})
     assert (
         http.post("/tokenize", json={"messages": HI}).json()["tokens"] == engine.requests[0].prompt
     )
+
+
+def test_llama_cpps_spellings(engine, http):
+    tokens = http.post("/tokenize", json={"prompt": "zq"}).json()["tokens"]
+    assert http.post("/tokenize", json={"content": "zq"}).json()["tokens"] == tokens
+    pieces = http.post("/tokenize", json={"content": "zq", "with_pieces": True}).json()["tokens"]
+    assert pieces == [{"id": tokens[0], "piece": "z"}, {"id": tokens[1], "piece": "q"}]
+    for path, body in (
+        ("/v1/chat/completions", {"messages": HI, "max_tokens": -1}),
+        ("/v1/completions", {"prompt": "x", "n_predict": -1}),
+        ("/v1/messages", {"messages": HI, "max_tokens": -1}),
+    ):
+        response = http.post(path, json=body | {"repeat_penalty": 1.1})
+        assert "x-leadout-without-effect" not in response.headers
+        params = engine.requests[-1].params
+        assert (params.max_tokens, params.repetition_penalty) == (None, 1.1)
+    props = http.get("/props").json()
+    assert (props["default_generation_settings"]["n_ctx"], props["total_slots"]) == (4096, 8)
+    assert (props["model_alias"], props["modalities"]["vision"]) == (MODEL, False)
+
+
+def test_the_server_can_put_usage_in_every_stream(tmp_path):
+    with serving(ScriptedEngine(tmp_path), force_include_usage=True) as http:
+        stream = http.post("/v1/chat/completions", json={"messages": HI, "stream": True})
+    chunks = events(stream)
+    assert all("usage" in chunk for chunk in chunks) and chunks[-1]["choices"] == []
 
 
 def test_metrics_start_at_zero_and_count_drafts(tmp_path):
@@ -118,7 +145,7 @@ def test_fields_without_effect_are_named_in_a_header_and_logged_once(tmp_path, c
         ({"served_model_names": ()}, "served_model_name"),
         ({"port": 65536}, "port"),
         ({"api_keys": ("",)}, "API key"),
-        ({"tool_call_parser": "qwen3_xml"}, "'qwen3_xml' is not supported; use one of poolside_v1"),
+        ({"tool_call_parser": "mistral"}, "'mistral' is not supported; use one of poolside_v1"),
         ({"reasoning_parser": "glm45"}, "'glm45'"),
         ({"override_generation_config": {"top_p": 2}}, "override_generation_config: top_p"),
     ],

@@ -55,6 +55,7 @@ def create_app(settings: ServerSettings, engine: Engine) -> FastAPI:
         ("POST", "/detokenize", routes.blocking(routes.detokenize)),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.model),
+        ("GET", "/props", routes.props),
         ("GET", "/health", routes.health),
         ("GET", "/metrics", routes.metrics),
         ("GET", "/version", routes.version),
@@ -136,17 +137,18 @@ class _Routes:
         body, info = TokenizeBody.read(text), self._engine.info
         tokens = self._planner.tokenize(body.job())
         spell = info.tokenizer.inner.id_to_token
+        pieces = ({"id": token, "piece": info.tokenizer.decode([token])} for token in tokens)
         return {
             "count": len(tokens),
             "max_model_len": info.max_model_len,
-            "tokens": tokens,
+            "tokens": list(pieces) if body.with_pieces else tokens,
             "token_strs": list(map(spell, tokens)) if body.return_token_strs else None,
         }
 
     def detokenize(self, text: bytes) -> dict[str, Any]:
         body = DetokenizeBody.read(text)
         self._planner.check_model(body.model)
-        return {"prompt": self._planner.detokenize(body.tokens)}
+        return dict.fromkeys(("prompt", "content"), self._planner.detokenize(body.tokens))
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": list(map(self._card, self._names))})
@@ -155,6 +157,21 @@ class _Routes:
         name = request.path_params["name"] or "/"
         self._planner.check_model(name)
         return json_response(self._card(name))
+
+    async def props(self, request: Request) -> Response:
+        """What llama.cpp's clients ask, mostly to learn the context's length."""
+        info = self._engine.info
+        return json_response(
+            {
+                "default_generation_settings": {"n_ctx": info.max_model_len},
+                "total_slots": info.max_running,
+                "model_alias": self._names[0],
+                "model_path": self._card(self._names[0])["root"],
+                "chat_template": self._planner.chat_template,
+                "modalities": {"vision": False, "audio": False},
+                "build_info": f"leadout {_version()}",
+            }
+        )
 
     async def health(self, request: Request) -> Response:
         if not self._engine.alive:
@@ -165,10 +182,7 @@ class _Routes:
         return Response(self._metrics.exposition(), media_type="text/plain; version=0.0.4")
 
     async def version(self, request: Request) -> Response:
-        try:
-            return json_response({"version": version("leadout")})
-        except PackageNotFoundError:  # run from a checkout that was never installed
-            return json_response({"version": "unknown"})
+        return json_response({"version": _version()})
 
     def _report(self, event: GuardEvent) -> None:
         self._metrics.count(event)
@@ -192,6 +206,13 @@ class _Routes:
             "revision": folder.name if from_hub else None,
             "max_model_len": self._engine.info.max_model_len,
         }
+
+
+def _version() -> str:
+    try:
+        return version("leadout")
+    except PackageNotFoundError:  # run from a checkout that was never installed
+        return "unknown"
 
 
 def _salted(plan: Plan, key: bytes, cache_salt: str) -> Plan:

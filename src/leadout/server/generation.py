@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from array import array
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
@@ -34,6 +35,9 @@ class Generation:
         self.endings: list[Ending] = []
         # On the clock of `time.monotonic`.
         self.first_token_at: float | None = None
+        # The seconds between one choice's consecutive updates.
+        self.update_gaps = array("f")
+        self._updated_at: dict[int, float] = {}
         self._parsers = [
             ReplyParser(prompt.syntax) for prompt in plan.prompts for _ in range(plan.n)
         ]
@@ -108,6 +112,10 @@ class Generation:
     def _listen(self, choice: int, update: Update | LeadoutError) -> None:
         if isinstance(update, Update):
             self._generated += len(update.tokens)
+            now = time.monotonic()
+            if choice in self._updated_at:
+                self.update_gaps.append(now - self._updated_at[choice])
+            self._updated_at[choice] = now
         with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
             self._loop.call_soon_threadsafe(self._receive, choice, update)
 
@@ -146,7 +154,8 @@ class Generation:
             ending = self._end(choice, finish)
         parts = [part for each in released for part in each]
         rounds = [Round(update.drafted, list(zip(update.tokens, released, strict=True)))]
-        return Step(choice, joined(parts) if parts[1:] else parts, update.tokens, rounds, ending)
+        parts = joined(parts) if parts[1:] else parts
+        return Step(choice, parts, update.tokens, rounds, ending, update.prompt_logprobs)
 
     def _end(self, choice: int, finish: Finish) -> Ending:
         called = finish.reason == "stop" and self._parsers[choice].called_tools

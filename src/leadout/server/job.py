@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from leadout.backends.scores import Logprobs
 from leadout.chat.conversation import Conversation
 from leadout.chat.parts import Part, joined
 from leadout.chat.prompt import Prompt
@@ -41,6 +42,7 @@ class Job:
     n: int = 1
     stream: bool = False
     reuse_cached_prefix: bool = True
+    speculate: bool = True
     # A hint for templates that take one; for the others it stands for a thinking budget.
     reasoning_effort: str | None = None
     guard: GuardWishes = GuardWishes()
@@ -58,6 +60,7 @@ class Plan:
     n: int
     without_effect: Sequence[str]
     max_draft_tokens: int
+    force_include_usage: bool
 
     @property
     def choices(self) -> int:
@@ -66,6 +69,9 @@ class Plan:
     @property
     def prompt_tokens(self) -> int:
         return sum(len(prompt.request.prompt) for prompt in self.prompts)
+
+    def prompt_of(self, choice: int) -> Sequence[int]:
+        return self.prompts[choice // self.n].request.prompt
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,8 @@ class Step:
     tokens: Sequence[Token]
     rounds: Sequence[Round]
     ending: Ending | None = None
+    # In a choice's first step, as in `Update`.
+    prompt_logprobs: Sequence[Logprobs] = ()
 
 
 @dataclass
@@ -124,6 +132,7 @@ def whole_choices(steps: Iterable[Step]) -> list[Step]:
             [token for step in run for token in step.tokens],
             [each for step in run for each in step.rounds],
             run[-1].ending,
+            run[0].prompt_logprobs,
         )
         for choice, run in sorted(runs.items())
     ]

@@ -9,3 +9,5 @@ MAX_TOOLS = 2048
 MAX_SCHEMA_BYTES = 512 * 2**10
 # `n` times the number of prompts.
 MAX_CHOICES = 128
+# Prompt tokens of all choices, each with its rivals. Laguna's whole context fits with one rival.
+MAX_PROMPT_LOGPROBS = 2**19

@@ -16,7 +16,7 @@ from leadout.errors import RequestError
 from leadout.sampling.params import SamplingParams
 from leadout.server.failures import Failure, prompt_too_long
 from leadout.server.job import Job, Plan, RawPrompts
-from leadout.server.limits import MAX_CHOICES
+from leadout.server.limits import MAX_CHOICES, MAX_PROMPT_LOGPROBS
 from leadout.server.settings import GENERATION_KEYS, ServerSettings
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,10 @@ class Planner:
         if keys := self._chat.unused(settings.default_chat_template_kwargs):
             log.warning("Template arguments that this template never reads: %s", ", ".join(keys))
 
+    @property
+    def chat_template(self) -> str:
+        return self._chat.template.source
+
     def check_model(self, name: str | None) -> None:
         if name and name not in self._names:
             raise Failure(
@@ -90,12 +94,16 @@ class Planner:
         for index, prompt in enumerate(prompts):
             self._check_length(prompt.request.prompt)
             request = replace(
-                prompt.request, reuse_cached_prefix=job.reuse_cached_prefix, guard=guard
+                prompt.request,
+                reuse_cached_prefix=job.reuse_cached_prefix,
+                speculate=job.speculate,
+                guard=guard,
             )
             prompts[index] = replace(prompt, request=request)
             without_effect += [*prompt.without_effect, *self._idle_wishes(job, request)]
             if request.params.grammar and request.params.ignore_eos:
                 without_effect.append("ignore_eos")  # a finished grammar allows nothing else
+        _check_scores(prompts, job.n, params.prompt_logprobs)
         return Plan(
             model=self._names[0],
             tokenizer=self._info.tokenizer,
@@ -103,6 +111,7 @@ class Planner:
             n=job.n,
             without_effect=sorted(set(without_effect)),
             max_draft_tokens=self._info.max_draft_tokens,
+            force_include_usage=self._settings.force_include_usage,
         )
 
     def tokenize(self, job: Job) -> list[int]:
@@ -214,3 +223,14 @@ class Planner:
             raise RequestError("the prompt is empty")
         if len(tokens) >= self._info.max_model_len:
             raise prompt_too_long(str(len(tokens)), self._info.max_model_len)
+
+
+def _check_scores(prompts: Sequence[Prompt], n: int, rivals: int | None) -> None:
+    if rivals is None:
+        return
+    count = sum(len(prompt.request.prompt) for prompt in prompts) * n * (1 + rivals)
+    if count > MAX_PROMPT_LOGPROBS:
+        raise RequestError(
+            f"the prompts would have {count:,} log-probabilities, and the limit is "
+            f"{MAX_PROMPT_LOGPROBS:,}; ask for fewer a token, or send fewer prompts at once"
+        )

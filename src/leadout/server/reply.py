@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -10,9 +12,11 @@ from starlette.types import Receive, Scope, Send
 from leadout.server.access_log import NOTE
 from leadout.server.dialects.base import Writer, json_response
 from leadout.server.failures import Failure
-from leadout.server.generation import Generation
+from leadout.server.generation import KEEP_ALIVE_SECONDS, Generation
 from leadout.server.job import Step, whole_choices
 from leadout.server.metrics import Metrics
+
+Written = TypeVar("Written")
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -66,7 +70,10 @@ class Reply(Response):
             steps += batch
         if not self._generation.finished:
             return None
-        return json_response(self._writer.whole(whole_choices(steps)), headers=self._notices)
+        return await self._written(
+            steps,
+            lambda: json_response(self._writer.whole(whole_choices(steps)), headers=self._notices),
+        )
 
     async def _send_stream(self, send: Send) -> None:
         writer = self._writer
@@ -80,13 +87,22 @@ class Reply(Response):
 
         try:
             await write(writer.start())
+            written_at = time.monotonic()
             async for batch in self._generation.batches():
-                if text := "".join(map(writer.step, batch)) if batch else writer.keep_alive():
-                    await write(text)
+                text = await self._written(batch, partial("".join, map(writer.step, batch)))
+                # A parser may hold back a long text, such as the input of a custom tool.
+                if text or not batch or time.monotonic() - written_at > KEEP_ALIVE_SECONDS:
+                    await write(text or writer.keep_alive())
+                    written_at = time.monotonic()
             last = writer.end() if self._generation.finished else ""
         except Exception as error:  # SDKs take a stream that merely stops for a finished one
             last = writer.fail(Failure.of(error))
         await write(last, more=False)
+
+    async def _written(self, steps: list[Step], write: Callable[[], Written]) -> Written:
+        """Writing out the scores of a long prompt would hold up every other connection."""
+        is_slow = any(step.prompt_logprobs for step in steps)
+        return await asyncio.to_thread(write) if is_slow else write()
 
     def _summary(self) -> str:
         generation, usage = self._generation, self._generation.usage

@@ -5,8 +5,9 @@ import errno
 import ipaddress
 import logging
 import socket
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
 from types import FrameType
 
 import uvicorn
@@ -15,6 +16,7 @@ from leadout.chat.template import ChatTemplate
 from leadout.engine.interface import Engine
 from leadout.errors import LeadoutError, OptionError
 from leadout.server.app import create_app
+from leadout.server.lobby import Lobby
 from leadout.server.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -38,12 +40,22 @@ def serve(settings: ServerSettings, load: Callable[[], Engine]) -> None:
                 "Anyone who can reach %s can use this server; set --api-key, or --host 127.0.0.1",
                 settings.host,
             )
-        with closing(load()) as engine:
-            Server(settings, engine).run_on(listener)
+        server, port = Server(settings), listener.getsockname()[1]
+        # Until the model is loaded, a signal ends the process as it would any other program.
+        with (
+            server.running_on(listener) as running,
+            closing(load()) as engine,
+            server.capture_signals(),
+        ):
+            server.open(engine)
+            host = f"[{address}]" if address.version == 6 else address
+            log.info("Serving %s at http://%s:%d", settings.served_model_names[0], host, port)
+            # A signal that another thread receives is handled only when this one wakes.
+            while not running.done():
+                wait([running], timeout=0.1)
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Take an address. Clients that connect before the server is up wait for it."""
     try:
         addresses = socket.getaddrinfo(
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
@@ -66,9 +78,10 @@ def bind(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """Setting `should_exit` drains it, as a signal does."""
 
-    def __init__(self, settings: ServerSettings, engine: Engine) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
+        self._lobby = Lobby()
         config = uvicorn.Config(
-            create_app(settings, engine),
+            self._lobby,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -80,25 +93,29 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=DRAIN_SECONDS + _FAREWELL_SECONDS,
         )
         super().__init__(config)
-        self._model = settings.served_model_names[0]
-        self._engine = engine
+        self._settings = settings
+        self._engine: Engine | None = None
         self._engine_died = False
         self._hurried = False
 
-    def run_on(self, listener: socket.socket) -> None:
-        self.run([listener])
+    @contextmanager
+    def running_on(self, listener: socket.socket) -> Iterator[Future[None]]:
+        """Serve on another thread, which leaves this one to load the model and take signals."""
+        with ThreadPoolExecutor(1, "leadout-http") as thread:
+            running = thread.submit(self.run, [listener])
+            try:
+                yield running
+            finally:
+                self.should_exit = self._lobby.is_closed = True
+        running.result()
         if self._engine_died:
             raise LeadoutError("the engine stopped; the log above has the cause")
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        host, port = self.servers[0].sockets[0].getsockname()[:2]
-        log.info(
-            "Serving %s at http://%s:%d", self._model, f"[{host}]" if ":" in host else host, port
-        )
+    def open(self, engine: Engine) -> None:
+        self._lobby.app, self._engine = create_app(self._settings, engine), engine
 
     async def on_tick(self, counter: int) -> bool:
-        self._engine_died = not self._engine.alive
+        self._engine_died = self._engine is not None and not self._engine.alive
         return self._engine_died or await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -107,7 +124,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if running := len(self.server_state.tasks):
+        if self._engine and (running := len(self.server_state.tasks)):
             log.info(
                 "Waiting up to %d s for running requests (%d); signal again to end them now",
                 DRAIN_SECONDS,
@@ -122,6 +139,7 @@ class Server(uvicorn.Server):
         deadline = loop.time() + DRAIN_SECONDS
         while loop.time() < deadline and not self._hurried:
             await asyncio.sleep(0.05)
-        await asyncio.to_thread(self._engine.close)
+        if self._engine:
+            await asyncio.to_thread(self._engine.close)
         await asyncio.sleep(_FAREWELL_SECONDS)
         self.force_exit = True

@@ -43,6 +43,8 @@ class ServerSettings:
     # For requests that set no thinking budget; -1 is none.
     reasoning_budget: int | None = None
     reasoning_budget_message: str = HAND_OVER
+    # Whether every stream ends with its usage, asked for or not.
+    force_include_usage: bool = False
     log_requests: bool = True
     # Paths that are left out of the access log.
     quiet_paths: tuple[str, ...] = ()

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Self
 
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
+from leadout.chat.json_text import parse_json
 from leadout.errors import RequestError
 from leadout.server.failures import Failure
 from leadout.server.job import Job, Plan, Step, Usage
@@ -63,8 +64,7 @@ class Body(Fields):
     @classmethod
     def read(cls, text: bytes) -> Self:
         try:
-            # This parser also bounds nesting and refuses unpaired surrogates.
-            data = from_json(text, allow_inf_nan=False)
+            data = parse_json(text)
         except ValueError as error:
             reason = str(error).replace(
                 "recursion limit exceeded", "more than 200 levels of nesting"

@@ -28,7 +28,7 @@ class BlockWriter(Writer):
         """`name` is the tool's, if the block is a call."""
 
     @abstractmethod
-    def extend(self, kind: Kind, text: str) -> Event: ...
+    def extend(self, kind: Kind, text: str) -> list[Event]: ...
 
     @abstractmethod
     def close(self, kind: Kind, text: str, *, complete: bool) -> list[Event]:
@@ -61,7 +61,7 @@ class BlockWriter(Writer):
             if kind != "call":
                 assert self._kind is not None
                 self._pieces.append(text)
-                events.append(self.extend(self._kind, text))
+                events += self.extend(self._kind, text)
         if step.ending:
             self.ending = step.ending
             events += self._close(complete=self._kind != "call" and step.ending.reason != "length")

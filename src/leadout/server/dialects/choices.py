@@ -5,13 +5,13 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
-from leadout.engine.interface import Token
 from leadout.errors import RequestError
 from leadout.server.dialects.base import Fields, GenerationBody, Writer, encode, new_id
 from leadout.server.dialects.errors import openai_error
 from leadout.server.dialects.figures import guard_report, round_figures, speculation_metrics
+from leadout.server.dialects.logprobs import ranked_prompt_logprobs
 from leadout.server.dialects.options import OutputFormat, SamplingFields
 from leadout.server.failures import Failure
 from leadout.server.job import Plan, Step, Usage, whole_choices
@@ -32,6 +32,7 @@ class ResponseFormat(Fields):
 
 class ChoicesBody(GenerationBody, SamplingFields):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: int | None = Field(None, validation_alias=AliasChoices("max_tokens", "n_predict"))
     best_of: int | None = None
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat | None = None
@@ -39,16 +40,16 @@ class ChoicesBody(GenerationBody, SamplingFields):
     return_rounds: bool = False
     prompt_logprobs: int | None = None
 
-    def choice_sampling(self, *, max_tokens: int | None, logprobs: int | None) -> dict[str, Any]:
+    def choice_sampling(self, **options: int | None) -> dict[str, Any]:
         if self.best_of not in (None, self.n):
             raise RequestError("best_of is not supported; use n, and choose among the results")
-        if self.prompt_logprobs is not None:
-            raise RequestError("prompt_logprobs is not supported")
+        if self.prompt_logprobs is not None and self.stream:
+            raise RequestError("prompt_logprobs cannot be streamed; set stream to false")
         output = None
         if asked := self.response_format:
             schema = asked.json_schema and asked.json_schema.json_schema
             output = OutputFormat.model_construct(type=asked.type, json_schema=schema)
-        return self.sampling(output, max_tokens=max_tokens, logprobs=logprobs)
+        return self.sampling(output, **{"prompt_logprobs": self.prompt_logprobs, **options})
 
 
 class ChoicesWriter(Writer):
@@ -61,6 +62,7 @@ class ChoicesWriter(Writer):
         self.return_token_ids = body.return_token_ids
         self._return_rounds = body.return_rounds
         self._options = body.stream_options
+        self._prompt_rivals = body.prompt_logprobs
         self._logprobs = plan.prompts[0].request.params.logprobs is not None
         self._head = {
             "id": new_id(self.id_prefix),
@@ -80,7 +82,7 @@ class ChoicesWriter(Writer):
         """The members of a streamed choice that hold its new text."""
 
     @abstractmethod
-    def logprobs(self, choice: int, tokens: Sequence[Token]) -> dict[str, Any]: ...
+    def logprobs(self, step: Step) -> dict[str, Any]: ...
 
     def whole(self, choices: Sequence[Step]) -> dict[str, Any]:
         return {
@@ -104,7 +106,7 @@ class ChoicesWriter(Writer):
         return ": keep-alive\n\n"
 
     def end(self) -> str:
-        if not self._options.include_usage:
+        if not (self._options.include_usage or self.plan.force_include_usage):
             return _DONE
         return self._frame({"choices": [], **self._totals()}) + _DONE
 
@@ -112,14 +114,21 @@ class ChoicesWriter(Writer):
         return f"data: {encode(openai_error(failure))}\n\n{_DONE}"
 
     def chunk(self, choice: dict[str, Any], **others: object) -> str:
-        if self._options.continuous_usage_stats:
+        if self._options.continuous_usage_stats or self.plan.force_include_usage:
             others["usage"] = self._usage()
         return self._frame({"choices": [choice], **others})
 
     def prompt_token_ids(self, choice: int) -> dict[str, Any]:
         if not self.return_token_ids:
             return {}
-        return {"prompt_token_ids": self.plan.prompts[choice // self.plan.n].request.prompt}
+        return {"prompt_token_ids": self.plan.prompt_of(choice)}
+
+    def prompt_scores(self, step: Step) -> dict[str, Any]:
+        if self._prompt_rivals is None:
+            return {}
+        prompt, scores = self.plan.prompt_of(step.choice), step.prompt_logprobs
+        ranked = ranked_prompt_logprobs(self.plan.tokenizer, prompt, scores, self._prompt_rivals)
+        return {"prompt_logprobs": ranked}
 
     def _frame(self, members: dict[str, Any]) -> str:
         return f"{self._chunk_head}{encode(members)[1:]}\n\n"
@@ -128,7 +137,7 @@ class ChoicesWriter(Writer):
         choice = {
             "index": step.choice,
             **text,
-            "logprobs": self.logprobs(step.choice, step.tokens) if self._logprobs else None,
+            "logprobs": self.logprobs(step) if self._logprobs else None,
             "finish_reason": step.ending and step.ending.reason,
         }
         if step.ending:

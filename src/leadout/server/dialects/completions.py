@@ -1,15 +1,15 @@
 """OpenAI's completions: text or token ids in, text out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from leadout.engine.interface import Token
 from leadout.errors import RequestError
 from leadout.server.dialects.base import Writer
 from leadout.server.dialects.choices import ChoicesBody, ChoicesWriter
-from leadout.server.dialects.figures import token_logprobs
+from leadout.server.dialects.logprobs import LogprobColumns
 from leadout.server.job import Job, Plan, RawPrompts, Step, Usage
 
 
@@ -29,29 +29,37 @@ class CompletionBody(ChoicesBody):
     nullable = frozenset({"max_tokens"})
 
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
-    max_tokens: int | None = None
     logprobs: int | None = None
     echo: bool = False
     suffix: str = ""
     add_special_tokens: bool = True
+
+    @property
+    def only_echoes(self) -> bool:
+        """The engine still picks one token then, which is not shown."""
+        return self.echo and self.max_tokens == 0
 
     def job(self) -> Job:
         if self.suffix:
             raise RequestError(
                 "suffix is not supported; write the model's infill tags in the prompt"
             )
-        if self.echo and self.logprobs is not None:
-            raise RequestError("echo with logprobs is not supported: prompt tokens are not scored")
         # The API's default applies only when the field is absent; null lifts it.
         given = "max_tokens" in self.model_fields_set
         limit = self.max_tokens if given else max(16, self.min_tokens or 0)
+        rivals = [self.prompt_logprobs, self.logprobs if self.echo else None]
         return Job(
             model=self.model,
             input=RawPrompts(self.prompt, self.add_special_tokens),
-            sampling=self.choice_sampling(max_tokens=limit, logprobs=self.logprobs),
+            sampling=self.choice_sampling(
+                max_tokens=1 if self.only_echoes else limit,
+                logprobs=self.logprobs,
+                prompt_logprobs=max((each for each in rivals if each is not None), default=None),
+            ),
             n=self.n,
             stream=self.stream,
             reuse_cached_prefix=self.cache_prompt,
+            speculate=self.speculation,
             guard=self.guard(),
             without_effect=list(self.unknown()),
         )
@@ -68,13 +76,21 @@ class _CompletionWriter(ChoicesWriter):
         super().__init__(plan, usage, body)
         self._echoed = body.prompt if body.echo else None
         self._begun: set[int] = set()
-        self._offsets = [0] * plan.choices
+        self._only_echoes = body.only_echoes
+        self._rivals = body.logprobs or 0
+        self._columns: dict[int, LogprobColumns] = {}
+
+    def whole(self, choices: Sequence[Step]) -> dict[str, Any]:
+        return super().whole(list(map(self._shown, choices)))
+
+    def step(self, step: Step) -> str:
+        return super().step(self._shown(step))
 
     def start(self) -> str:
         return ""
 
     def message(self, step: Step) -> dict[str, Any]:
-        return self.delta(step)
+        return self.delta(step) | self.prompt_scores(step)
 
     def delta(self, step: Step) -> dict[str, Any]:
         text = "".join(part.text for part in step.parts)
@@ -88,18 +104,17 @@ class _CompletionWriter(ChoicesWriter):
             ) + text
         return {"text": text, **self.prompt_token_ids(step.choice)}
 
-    def logprobs(self, choice: int, tokens: Sequence[Token]) -> dict[str, Any]:
-        entries = [token_logprobs(self.plan.tokenizer, token) for token in tokens]
-        offsets = []
-        for entry in entries:
-            offsets.append(self._offsets[choice])
-            self._offsets[choice] += len(entry["token"])
-        return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {rival["token"]: rival["logprob"] for rival in [*entry["top_logprobs"], entry]}
-                for entry in entries
-            ],
-            "text_offset": offsets,
-        }
+    def logprobs(self, step: Step) -> dict[str, Any]:
+        tokens = [(token.id, token.logprobs) for token in step.tokens]
+        if step.choice not in self._columns:
+            self._columns[step.choice] = LogprobColumns(self.plan.tokenizer, self._rivals)
+            if self._echoed:
+                prompt = self.plan.prompt_of(step.choice)
+                tokens[:0] = zip(prompt, [None, *step.prompt_logprobs], strict=True)
+        return self._columns[step.choice].of(tokens)
+
+    def _shown(self, step: Step) -> Step:
+        if not (self._only_echoes and step.ending):
+            return step
+        ending = replace(step.ending, reason="length")
+        return replace(step, parts=[], tokens=(), rounds=(), ending=ending)

@@ -1,24 +1,11 @@
-"""Speculation figures, the guard's events and log-probabilities, as replies carry them."""
+"""Speculation figures and the guard's events, as replies carry them."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from leadout.checkpoints.tokenizer import Tokenizer
-from leadout.engine.interface import Token
 from leadout.server.job import Ending, Plan, Round, Usage
-
-# JSON has no infinity; OpenAI writes this for a token that cannot occur.
-_LOWEST_LOGPROB = -9999.0
-
-# Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def speculation_metrics(plan: Plan, usage: Usage) -> dict[str, Any]:
@@ -75,23 +62,3 @@ def guard_report(endings: Mapping[int, Ending | None]) -> dict[str, Any]:
         for event in (ending.events if ending else ())
     ]
     return {"loop_guard": events} if events else {}
-
-
-def token_logprobs(tokenizer: Tokenizer, token: Token) -> dict[str, Any]:
-    assert token.logprobs is not None
-    return {
-        **_logprob(tokenizer, token.id, token.logprobs.chosen),
-        "top_logprobs": [_logprob(tokenizer, *rival) for rival in token.logprobs.top],
-    }
-
-
-def _logprob(tokenizer: Tokenizer, token: int, logprob: float) -> dict[str, Any]:
-    text = tokenizer.decode([token])
-    data = list(text.encode())
-    if "\ufffd" in text:  # the token holds only part of a character
-        spelling = tokenizer.inner.id_to_token(token) or ""
-        if fallback := _FALLBACK_BYTE.fullmatch(spelling):
-            data = [int(fallback[1], 16)]
-        elif set(spelling) <= _BYTE_OF.keys():
-            data = [_BYTE_OF[character] for character in spelling]
-    return {"token": text, "logprob": max(_LOWEST_LOGPROB, logprob), "bytes": data}

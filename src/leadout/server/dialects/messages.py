@@ -1,36 +1,26 @@
 """Anthropic's Messages API."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from leadout.chat.conversation import (
-    Conversation,
-    Message,
-    Tool,
-    ToolCall,
-    ToolChoice,
-    decode_arguments,
-)
+from leadout.chat.conversation import Conversation, Message, Tool, ToolChoice, decode_arguments
 from leadout.chat.parts import Kind
 from leadout.server.dialects.base import Fields, GenerationBody, Writer, new_id
 from leadout.server.dialects.blocks import BlockWriter, Event
 from leadout.server.dialects.errors import anthropic_error
 from leadout.server.dialects.figures import guard_report, speculation_metrics
+from leadout.server.dialects.history import Content, History
 from leadout.server.dialects.options import (
     Budget,
-    Items,
     Messages,
     OutputFormat,
     SamplingFields,
     Schema,
     Stops,
-    Text,
-    TextPart,
     Tools,
-    flattened,
-    text_as_part,
 )
 from leadout.server.failures import Failure
 from leadout.server.job import Job, Plan, Usage
@@ -47,46 +37,31 @@ _DELTAS: Mapping[Kind, tuple[str, str]] = {
 }
 
 
-class Block(TextPart):
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = Field(default_factory=dict)
-    tool_use_id: str = ""
-    content: Text = ()
-    is_error: bool = False
-
-
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[Block], BeforeValidator(text_as_part)]
+    content: Content
 
-    def messages(self) -> Iterator[Message]:
-        if self.role == "assistant":
-            yield self._reply()
-            return
-        results, others = self._split("tool_result")
-        for result in results:
-            text = flattened(result.content, "tool")
-            yield Message("tool", "Error: " * result.is_error + text, answers=result.tool_use_id)
-        if others or not results:
-            yield Message(self.role, flattened(others, self.role))
 
-    def _reply(self) -> Message:
-        markup, texts = self._split("thinking", "redacted_thinking", "tool_use")
-        thoughts = [block.thinking for block in markup if block.type == "thinking"]
-        return Message(
-            "assistant",
-            flattened(texts, "assistant"),
-            reasoning="".join(thoughts) or None,
-            calls=[ToolCall(b.id, b.name, b.input) for b in markup if b.type == "tool_use"],
-        )
-
-    def _split(self, *types: str) -> tuple[list[Block], list[Block]]:
-        return (
-            [block for block in self.content if block.type in types],
-            [block for block in self.content if block.type not in types],
-        )
+def _since_compaction(turns: Sequence[Turn]) -> list[Turn]:
+    """A compaction's summary stands for everything before it. One without a summary had failed."""
+    kept: list[Turn] = []
+    for turn in turns:
+        summary, blocks = None, list[dict[str, Any]]()
+        for block in turn.content:
+            if block.get("type") != "compaction":
+                blocks.append(block)
+            elif isinstance(block.get("content"), str):
+                summary, blocks = block, []
+        if summary:
+            changes = summary.get("tool_changes")
+            changes = (
+                [c for c in changes if isinstance(c, dict)] if isinstance(changes, list) else []
+            )
+            content = {"text": summary["content"]}, *changes
+            kept = [Turn.model_construct(role="user", content=content)]
+        if blocks or not summary:
+            kept.append(turn.model_copy(update={"content": blocks}))
+    return kept
 
 
 class MessagesTool(Fields):
@@ -95,9 +70,11 @@ class MessagesTool(Fields):
     description: str | None = None
     input_schema: Schema = Field(default_factory=dict)
     strict: bool = False
+    defer_loading: bool = False
 
-    def tool(self) -> Tool:
-        return Tool.of(self.name, self.description, self.input_schema, strict=self.strict)
+    def tool(self, *, may_defer: bool) -> Tool:
+        tool = Tool.of(self.name, self.description, self.input_schema, strict=self.strict)
+        return replace(tool, deferred=may_defer and self.defer_loading)
 
 
 class MessagesToolChoice(Fields):
@@ -124,7 +101,7 @@ class OutputConfig(Fields):
 
 class MessagesBody(GenerationBody, SamplingFields):
     messages: Annotated[Messages[Turn], Field(min_length=1)]
-    system: Text | None = None
+    system: Content = ()
     max_tokens: int | None = None
     stop_sequences: Stops = ()
     tools: Tools[MessagesTool] = ()
@@ -137,9 +114,10 @@ class MessagesBody(GenerationBody, SamplingFields):
     def job(self) -> Job:
         hosted = [f"tools.type={tool.type}" for tool in self.tools if tool.type != "custom"]
         budget = self.thinking.budget_tokens if self.thinking else None
+        history = History(self._client_tools())
         return Job(
             model=self.model,
-            input=self._conversation(),
+            input=self._conversation(history),
             sampling=self.sampling(
                 self.output_config.format or self.output_format,
                 max_tokens=self.max_tokens,
@@ -147,24 +125,33 @@ class MessagesBody(GenerationBody, SamplingFields):
             ),
             stream=self.stream,
             reuse_cached_prefix=self.cache_prompt,
+            speculate=self.speculation,
             reasoning_effort=self.output_config.effort,
             guard=self.guard({"thinking.budget_tokens": budget}),
-            without_effect=[*self.unknown(), *hosted],
+            without_effect=[*self.unknown(), *hosted, *history.left_out],
         )
 
     def writer(self, plan: Plan, usage: Usage) -> Writer:
         return _MessagesWriter(plan, usage)
 
-    def _conversation(self) -> Conversation:
-        messages = [message for turn in self.messages for message in turn.messages()]
-        system = [p for p in self.system or () if not (p.text or "").startswith(_BILLING_HEADER)]
-        if system:
-            messages.insert(0, Message("system", flattened(system, "system")))
+    def _client_tools(self) -> list[Tool]:
+        """A tool is kept back only if the client has one that could search for it."""
+        own = [tool for tool in self.tools if tool.type == "custom"]
+        hosted_search = any(tool.type.startswith("tool_search") for tool in self.tools)
+        may_defer = not hosted_search and not all(tool.defer_loading for tool in own)
+        return [tool.tool(may_defer=may_defer) for tool in own]
+
+    def _conversation(self, history: History) -> Conversation:
+        system = [p for p in self.system if not str(p.get("text")).startswith(_BILLING_HEADER)]
+        messages = [Message("system", history.text(system, "system"))] if system else []
+        for turn in _since_compaction(self.messages):
+            messages += history.messages(turn.role, turn.content)
+        messages = messages or [Message("user")]
         thinking = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
         last = messages[-1]
         return Conversation(
             messages=messages,
-            tools=[tool.tool() for tool in self.tools if tool.type == "custom"],
+            tools=history.tools,
             tool_choice=self.tool_choice.choice(),
             template_kwargs={**thinking, **self.chat_template_kwargs},
             ending="continue" if last.role == "assistant" and not last.calls else "reply",
@@ -211,9 +198,9 @@ class _MessagesWriter(BlockWriter):
             self._block = {"type": "text", "text": ""}
         return [self._event("start", content_block=self._block)]
 
-    def extend(self, kind: Kind, text: str) -> Event:
+    def extend(self, kind: Kind, text: str) -> list[Event]:
         delta_type, key = _DELTAS[kind]
-        return self._event("delta", delta={"type": delta_type, key: text})
+        return [self._event("delta", delta={"type": delta_type, key: text})]
 
     def close(self, kind: Kind, text: str, *, complete: bool) -> list[Event]:
         events = [self._event("stop")]

@@ -1,11 +1,11 @@
-"""Request fields that several dialects share: sampling, output formats, text and tools."""
+"""Request fields that several dialects share: sampling and output formats."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, StrictInt
 from pydantic_core import from_json
 
 from leadout.engine.interface import GuardMode
@@ -17,7 +17,6 @@ from leadout.server.limits import MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOOLS
 
 T = TypeVar("T")
 
-_TEXT_TYPES = frozenset({"text", "input_text", "output_text", "reasoning_text", "summary_text"})
 _BUDGET_FIELDS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
 
 
@@ -29,10 +28,6 @@ def _bounded(value: T) -> T:
     if len(text) > MAX_SCHEMA_BYTES:
         raise ValueError(f"exceeds the limit of {MAX_SCHEMA_BYTES // 2**10} KiB")
     return value
-
-
-def text_as_part(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
 def _decoded(value: object) -> object:
@@ -58,36 +53,6 @@ JsonSchema = Annotated[Schema, BeforeValidator(_decoded)]
 Options = Annotated[Items[str], Field(min_length=1), AfterValidator(_bounded)]
 Stops = Annotated[Items[str], BeforeValidator(_listed)]
 Budget = Annotated[StrictInt, Field(ge=-1)]
-
-
-class TextPart(Fields):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-Text = Annotated[Items[TextPart], BeforeValidator(text_as_part)]
-
-
-def flattened(parts: Sequence[TextPart], role: str) -> str:
-    """The text of a message. Templates take nothing but one string."""
-    texts = []
-    for part in parts:
-        if part.type in _TEXT_TYPES and part.text is not None:
-            texts.append(part.text)
-        elif part.type in _TEXT_TYPES:
-            raise RequestError(f"a content part of type {part.type!r} needs `text`")
-        elif part.type == "refusal":
-            texts.append(part.refusal or "")
-        elif role == "tool":
-            # The agent cannot take a tool's result back, so refusing it would end its session.
-            texts.append(f"[{part.type:.40} left out: this model reads only text]")
-        else:
-            raise RequestError(
-                f"content of type {part.type!r:.80} is not supported; this model reads only text"
-            )
-    # The assistant's parts are pieces of one generated text, which the prefix cache holds.
-    return ("" if role == "assistant" else "\n").join(texts)
 
 
 class OutputFormat(Fields):
@@ -140,7 +105,9 @@ class SamplingFields(Fields):
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
-    repetition_penalty: float | None = None
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
@@ -153,6 +120,7 @@ class SamplingFields(Fields):
     stop_token_ids: Items[StrictInt] = ()
     # llama.cpp's switch for reading the prefix cache.
     cache_prompt: bool = True
+    speculation: bool = True
 
     loop_guard: Annotated[GuardMode, BeforeValidator(_switch_as_mode)] | None = None
     loop_nudge: bool | None = None
@@ -198,7 +166,9 @@ class SamplingFields(Fields):
             "grammar": grammars[0] if grammars else None,
             **others,
         }
-        return {name: value for name, value in options.items() if value is not None}
+        chosen = {name: value for name, value in options.items() if value is not None}
+        # llama.cpp's clients send -1 for no limit.
+        return {k: v for k, v in chosen.items() if (k, v) != ("max_tokens", -1)}
 
 
 _PASSED_ON = SamplingFields.model_fields.keys() & {field.name for field in fields(SamplingParams)}

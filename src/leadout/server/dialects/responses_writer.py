@@ -5,18 +5,22 @@ from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
+from leadout.chat.conversation import decode_arguments
 from leadout.chat.parts import Kind
 from leadout.server.dialects.base import new_id
 from leadout.server.dialects.blocks import BlockWriter, Event
 from leadout.server.dialects.errors import openai_error
 from leadout.server.dialects.figures import guard_report, speculation_metrics
+from leadout.server.dialects.responses_input import ResponsesTool
 from leadout.server.failures import Failure
 from leadout.server.job import Plan, Usage
 
-_STEMS: Mapping[Kind, str] = {
+# By an item's type. The arguments of a tool search are not streamed.
+_STEMS = {
     "reasoning": "response.reasoning_text",
-    "content": "response.output_text",
-    "call": "response.function_call_arguments",
+    "message": "response.output_text",
+    "function_call": "response.function_call_arguments",
+    "custom_tool_call": "response.custom_tool_call_input",
 }
 
 
@@ -26,9 +30,9 @@ class ResponsesWriter(BlockWriter):
         plan: Plan,
         usage: Usage,
         echoed: Mapping[str, Any],
-        namespaced: Mapping[str, Mapping[str, str]],
+        tools: Mapping[str, ResponsesTool],
     ) -> None:
-        """`namespaced` gives the client's `namespace` and `name` for the model's name of a tool."""
+        """`tools` are the client's, by the model's names for them."""
         super().__init__(plan, usage)
         self._head = {
             "id": new_id("resp_"),
@@ -38,7 +42,7 @@ class ResponsesWriter(BlockWriter):
             "store": False,
             **echoed,
         }
-        self._namespaced = namespaced
+        self._tools = tools
         self._output: list[dict[str, Any]] = []
         self._item: dict[str, Any] = {}
         # The members by which an event names the open item.
@@ -82,7 +86,10 @@ class ResponsesWriter(BlockWriter):
         if self.ending:
             response["usage"] = {
                 "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens},
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": usage.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.total_tokens,
@@ -93,8 +100,7 @@ class ResponsesWriter(BlockWriter):
     def open(self, kind: Kind, name: str) -> list[Event]:
         item: dict[str, Any]
         if kind == "call":
-            item = {"id": new_id("fc_"), "type": "function_call", "call_id": new_id("call_")}
-            item |= {"name": name, **self._namespaced.get(name, {}), "arguments": ""}
+            item = {**_call(name, self._tools.get(name)), "call_id": new_id("call_")}
         elif kind == "reasoning":
             item = {"id": new_id("rs_"), "type": "reasoning", "summary": [], "content": []}
         else:
@@ -107,18 +113,22 @@ class ResponsesWriter(BlockWriter):
             events.append(self._event("response.content_part.added", part=_part(kind, "")))
         return events
 
-    def extend(self, kind: Kind, text: str) -> Event:
-        return self._text_event(kind, "delta", delta=text)
+    def extend(self, kind: Kind, text: str) -> list[Event]:
+        return self._text_events("delta", delta=text)
 
     def close(self, kind: Kind, text: str, *, complete: bool) -> list[Event]:
         self._item = self._item | {"status": "completed" if complete else "incomplete"}
-        if kind == "call":
+        if self._item["type"] == "tool_search_call":
+            self._item["arguments"], events = decode_arguments(text), []
+        elif self._item["type"] == "custom_tool_call":
+            self._item["input"], events = text, self._text_events("done", input=text)
+        elif kind == "call":
             self._item["arguments"] = text
-            events = [self._text_event(kind, "done", name=self._item["name"], arguments=text)]
+            events = self._text_events("done", name=self._item["name"], arguments=text)
         else:
             self._item["content"] = [_part(kind, text)]
             events = [
-                self._text_event(kind, "done", text=text),
+                *self._text_events("done", text=text),
                 self._event("response.content_part.done", part=_part(kind, text)),
             ]
         events.append(self._item_event("done"))
@@ -137,13 +147,29 @@ class ResponsesWriter(BlockWriter):
         index = self._place["output_index"]
         return {"type": f"response.output_item.{stage}", "output_index": index, "item": self._item}
 
-    def _text_event(self, kind: Kind, stage: str, **members: object) -> Event:
-        if kind == "content":
+    def _text_events(self, stage: str, **members: object) -> list[Event]:
+        if self._item["type"] == "message":
             members["logprobs"] = []
-        return self._event(f"{_STEMS[kind]}.{stage}", **members)
+        stem = _STEMS.get(self._item["type"])
+        return [self._event(f"{stem}.{stage}", **members)] if stem else []
 
     def _event(self, event_type: str, **members: object) -> Event:
         return {"type": event_type, **self._place, **members}
+
+
+def _call(name: str, tool: ResponsesTool | None) -> dict[str, Any]:
+    """A model may call a tool that nobody declared."""
+    if tool and tool.type == "tool_search":
+        search = {"type": "tool_search_call", "execution": "client", "arguments": {}}
+        return {"id": new_id("tsc_"), **search}
+    named = (
+        {"namespace": tool.namespace, "name": tool.name}
+        if tool and tool.namespace
+        else {"name": name}
+    )
+    if tool and tool.type == "custom":
+        return {"id": new_id("ctc_"), "type": "custom_tool_call", **named, "input": ""}
+    return {"id": new_id("fc_"), "type": "function_call", **named, "arguments": ""}
 
 
 def _part(kind: Kind, text: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""vLLM's `/tokenize` and `/detokenize`."""
+"""`/tokenize` and `/detokenize`, in the spellings of vLLM and of llama.cpp."""
 
 from pydantic import StrictInt
 
@@ -13,13 +13,19 @@ class TokenizeBody(Body, ConversationFields):
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
+    # llama.cpp's, which adds no special tokens unless asked.
+    content: str | None = None
+    add_special: bool = False
+    with_pieces: bool = False
 
     def job(self) -> Job:
-        if (self.prompt is None) != bool(self.messages):
-            raise RequestError("give either prompt or messages")
-        if self.prompt is None:
-            return Job(model=self.model, input=self.conversation())
-        return Job(model=self.model, input=RawPrompts([self.prompt], self.add_special_tokens))
+        if (self.prompt is not None) + (self.content is not None) + bool(self.messages) != 1:
+            raise RequestError("give either prompt or messages or content")
+        if self.prompt is not None:
+            return Job(model=self.model, input=RawPrompts([self.prompt], self.add_special_tokens))
+        if self.content is not None:
+            return Job(model=self.model, input=RawPrompts([self.content], self.add_special))
+        return Job(model=self.model, input=self.conversation(self.history()))
 
 
 class DetokenizeBody(Body):
