@@ -38,7 +38,7 @@ elseif(processor MATCHES "aarch64|arm64")
 endif()
 
 if(LEADOUT_NATIVE_CHECK)
-  add_executable(native_check tests/native/check.cpp)
+  add_executable(native_check tests/backends/cpu/check.cpp)
   target_link_libraries(native_check PRIVATE leadout_cpu)
   target_compile_options(native_check PRIVATE -O1 -Wall -Wextra)
   return()

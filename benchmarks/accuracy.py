@@ -6,10 +6,10 @@ python benchmarks/accuracy.py
 import torch
 import transformers
 
-from harness import code, granite_folder, print_table, prose
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.models.precision import Conversion
-from rig import FP8, KERNELS, Rig, mean_kl
+from support.harness import code, granite_folder, print_table, prose
+from support.rig import FP8, KERNELS, Rig, mean_kl
 
 TOKENS_EACH = 1000
 NVFP4 = Conversion("nvfp4", "8bit")

@@ -20,12 +20,10 @@ from pathlib import Path
 
 import httpx
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-
 from agents_clients import AGENTS, CONTEXT_TOKENS, Agent, Invocation, Step
 from agents_conversation import PAGE_TOKENS, Conversation
-from chat.models import TAGGED
-from server.scripted import ScriptedEngine, serving
+from support.chat_models import TAGGED
+from support.scripted import ScriptedEngine, serving
 
 PATIENCE_SECONDS = 300
 UNSHARE = ("unshare", "--map-root-user", "--net")

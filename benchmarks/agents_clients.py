@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
-from chat.models import call
-from server.scripted import MODEL
+from support.chat_models import call
+from support.scripted import MODEL
 
 CONTEXT_TOKENS = 131_072
 # Eight by eight black pixels.

@@ -11,7 +11,7 @@ import httpx
 
 from agents_clients import IMAGE_BASE64, Agent, Step
 from leadout.engine.interface import Request
-from server.scripted import ScriptedEngine
+from support.scripted import ScriptedEngine
 
 PAGE_TOKENS = 32
 MIN_SHARE = 0.95

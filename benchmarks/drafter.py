@@ -15,16 +15,16 @@ import random
 from contextlib import closing
 from pydoc_data.topics import topics
 
-from harness import print_table, prose
 from leadout.chat.template import ChatTemplate
+from leadout.config.engine import EngineOptions
+from leadout.config.speculative import SpeculativeConfig
 from leadout.engine.blocking import updates
 from leadout.engine.interface import Request
-from leadout.engine.loading import load_engine
-from leadout.engine.options import EngineOptions
+from leadout.loader.load import load_engine
 from leadout.sampling.params import SamplingParams
-from leadout.speculation.config import SpeculativeConfig
 from speculation import race, summary
-from workloads import WORKLOADS
+from support.harness import print_table, prose
+from support.workloads import WORKLOADS
 
 SUBJECTS = """
     volcanoes, the Roman Empire, sleep, inflation, chess, vaccines, solar power, jazz, coral reefs,

@@ -13,10 +13,10 @@ import llama_cpp
 import torch
 
 from accuracy import compare
-from harness import WORK_FOLDER, code, granite_folder, print_table, prose
 from leadout.checkpoints.source import locate
 from peer import prepare
-from rig import KERNELS, Rig
+from support.harness import WORK_FOLDER, code, granite_folder, print_table, prose
+from support.rig import KERNELS, Rig
 
 TOKENS_EACH = 512
 

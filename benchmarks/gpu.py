@@ -79,12 +79,12 @@ def run_stage(stage, options):
 
 def measure(options):
     """One stage, in this process."""
-    from gpu_bare import stand_in_for_absent_packages
+    from support.gpu_bare import stand_in_for_absent_packages
 
     stand_in_for_absent_packages()
     import gpu_stages
-    from gpu_cards import with_mma_sync
     from leadout.errors import LeadoutError, is_out_of_gpu_memory
+    from support.gpu_cards import with_mma_sync
 
     setup = gpu_stages.Setup.of(options)
     try:

@@ -20,16 +20,16 @@ from pathlib import Path
 import torch
 import triton
 
-from gpu_cards import CARDS, as_mma_sync, compiling_for, with_mma_sync
 from leadout.backends.cuda.backend import CudaBackend
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.products import has_fp4_cores
 from leadout.backends.cuda.samples import Samples
 from leadout.backends.interface import Pick
-from leadout.doctor.card.random_laguna import BF16, NVFP4, RandomLaguna, Shape
+from leadout.tools.doctor.card.random_laguna import BF16, NVFP4, LagunaShape, RandomLaguna
+from support.gpu_cards import CARDS, as_mma_sync, compiling_for, with_mma_sync
 
 # The numbers of layers and experts are not compiled into any kernel.
-LAGUNA = Shape(layers=2, experts=16, draft_layers=2)
+LAGUNA = LagunaShape(layers=2, experts=16, draft_layers=2)
 ROUNDS = (1, 40, 8192)
 
 
@@ -128,7 +128,7 @@ def count_launches(device, backend):
         return run
 
     backend.chain = counting
-    model = RandomLaguna(backend, Shape(experts=LAGUNA.top_k), 8, 8)
+    model = RandomLaguna(backend, LagunaShape(experts=LAGUNA.top_k), 8, 8)
     device.launches.clear()
     backend.pick(model.round(0, [0] * 8, 8), [Pick(row) for row in range(8)])
     return counts | {"outside_it": len(device.launches) - counts["in_the_graph"]}

@@ -11,7 +11,7 @@ from statistics import median
 import torch
 from torch.nn import functional
 
-from leadout.backends.cuda.graphs import Recorder
+from leadout.backends.cuda.graphs import GraphRecorder
 from leadout.backends.cuda.products import Groups, Product, Projections, expert_block, multiply
 from leadout.backends.cuda.samples import Samples
 from leadout.backends.cuda.weights import pack
@@ -22,8 +22,8 @@ from leadout.backends.interface import (
     PagedCache,
     Rotary,
 )
-from leadout.doctor.card.random_laguna import BF16, FP8, INT8
-from leadout.doctor.card.timing import Stopwatch
+from leadout.tools.doctor.card.random_laguna import BF16, FP8, INT8
+from leadout.tools.doctor.card.timing import Stopwatch
 
 _MOST_COPIES = 64
 _DECODE_ROWS = (1, 8, 16)
@@ -48,7 +48,7 @@ class Contest:
         gc.collect()  # A graph that was destroyed during a capture would spoil it.
         for calls, captured in [(ours, True), (theirs, capture_theirs)]:
             work = partial(_call_all, calls)
-            sides.append((Recorder(self.device)(work) if captured else work, len(calls)))
+            sides.append((GraphRecorder(self.device)(work) if captured else work, len(calls)))
         watch, seconds = Stopwatch(self.backend, samples=1), [[], []]
         for _ in range(self.setup.samples):
             for (work, count), found in zip(sides, seconds, strict=True):

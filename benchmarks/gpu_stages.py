@@ -11,17 +11,23 @@ from statistics import median
 
 import torch
 
-import laguna_files
 from gpu_kernels import compare_kernels
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.backends.select import create_backend
-from leadout.doctor.card.random_laguna import BF16, DRAFT_BLOCK, LAYER_PERIOD, RandomLaguna, Shape
-from leadout.doctor.card.timing import Stopwatch, Timer, measure_ceilings
+from leadout.config.engine import EngineOptions
+from leadout.config.speculative import SpeculativeConfig
 from leadout.engine.interface import Request
-from leadout.engine.loading import load_engine
-from leadout.engine.options import EngineOptions
+from leadout.loader.load import load_engine
 from leadout.sampling.params import SamplingParams
-from leadout.speculation.config import SpeculativeConfig
+from leadout.tools.doctor.card.random_laguna import (
+    BF16,
+    DRAFT_BLOCK,
+    LAYER_PERIOD,
+    LagunaShape,
+    RandomLaguna,
+)
+from leadout.tools.doctor.card.timing import Stopwatch, Timer, measure_ceilings
+from support import laguna_files
 
 ROW_COUNTS = (1, 4, 8, 16)
 # Of a row of logits. Random layers multiply rounding errors, and a wrong kernel gives about 1.
@@ -42,7 +48,7 @@ class WrongResultError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    shape: Shape
+    shape: LagunaShape
     w4a4: bool = False
     enforce_eager: bool = False
     prompt: int = 8192
@@ -55,7 +61,7 @@ class Setup:
 
     @classmethod
     def of(cls, options):
-        shape = Shape(layers=options.layers)
+        shape = LagunaShape(layers=options.layers)
         shape = replace(
             shape,
             dense_coding=BF16 if options.dense_precision == "checkpoint" else shape.dense_coding,

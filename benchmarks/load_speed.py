@@ -8,7 +8,7 @@ import sys
 import time
 
 from leadout.models.precision import Conversion, matrices
-from rig import KERNELS, Rig
+from support.rig import KERNELS, Rig
 
 ROUNDS = 3
 

@@ -13,18 +13,18 @@ from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
-import loop_texts
-from harness import granite_folder, print_table
 from leadout.chat.template import ChatTemplate
+from leadout.config.engine import EngineOptions
+from leadout.config.speculative import SpeculativeConfig
 from leadout.engine.blocking import updates
 from leadout.engine.interface import Request
-from leadout.engine.loading import load_engine
 from leadout.engine.loop_guard import LoopGuard
-from leadout.engine.options import EngineOptions
 from leadout.engine.repetition import Detector
+from leadout.loader.load import load_engine
 from leadout.sampling.params import SamplingParams
-from leadout.speculation.config import SpeculativeConfig
-from workloads import WORKLOADS
+from support import loop_texts
+from support.harness import granite_folder, print_table
+from support.workloads import WORKLOADS
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_TASKS = (

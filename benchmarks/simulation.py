@@ -12,12 +12,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from harness import print_table
 from leadout.backends.interface import Picked
 from leadout.speculation.cost import CostModel, Load, Mixture
-from leadout.speculation.dflash import PRIORS, draft_from
+from leadout.speculation.drafters.dflash import PRIORS, draft_from
 from leadout.speculation.planner import Planner
 from leadout.speculation.policy import FixedDepth
+from support.harness import print_table
 
 BANDWIDTH = 273e9
 LAGUNA = Mixture(layers=47, experts=256, top_k=10)

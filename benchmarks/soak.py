@@ -11,7 +11,6 @@ import asyncio
 import json
 import random
 import re
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -28,6 +27,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 import soak_heavy
+from support import tiny
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -250,13 +250,10 @@ def main() -> None:
     options, flags = parser.parse_known_args()
     if options.requests < 1 or options.clients < 1:
         parser.error("--requests and --clients must be at least 1")
-    tiny = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "tiny.py"))
     with tempfile.TemporaryDirectory() as folder:
-        model = tiny["write_model"](Path(folder))
+        model = tiny.write_model(Path(folder))
         report = soak(model, options.requests, options.clients, options.seed, flags)
-        model = tiny["write_model"](
-            Path(folder, "long"), max_position_embeddings=soak_heavy.CONTEXT
-        )
+        model = tiny.write_model(Path(folder, "long"), max_position_embeddings=soak_heavy.CONTEXT)
         own_flags = "--tool-call-parser=hermes", "--no-enable-log-requests", *flags
         with server(model, own_flags, Path(folder, "heavy.log")) as (url, process):
             heavy, faults = asyncio.run(soak_heavy.run(url, process, options.unread_seconds))

@@ -17,15 +17,15 @@ import time
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from harness import granite_folder, print_table
-from laguna_files import write_random_drafter
 from leadout.chat.template import ChatTemplate
+from leadout.config.engine import EngineOptions
+from leadout.config.speculative import SpeculativeConfig
 from leadout.engine.interface import Request
-from leadout.engine.loading import load_engine
-from leadout.engine.options import EngineOptions
+from leadout.loader.load import load_engine
 from leadout.sampling.params import SamplingParams
-from leadout.speculation.config import SpeculativeConfig
-from workloads import WORKLOADS
+from support.harness import granite_folder, print_table
+from support.laguna_files import write_random_drafter
+from support.workloads import WORKLOADS
 
 DEPTHS = (1, 2, 3, 7, 15)
 SAMPLING = {"greedy": {"temperature": 0}, "0.7, top-p 0.95": {"temperature": 0.7, "top_p": 0.95}}

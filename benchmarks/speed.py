@@ -8,9 +8,9 @@ Run nothing else meanwhile. The first run writes about 20 GB of models to the wo
 import argparse
 from pathlib import Path
 
-from harness import WORK_FOLDER, Bench, processor
 from speed_overhead import overhead_tables
 from speed_rounds import rounds_tables
+from support.harness import WORK_FOLDER, Bench, processor
 
 
 def peer_tables(bench):

@@ -13,19 +13,19 @@ from statistics import median
 import psutil
 import torch
 
-from harness import median_ratio, print_table, timed
+from leadout.backends.batch import Segment
 from leadout.backends.interface import Pick
+from leadout.cache.manager import KvCache
+from leadout.cache.sizing import CacheDemand
 from leadout.checkpoints.tokenizer import Tokenizer
-from leadout.engine.cache import KvCache
 from leadout.engine.interface import EngineStats, Request
 from leadout.engine.job import Job
 from leadout.engine.scheduler import Scheduler
-from leadout.memory.cache_plan import CacheDemand
-from leadout.models.batch import Segment
-from leadout.speculation.copying import CopyDrafter
 from leadout.speculation.cost import CostModel, Load
+from leadout.speculation.drafters.ngram import CopyDrafter
 from leadout.speculation.planner import Planner
-from rig import KERNELS, Rig, make_backend
+from support.harness import median_ratio, print_table, timed
+from support.rig import KERNELS, Rig, make_backend
 
 TOKENS = 48
 

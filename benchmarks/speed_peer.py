@@ -7,10 +7,10 @@ credited with whichever of its settings is faster in each column.
 from contextlib import ExitStack, closing
 from statistics import median
 
-from harness import generate, median_ratio, print_table, run, timed
 from leadout.engine.interface import Request
 from leadout.sampling.params import SamplingParams
 from peer import Peer, prepare
+from support.harness import generate, median_ratio, print_table, run, timed
 
 # Model, our dense precision, the peer's formats, and the prompt's length.
 ROWS = {

@@ -5,13 +5,13 @@ from statistics import median
 
 import torch
 
-from harness import median_ratio, print_table, timed
-from laguna_files import write_random_drafter
+from leadout.backends.batch import Segment
 from leadout.backends.interface import Norm
-from leadout.checkpoints.formats import FloatMatrix
-from leadout.models.batch import Segment
 from leadout.models.precision import Conversion
-from rig import KERNELS, Rig, make_backend, make_binder
+from leadout.quant.matrices import FloatMatrix
+from support.harness import median_ratio, print_table, timed
+from support.laguna_files import write_random_drafter
+from support.rig import KERNELS, Rig, make_backend, make_binder
 
 ROW_COUNTS = (1, 2, 4, 8, 16)
 CONTEXT = 64

@@ -38,7 +38,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """Returns the folder of a family's tiny checkpoint, which tests must not change."""
-    import tiny
+    from support import tiny
 
     return functools.cache(
         lambda family="laguna": tiny.write_model(tmp_path_factory.mktemp(family), family)
@@ -56,7 +56,7 @@ def laguna_data():
 @pytest.fixture(scope="session")
 def tiny_drafters(tmp_path_factory):
     """Drafters for any tiny model, each with its `folder` and its own `logits`."""
-    import judges
+    from support import judges
 
     return {
         "laguna": judges.LagunaDrafter(tmp_path_factory.mktemp("drafter")),

@@ -9,12 +9,12 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 
 from leadout.chat.prompt import ChatFormat
 from leadout.chat.records import read_conversation
+from leadout.config.engine import EngineOptions
+from leadout.config.speculative import SpeculativeConfig
 from leadout.engine.blocking import updates
 from leadout.engine.interface import Engine, GuardMode, GuardSettings, Request, Update
-from leadout.engine.options import EngineOptions
 from leadout.errors import RequestError
 from leadout.sampling.params import SamplingParams
-from leadout.speculation.config import SpeculativeConfig
 
 # Raw text, token ids, or chat messages such as {"role": "user", "content": "Hello"}.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -128,7 +128,7 @@ def load(
     speculative_config: Mapping[str, Any] | None = None,
 ) -> Model:
     """Load a Hub id, a folder or a GGUF file. The options are those of `leadout serve`."""
-    from leadout.engine.loading import load_engine  # imports torch, which takes seconds
+    from leadout.loader.load import load_engine
 
     options = EngineOptions(
         model=os.fspath(model),

@@ -3,7 +3,7 @@
 import pytest
 
 from leadout.backends.cpu.cores import performance_cores
-from leadout.memory.machine import DeviceMemory, within_container
+from leadout.backends.device_memory import DeviceMemory, within_container
 
 
 def write_files(folder, files):

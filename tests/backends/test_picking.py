@@ -11,7 +11,7 @@ from transformers import generation
 from leadout.backends.interface import NO_TOKEN, Pick
 from leadout.sampling.params import SamplingParams
 from leadout.sampling.sampler import Sampler
-from rig import BACKENDS, KERNELS, make_backend
+from support.rig import BACKENDS, KERNELS, make_backend
 
 LOGITS = torch.randn(1, 45, generator=torch.Generator().manual_seed(0))
 

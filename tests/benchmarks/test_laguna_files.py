@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
-import laguna_files
+from support import laguna_files
 
 REAL = Path(__file__).parents[3] / "shared" / "data" / "laguna"
 needs_real_files = pytest.mark.skipif(not REAL.is_dir(), reason="Laguna's real files are absent")

@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from chat.models import END, FORMATS, TOOLS, call, function, tokenizer
-from chat.replies import parse
 from leadout.chat.conversation import Conversation, Message, Tool, ToolCall, ToolChoice
-from leadout.chat.parsers import TOOL_CALL_PARSERS
+from leadout.chat.parser_choice import TOOL_CALL_PARSERS
 from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
 from leadout.errors import RequestError
 from leadout.sampling.params import Grammar, SamplingParams
+from support.chat_models import END, FORMATS, TOOLS, call, function, tokenizer
+from support.replies import parse
 
 REQUIRED = ToolChoice("required")
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}

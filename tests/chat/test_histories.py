@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 
-from chat.models import GRANITE, HERMES, PLAIN, TAGGED, TOOLS, tokenizer
 from leadout.chat.conversation import Conversation, Message, Tool, ToolCall
 from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
 from leadout.sampling.params import SamplingParams
+from support.chat_models import GRANITE, HERMES, PLAIN, TAGGED, TOOLS, tokenizer
 
 HI = Message("user", "hi")
 REFUSAL = "{{ raise_exception('no') }}"

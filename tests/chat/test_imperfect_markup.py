@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import pytest
 
-from chat.models import FORMATS, TOOLS, function
-from chat.replies import Reply, parse, parts_of, syntax, written
 from leadout.chat.conversation import Tool, ToolCall
 from leadout.chat.parser import ReplyParser
-from leadout.chat.parsers import TOOL_CALL_PARSERS
+from leadout.chat.parser_choice import TOOL_CALL_PARSERS
 from leadout.chat.parts import Part, joined
 from leadout.engine.interface import Token
+from support.chat_models import FORMATS, TOOLS, function
+from support.replies import Reply, parse, parts_of, syntax, written
 
 SEARCH = [Tool(function("f", q="string", n="integer")), *TOOLS]
 KETTLE = ("f", {"q": "blue kettle"})

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chat.models import FORMATS, call, function
-from chat.replies import Reply, parse, parts_of, syntax, written
 from leadout.chat.conversation import Tool, ToolCall
 from leadout.chat.parser import ReplyParser, thinking_after
-from leadout.chat.parsers import TOOL_CALL_PARSERS
+from leadout.chat.parser_choice import TOOL_CALL_PARSERS
 from leadout.chat.parts import Part, joined
+from support.chat_models import FORMATS, call, function
+from support.replies import Reply, parse, parts_of, syntax, written
 
 LS = ("ls", {"dir": "src"})
 LS_JSON = '{"name": "ls", "arguments": {"dir": "src"}}'

@@ -3,8 +3,6 @@ from dataclasses import replace
 
 import pytest
 
-from chat.models import GRANITE, HERMES, PLAIN, TAGGED, TOOLS, call, tokenizer
-from chat.replies import parts_of
 from leadout.chat.conversation import (
     Conversation,
     Message,
@@ -18,6 +16,8 @@ from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
 from leadout.errors import RequestError
 from leadout.sampling.params import Grammar, SamplingParams
+from support.chat_models import GRANITE, HERMES, PLAIN, TAGGED, TOOLS, call, tokenizer
+from support.replies import parts_of
 
 HI = Message("user", "hi")
 DIGITS = Grammar("regex", "[0-9]+")

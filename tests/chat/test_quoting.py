@@ -12,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
-from chat.models import END, GRANITE, TAGGED, TOOLS, call, tokenizer
 from leadout.chat.conversation import Conversation, Message, Tool, ToolCall
 from leadout.chat.parser import ReplyParser
 from leadout.chat.parts import Part, joined
@@ -24,6 +23,7 @@ from leadout.engine.interface import Request
 from leadout.engine.job import Job
 from leadout.errors import RequestError
 from leadout.sampling.params import SamplingParams
+from support.chat_models import END, GRANITE, TAGGED, TOOLS, call, tokenizer
 
 REAL = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",

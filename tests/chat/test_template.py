@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from chat.models import FUNCTIONS, write_template
 from leadout.chat.template import ChatTemplate
 from leadout.errors import CheckpointError, OptionError, RequestError
+from support.chat_models import FUNCTIONS, write_template
 
 HI = [{"role": "user", "content": "hi"}]
 

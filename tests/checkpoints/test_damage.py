@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import tiny
 from leadout.checkpoints.source import locate
 from leadout.checkpoints.tensors import Reading, read_headers
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model
+from support import tiny
 
 
 @pytest.fixture

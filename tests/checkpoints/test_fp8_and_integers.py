@@ -9,13 +9,13 @@ from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
 from safetensors.torch import save_file
 
-import tiny
 from leadout.checkpoints.catalog import Catalog
 from leadout.checkpoints.source import locate
 from leadout.checkpoints.tensors import read_headers
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model
-from rig import KERNELS, Rig, relative_error
+from support import tiny
+from support.rig import KERNELS, Rig, relative_error
 
 SCHEMES = {
     "tile": {"type": "float", "strategy": "block", "block_structure": [128, 128]},

@@ -10,19 +10,17 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-import engines
-import ggufs
-import tiny
 from leadout.chat.template import ChatTemplate
 from leadout.checkpoints.catalog import Catalog
-from leadout.checkpoints.formats import KQuantMatrix
 from leadout.checkpoints.gguf.container import read_gguf
 from leadout.checkpoints.gguf.names import stored_tensor
 from leadout.checkpoints.source import locate
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model
 from leadout.models.precision import matrices
-from rig import KERNELS, Rig, relative_error
+from leadout.quant.matrices import KQuantMatrix
+from support import engines, ggufs, tiny
+from support.rig import KERNELS, Rig, relative_error
 
 QUANTIZED = (Type.Q8_0, Type.Q4_0, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.NVFP4)
 # Neighbours such as Q, K and V get different types, as in real files.

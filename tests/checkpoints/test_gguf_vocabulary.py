@@ -9,14 +9,13 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-import ggufs
-import tiny
 from leadout.chat.template import ChatTemplate
 from leadout.checkpoints.gguf.vocabulary import SPLITTINGS, splitting_name
 from leadout.checkpoints.source import locate
 from leadout.errors import CheckpointError, RequestError
 from leadout.sampling.grammar import GrammarCompiler
 from leadout.sampling.params import Grammar
+from support import ggufs, tiny
 
 PIECES = ["the", "The", "then", " ", "  ", "\n", "\n\n", "\t", "12", "3456", "'s", "'T", "():"]
 PIECES += ["camelCase", "é", "中文", "🙂", "/", "$", ".", "</s>"]

@@ -6,11 +6,11 @@ from contextlib import closing
 import pytest
 from huggingface_hub import constants, snapshot_download
 
-import mock_hub
-from engines import ask, request, start
 from leadout.checkpoints.source import locate
 from leadout.errors import CheckpointError
-from mock_hub import COMMIT
+from support import mock_hub
+from support.engines import ask, request, start
+from support.mock_hub import COMMIT
 
 NAME = "tiny/model"
 # Its first six digits are those of `COMMIT`.

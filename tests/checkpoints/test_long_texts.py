@@ -8,9 +8,9 @@ import pytest
 from huggingface_hub import snapshot_download
 from tokenizers import processors
 
-from chat.models import tokenizer as small_tokenizer
 from leadout.checkpoints import tokenizer as module
 from leadout.checkpoints.tokenizer import Tokenizer, TooManyTokensError
+from support.chat_models import tokenizer as small_tokenizer
 
 REAL = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 BITS = [

@@ -3,13 +3,12 @@
 import pytest
 import torch
 
-import judges
-import tiny
-from leadout.checkpoints import quantize
-from leadout.checkpoints.formats import FloatMatrix
 from leadout.errors import CheckpointError
 from leadout.models.precision import Conversion
-from rig import BACKENDS, KERNELS, Rig, make_backend, relative_error
+from leadout.quant import quantize
+from leadout.quant.matrices import FloatMatrix
+from support import judges, tiny
+from support.rig import BACKENDS, KERNELS, Rig, make_backend, relative_error
 
 TOKENS = tiny.random_tokens(60)
 MODULE = "model.layers.1.mlp.experts.3.up_proj"

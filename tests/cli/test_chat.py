@@ -3,10 +3,10 @@ import json
 
 import pytest
 
-from leadout.cli import chat
+from leadout.cli.commands import chat
 from leadout.cli.main import main
 from leadout.errors import RequestError
-from server.scripted import ScriptedEngine
+from support.scripted import ScriptedEngine
 
 
 class Keyboard(io.StringIO):

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leadout.cli import serve
-from leadout.cli.launch import flags
-from leadout.cli.launch.foreign import FOREIGN
-from leadout.cli.launch.settings import resolve
+from leadout.cli.commands import serve
+from leadout.cli.flags import table
+from leadout.cli.flags.foreign import FOREIGN
+from leadout.cli.flags.settings import resolve
 from leadout.errors import OptionError
 
 VLLM = """
@@ -193,7 +193,7 @@ def test_the_key_in_the_environment_applies_unless_a_flag_gives_one():
 
 
 def test_any_words_resolve_or_are_refused_with_a_message():
-    known = [flag for section in (*flags.INFERENCE.values(), flags.SERVER) for flag in section]
+    known = [flag for section in (*table.INFERENCE.values(), table.SERVER) for flag in section]
     names = st.sampled_from([flag.name for flag in (*known, *FOREIGN[:5])])
     keys = st.sampled_from(["", "", "", ".model", ".seed", ".top_k", ".model.a", "."])
     odd = ["1", "-1", "0.5", "auto", "null", "{}", "[]", '{"seed": []}', "1e999", "9" * 5000]

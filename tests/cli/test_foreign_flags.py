@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from leadout.cli import fit, serve
-from leadout.cli.launch import flags
-from leadout.cli.launch.foreign import FOREIGN
+from leadout.cli.commands import fit, serve
+from leadout.cli.flags import table
+from leadout.cli.flags.foreign import FOREIGN
 from leadout.errors import OptionError
 
 IDLE = [flag for flag in FOREIGN if not flag.refusal]
@@ -16,7 +16,7 @@ REFUSED = [flag for flag in FOREIGN if flag.refusal]
 
 
 def test_no_name_is_claimed_twice():
-    own = [flag for section in (*flags.INFERENCE.values(), flags.SERVER) for flag in section]
+    own = [flag for section in (*table.INFERENCE.values(), table.SERVER) for flag in section]
     names = Counter(
         name.lstrip("-") for flag in (*own, *FOREIGN) for name in flag.spellings.split()
     )

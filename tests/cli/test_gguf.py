@@ -13,16 +13,14 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType
 from safetensors.torch import load_file
 
-import ggufs
-import judges
-import tiny
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.files import read_json
 from leadout.checkpoints.gguf.container import read_gguf
 from leadout.checkpoints.source import locate
 from leadout.cli.main import main
-from leadout.models.drafter_gguf.keys import drafter_keys, key_faults
-from rig import KERNELS, Rig, relative_error
+from leadout.models.families.dflash_gguf_keys import drafter_keys, key_faults
+from support import ggufs, judges, tiny
+from support.rig import KERNELS, Rig, relative_error
 
 TOKENS = tiny.random_tokens(3 * judges.DRAFT_WINDOW)
 LOST = {

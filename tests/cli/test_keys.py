@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from leadout.cli import serve
+from leadout.cli.commands import serve
 from leadout.cli.main import main
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from leadout.cli import serve
-from leadout.cli.launch.settings import resolve
+from leadout.cli.commands import serve
+from leadout.cli.flags.settings import resolve
 from leadout.engine.interface import GuardSettings
 from leadout.errors import OptionError
 

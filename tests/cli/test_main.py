@@ -11,7 +11,7 @@ import httpx
 import pytest
 from rich.console import Console
 
-from leadout.cli import chat
+from leadout.cli.commands import chat
 from leadout.cli.main import main
 from leadout.cli.terminal import loading_progress
 from leadout.errors import CheckpointError
@@ -79,7 +79,7 @@ def test_a_dry_run_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "leadout", "serve", "m", "--dry-run"]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "leadout.cli.launch.settings" in imported
+    assert "leadout.cli.flags.settings" in imported
     assert not imported & {"torch", "fastapi", "huggingface_hub"}
 
 

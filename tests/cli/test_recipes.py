@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from leadout.cli import serve
-from leadout.cli.launch import shell, sources
-from leadout.cli.launch.settings import resolve
+from leadout.cli.commands import serve
+from leadout.cli.flags import shell, sources
+from leadout.cli.flags.settings import resolve
 from leadout.errors import OptionError
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "data" / "recipes"

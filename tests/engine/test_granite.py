@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import accuracy
-from harness import GRANITE, granite_folder
-from rig import KERNELS, mean_kl
+from support.harness import GRANITE, granite_folder
+from support.rig import KERNELS, mean_kl
 
 pytestmark = pytest.mark.real_model
 

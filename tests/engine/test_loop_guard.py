@@ -6,14 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-import engines
 import loop_guard as benchmark
-import tiny
-from chat.models import tokenizer as chat_tokenizer
 from leadout.engine.interface import GuardEvent, GuardSettings, Reasoning, Request, Tag
 from leadout.engine.job import Job
 from leadout.engine.loop_guard import LoopGuard
 from leadout.sampling.params import Grammar, SamplingParams
+from support import engines, tiny
+from support.chat_models import tokenizer as chat_tokenizer
 
 START, END = 280, 281
 REASONING = Reasoning(

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-import tiny
-from engines import Oracle, ask, draft_with, request, start, submit
 from leadout.engine.interface import GuardSettings, Reasoning, Tag
 from leadout.errors import CheckpointError, LeadoutError
 from leadout.sampling.params import Grammar
+from support import tiny
+from support.engines import Oracle, ask, draft_with, request, start, submit
 
 POISON = 200
 TOKENS = [token for token in tiny.random_tokens(300) if token != POISON]

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import loop_texts
 from leadout.engine.repetition import Detector
+from support import loop_texts
 
 OPENING = "The cache reads under its lock, but stores the new value after leaving it.\n"
 DOUBTS = [

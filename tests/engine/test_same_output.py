@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tiny
-from engines import Oracle, ask, draft_with, request, start, submit
 from leadout.engine.interface import Request
 from leadout.sampling.params import Grammar, SamplingParams
+from support import tiny
+from support.engines import Oracle, ask, draft_with, request, start, submit
 
 SCHEMA = {
     "type": "object",

@@ -10,12 +10,12 @@ from dataclasses import replace
 import pytest
 
 import leadout
-import tiny
-from engines import ask, draft_with, request, start, submit
 from leadout.engine import progress
 from leadout.engine.pacing import Pacer
 from leadout.errors import LeadoutError, OptionError, OverloadedError, RequestError
 from leadout.sampling.params import Grammar
+from support import tiny
+from support.engines import ask, draft_with, request, start, submit
 
 FREE = {"seed": 0, "ignore_eos": True}
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from leadout.backends.interface import Mlp, Norm
-from leadout.checkpoints.formats import BlockMatrix, FloatMatrix
 from leadout.checkpoints.source import locate
 from leadout.errors import OptionError
 from leadout.models.describe import describe_model
 from leadout.models.precision import Conversion
 from leadout.models.shard import Shard
-from rig import KERNELS, make_backend, make_binder, relative_error
+from leadout.quant.matrices import BlockMatrix, FloatMatrix
+from support.rig import KERNELS, make_backend, make_binder, relative_error
 
 SPANS = torch.tensor([[0, 50, 0, 0]], dtype=torch.int32)
 HIDDEN = torch.randn(50, 64, generator=torch.Generator().manual_seed(0))

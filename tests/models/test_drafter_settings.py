@@ -6,14 +6,12 @@ import shutil
 import pytest
 import torch
 
-import judges
-import mock_hub
-import tiny
 from leadout.checkpoints.source import locate
 from leadout.cli.main import main
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_lone_drafter
-from rig import KERNELS, Rig, relative_error
+from support import judges, mock_hub, tiny
+from support.rig import KERNELS, Rig, relative_error
 
 TOKENS = tiny.random_tokens(3 * judges.DRAFT_WINDOW)
 FULL, SLIDING = ["full_attention"] * 2, ["sliding_attention"] * 2

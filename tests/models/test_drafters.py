@@ -7,11 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import judges
-import tiny
+from leadout.backends.batch import Segment
 from leadout.errors import CheckpointError
-from leadout.models.batch import Segment
-from rig import FP8, KERNELS, Rig, relative_error
+from support import judges, tiny
+from support.rig import FP8, KERNELS, Rig, relative_error
 
 TOKENS = tiny.random_tokens(140)
 DEPTH = judges.BLOCK - 1

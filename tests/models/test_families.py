@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-import tiny
 from leadout.models.precision import Conversion
-from rig import FP8, KERNELS, Rig, relative_error
+from support import tiny
+from support.rig import FP8, KERNELS, Rig, relative_error
 
 TOKENS = tiny.random_tokens(3 * tiny.WINDOW)
 

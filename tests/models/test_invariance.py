@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-import tiny
-from leadout.models.batch import Segment
+from leadout.backends.batch import Segment
 from leadout.models.precision import Conversion
-from rig import FP8, KERNELS, Rig
+from support import tiny
+from support.rig import FP8, KERNELS, Rig
 
 TOKENS = tiny.random_tokens(170)
 SETUPS = [

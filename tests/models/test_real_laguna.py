@@ -7,18 +7,18 @@ import sys
 import pytest
 import torch
 
-import laguna_files
 import memory_peak
 from leadout.backends.interface import Experts, Mlp, Norm, Routing
 from leadout.backends.reference import ops
 from leadout.checkpoints.config import Config
-from leadout.checkpoints.formats import BlockMatrix, FloatMatrix
 from leadout.checkpoints.source import Source, locate
 from leadout.checkpoints.tensors import read_headers
 from leadout.models.describe import describe_drafter, describe_model
 from leadout.models.rotary import read_rotary
+from leadout.quant.matrices import BlockMatrix, FloatMatrix
 from leadout.speculation.pairing import paired_drafter, warn_of_bad_pair
-from rig import BACKENDS, KERNELS, make_backend, relative_error
+from support import laguna_files
+from support.rig import BACKENDS, KERNELS, make_backend, relative_error
 
 ROUTING = Routing(top_k=10, score="sigmoid", normalize=True)
 

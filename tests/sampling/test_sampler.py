@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tiny
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import RequestError
 from leadout.sampling.grammar import Constraint, GrammarCompiler
 from leadout.sampling.params import Grammar, SamplingParams
 from leadout.sampling.sampler import Sampler
+from support import tiny
 
 PARAMS = st.fixed_dictionaries(
     {"seed": st.integers(0, 99)},

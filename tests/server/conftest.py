@@ -4,7 +4,7 @@ import anthropic
 import openai
 import pytest
 
-from server.scripted import ScriptedEngine, serving
+from support.scripted import ScriptedEngine, serving
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import pytest
 from leadout.server.app import create_app
 from leadout.server.page import FILES
 from leadout.server.settings import ServerSettings
-from server.scripted import MODEL, ScriptedEngine, serving
+from support.scripted import MODEL, ScriptedEngine, serving
 
 PROMPT = {"prompt": "hi"}
 

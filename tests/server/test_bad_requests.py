@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from chat.models import FUNCTIONS
 from leadout.errors import OverloadedError, RequestError
 from leadout.server.limits import MAX_BODY_BYTES, MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOOLS
-from server.scripted import MODEL
+from support.chat_models import FUNCTIONS
+from support.scripted import MODEL
 
 CHAT, TEXT, RESPONSES, MESSAGES = (
     "/v1/chat/completions",

@@ -4,10 +4,10 @@ import openai
 import pydantic
 import pytest
 
-from chat.models import END, FUNCTIONS, GRANITE, HERMES, call, tokenizer
 from leadout.errors import LeadoutError
 from leadout.sampling.params import Grammar, SamplingParams
-from server.scripted import MODEL, ScriptedEngine, events, serving
+from support.chat_models import END, FUNCTIONS, GRANITE, HERMES, call, tokenizer
+from support.scripted import MODEL, ScriptedEngine, events, serving
 
 PATH = "/v1/chat/completions"
 HI = [{"role": "user", "content": "hi"}]

@@ -1,7 +1,7 @@
 import pytest
 
-from chat.models import tokenizer
-from server.scripted import MODEL, events
+from support.chat_models import tokenizer
+from support.scripted import MODEL, events
 
 # The SDK marks this whole API as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")

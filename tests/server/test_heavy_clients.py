@@ -12,13 +12,13 @@ from types import SimpleNamespace
 import pytest
 from starlette.requests import ClientDisconnect
 
-import engines
 from leadout.errors import OverloadedError
 from leadout.sampling import grammar
 from leadout.server import generation
 from leadout.server.intake import Lane
-from server.scripted import serving, wait_until
 from soak_heavy import CHAT, HI, SMALL, TEXT, properties
+from support import engines
+from support.scripted import serving, wait_until
 
 
 @pytest.fixture(scope="module")

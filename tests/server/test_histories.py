@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from chat.models import GRANITE, TAGGED
 from leadout.server.notices import WITHOUT_EFFECT_HEADER
-from server.scripted import ScriptedEngine, serving
+from support.chat_models import GRANITE, TAGGED
+from support.scripted import ScriptedEngine, serving
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HISTORY = {CHAT: "messages", RESPONSES: "input", MESSAGES: "messages"}

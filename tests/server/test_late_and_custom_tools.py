@@ -7,8 +7,8 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from chat.models import FUNCTIONS, call
-from server.scripted import MODEL, events
+from support.chat_models import FUNCTIONS, call
+from support.scripted import MODEL, events
 
 HI = {"role": "user", "content": "hi"}
 LS, NOW = FUNCTIONS[:2]

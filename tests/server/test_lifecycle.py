@@ -12,7 +12,7 @@ import pytest
 from leadout.errors import CheckpointError, LeadoutError, OptionError, OverloadedError
 from leadout.server import generation, run
 from leadout.server.settings import ServerSettings
-from server.scripted import MODEL, PATIENCE_SECONDS, ScriptedEngine, serving, wait_until
+from support.scripted import MODEL, PATIENCE_SECONDS, ScriptedEngine, serving, wait_until
 
 HI = [{"role": "user", "content": "hi"}]
 

@@ -5,11 +5,11 @@ import threading
 
 import pytest
 
-from chat.models import HERMES, PLAIN, TAGGED
 from leadout.chat.prompt import HAND_OVER
 from leadout.chat.repeats import NUDGE
 from leadout.engine.interface import GuardEvent, GuardSettings
-from server.scripted import ScriptedEngine, events, serving, wait_until
+from support.chat_models import HERMES, PLAIN, TAGGED
+from support.scripted import ScriptedEngine, events, serving, wait_until
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "hi"}]

@@ -5,12 +5,11 @@ from contextlib import closing
 
 import pytest
 
-import engines
 import leadout
-import looping
 from leadout.chat.prompt import HAND_OVER
 from leadout.cli.main import main
-from server.scripted import serving
+from support import engines, looping
+from support.scripted import serving
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,9 @@
 import anthropic
 import pytest
 
-from chat.models import END, FUNCTIONS, call
 from leadout.errors import LeadoutError
-from server.scripted import MODEL
+from support.chat_models import END, FUNCTIONS, call
+from support.scripted import MODEL
 
 TOOLS = [{"name": each["name"], "input_schema": each["parameters"]} for each in FUNCTIONS]
 HI = [{"role": "user", "content": "hi"}]

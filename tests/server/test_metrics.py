@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from server.scripted import MODEL, ScriptedEngine, serving, wait_until
+from support.scripted import MODEL, ScriptedEngine, serving, wait_until
 
 # From `prometheus_grafana/grafana.json`, and the Performance and Query Statistics dashboards.
 LEVELS_AND_COUNTERS = (

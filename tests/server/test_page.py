@@ -5,13 +5,13 @@ from importlib.resources import files
 
 from playwright.sync_api import expect
 
-from chat.models import call
 from leadout.errors import RequestError
 from leadout.server.page import FILES, STATUS_PATH
-from server.page_steps import ask, offer_tools, send
-from server.scripted import ScriptedEngine, serving
+from support.chat_models import call
+from support.page_steps import ask, offer_tools, send
+from support.scripted import ScriptedEngine, serving
 
-pytest_plugins = ["server.page_fixtures"]
+pytest_plugins = ["support.page_fixtures"]
 
 MARKUP = (
     '<img src=x onerror="document.title=1"><script>document.title=1</script>'

@@ -5,12 +5,12 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from chat.models import call
 from leadout.errors import LeadoutError, RequestError
-from server.page_steps import PHONE, ask, box, hold_requests, offer_tools, press, send
-from server.scripted import wait_until
+from support.chat_models import call
+from support.page_steps import PHONE, ask, box, hold_requests, offer_tools, press, send
+from support.scripted import wait_until
 
-pytest_plugins = ["server.page_fixtures"]
+pytest_plugins = ["support.page_fixtures"]
 
 LONG_REPLY = "</think>" + "line\n\n" * 60
 AT_END = "e => e.scrollHeight - e.scrollTop - e.clientHeight < 2"

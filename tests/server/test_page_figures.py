@@ -4,10 +4,10 @@ import pytest
 from playwright.sync_api import expect
 
 from leadout.engine.interface import GuardEvent
-from server.page_steps import PHONE, ask, box, offer_tools, press, send
-from server.scripted import ScriptedEngine, serving
+from support.page_steps import PHONE, ask, box, offer_tools, press, send
+from support.scripted import ScriptedEngine, serving
 
-pytest_plugins = ["server.page_fixtures"]
+pytest_plugins = ["support.page_fixtures"]
 
 COLLAPSED = "The drafter's acceptance has collapsed."
 

@@ -1,8 +1,8 @@
 """How the page shows text: a user's verbatim, and a reply as Markdown."""
 
-from server.page_steps import ask, press
+from support.page_steps import ask, press
 
-pytest_plugins = ["server.page_fixtures"]
+pytest_plugins = ["support.page_fixtures"]
 
 MARKDOWN = """\
 # Plan

@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-import engines
-from server.scripted import ScriptedEngine, serving
+from support import engines
+from support.scripted import ScriptedEngine, serving
 
 TEXT = "the code is 7; " * 12
 TURNS = [{"role": "user", "content": TEXT}]

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-import tiny
-from engines import ask, request, start, submit
-from server.scripted import events, serving
+from support import tiny
+from support.engines import ask, request, start, submit
+from support.scripted import events, serving
 
 PROMPT = tiny.random_tokens(300)
 

@@ -1,6 +1,6 @@
 import logging
 
-from server.scripted import ScriptedEngine, serving
+from support.scripted import ScriptedEngine, serving
 
 HEADER = "x-leadout-turns-without-reasoning"
 HI = {"role": "user", "content": "hi"}

@@ -3,9 +3,9 @@ import json
 import openai
 import pytest
 
-from chat.models import END, FUNCTIONS, call
 from leadout.errors import LeadoutError
-from server.scripted import MODEL, events
+from support.chat_models import END, FUNCTIONS, call
+from support.scripted import MODEL, events
 
 TOOLS = [{"type": "function", **definition} for definition in FUNCTIONS]
 HI = [{"role": "user", "content": "hi"}]

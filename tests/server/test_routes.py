@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from leadout.errors import OptionError
 from leadout.server.settings import ServerSettings
-from server.scripted import MODEL, ScriptedEngine, events, serving
+from support.scripted import MODEL, ScriptedEngine, events, serving
 
 HI = [{"role": "user", "content": "hi"}]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from server.scripted import serving
+from support.scripted import serving
 
 ASKED = {"messages": [{"role": "user", "content": "hi"}]}
 OFF = {"default_chat_template_kwargs": {"enable_thinking": False}}

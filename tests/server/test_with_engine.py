@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 import soak
-from chat.models import TAGGED, function
-from leadout.engine.loading import load_engine
-from leadout.engine.options import EngineOptions
-from server.scripted import events, serving
+from leadout.config.engine import EngineOptions
+from leadout.loader.load import load_engine
+from support.chat_models import TAGGED, function
+from support.scripted import events, serving
 
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "hi"}]

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 import torch
 
-import tiny
-from engines import ask, request, start, submit
+from support import tiny
+from support.engines import ask, request, start, submit
 
 PROMPT = tiny.random_tokens(60)
 

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import simulation
 from leadout.backends.interface import Picked
+from leadout.config.speculative import SpeculativeConfig
 from leadout.errors import OptionError
-from leadout.speculation.config import SpeculativeConfig
-from leadout.speculation.copying import CopyDrafter
 from leadout.speculation.cost import CostModel, Load, Mixture
-from leadout.speculation.dflash import PRIORS, draft_from
-from leadout.speculation.grams import GRAM_SIZES, GramIndex
+from leadout.speculation.drafters.dflash import PRIORS, draft_from
+from leadout.speculation.drafters.ngram import CopyDrafter
+from leadout.speculation.drafters.ngram_index import GRAM_SIZES, GramIndex
 from leadout.speculation.health import Health
 from leadout.speculation.planner import Planner
 

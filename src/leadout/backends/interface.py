@@ -16,9 +16,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from leadout.backends.batch import BatchBuffer
 from leadout.backends.scores import Logprobs
 from leadout.backends.transfers import Uploader
-from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 
 PAGE_TOKENS = 32
 
@@ -188,6 +189,14 @@ class Backend(Protocol):
 
     def wait(self) -> None:
         """Return when all the work that is queued has been done."""
+
+    def batch_buffer(self, max_rows: int) -> BatchBuffer: ...
+
+    def page_table(self, slots: int, pages_per_slot: int) -> Tensor:
+        """For `PagedCache`. Only `write_pages` changes it."""
+
+    def write_pages(self, table: Tensor, slot: int, first: int, pages: Sequence[int]) -> None:
+        """Set a slot's entries from `first` on, for the passes that are queued after this."""
 
     def peak_magnitude(self, matrix: FloatMatrix) -> float: ...
 

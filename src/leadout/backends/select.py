@@ -5,7 +5,11 @@ import logging
 
 import torch
 
+from leadout.backends.cpu import memory as cpu_memory
+from leadout.backends.cuda import memory as cuda_memory
+from leadout.backends.device_memory import DeviceMemory
 from leadout.backends.interface import Backend
+from leadout.backends.memory import MemoryModel
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.errors import OptionError
 
@@ -49,6 +53,13 @@ def create_backend(
     return CpuBackend(threads)
 
 
+def memory_model(memory: DeviceMemory) -> MemoryModel:
+    """The reference back end is planned like the other one on its device."""
+    if memory.kind == "host":
+        return cpu_memory
+    return cuda_memory
+
+
 def require_triton() -> None:
     if not importlib.util.find_spec("triton"):
         raise OptionError(
@@ -69,9 +80,9 @@ def _cuda_backend(gpu: int, w4a4: bool, enforce_eager: bool) -> Backend:
     import triton
 
     from leadout.backends.cuda.backend import CudaBackend
-    from leadout.backends.cuda.check import CheckedBackend
     from leadout.backends.cuda.device import open_device
     from leadout.backends.cuda.products import has_fp4_cores
+    from leadout.backends.cuda.self_check import CheckedBackend
 
     device = open_device(gpu)
     if w4a4 and device.card.capability < (10, 0):

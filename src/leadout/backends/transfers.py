@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from leadout.checkpoints.formats import Matrix
+from leadout.quant.matrices import Matrix
 
 # PyTorch never gives pinned memory back, so larger tensors pass through it in pieces.
 PINNED_PIECE_BYTES = 32 * 2**20

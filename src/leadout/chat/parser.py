@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from leadout.chat.calls import Calls
 from leadout.chat.conversation import Tool
 from leadout.chat.markdown import MarkdownCode
 from leadout.chat.parts import Part
 from leadout.chat.scanner import Reading, Scanner
 from leadout.chat.tools.base import CallFormat
+from leadout.chat.tools.calls import Calls
 from leadout.chat.tools.schema import Parameters
 from leadout.engine.interface import Token
 

@@ -15,7 +15,7 @@ from leadout.chat.arrangement import (
 )
 from leadout.chat.conversation import Conversation, Message, Tool
 from leadout.chat.parser import THINK_CLOSE, THINK_OPEN, ReplySyntax, Thinking, thinking_after
-from leadout.chat.parsers import (
+from leadout.chat.parser_choice import (
     TOOL_CALL_PARSERS,
     choose_reasoning_parser,
     choose_tool_call_parser,

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from leadout.checkpoints.formats import INT8_BLOCK, K_QUANTS, NVFP4_BLOCK
 from leadout.checkpoints.gguf.matrices import GgmlEmbedding, GgmlMatrix, GgufTensor
 from leadout.checkpoints.stored import (
     Fp8Matrix,
@@ -16,6 +15,7 @@ from leadout.checkpoints.stored import (
 )
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
+from leadout.quant.matrices import INT8_BLOCK, K_QUANTS, NVFP4_BLOCK
 
 __all__ = ["Catalog", "StoredMatrix", "read_scale", "read_vector"]
 

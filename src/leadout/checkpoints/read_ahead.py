@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from leadout.checkpoints.formats import Matrix
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.checkpoints.tensors import Reading
+from leadout.quant.matrices import Matrix
 
 _THREADS = 4
 _AHEAD_BYTES = 32 * 2**20

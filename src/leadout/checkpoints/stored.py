@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadout.checkpoints.formats import INT8_BLOCK, BlockMatrix, Coding, FloatMatrix, Matrix
 from leadout.checkpoints.tensors import MAPPED, Reading, StoredTensor
 from leadout.errors import CheckpointError
+from leadout.quant.matrices import INT8_BLOCK, BlockMatrix, Coding, FloatMatrix, Matrix
 
 _E4M3_NAN = 0x7F
 

@@ -11,15 +11,15 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from leadout.bench import files
-from leadout.bench.client import Client
-from leadout.bench.discovery import discover
-from leadout.bench.endpoint import Endpoint
-from leadout.bench.report import terminal
-from leadout.bench.report.blocks import Section
-from leadout.bench.session import R, Session
-from leadout.bench.text import masked, printable
 from leadout.errors import LeadoutError
+from leadout.tools.bench import files
+from leadout.tools.bench.client import Client
+from leadout.tools.bench.discovery import discover
+from leadout.tools.bench.endpoint import Endpoint
+from leadout.tools.bench.report import terminal
+from leadout.tools.bench.report.blocks import Section
+from leadout.tools.bench.session import R, Session
+from leadout.tools.bench.text import masked, printable
 
 log = logging.getLogger(__name__)
 

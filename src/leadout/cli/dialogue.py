@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class Answer:
     content: str
     reasoning: str
     finish_reason: str
@@ -57,7 +57,7 @@ class Dialogue:
     def clear(self) -> None:
         self._turns = []
 
-    def ask(self, text: str, show: Callable[[Part], None]) -> Reply:
+    def ask(self, text: str, show: Callable[[Part], None]) -> Answer:
         """Passes the reply to `show` as it arrives. A turn that raises is not remembered."""
         question = Message(role="user", content=text)
         conversation = Conversation(messages=[*self._opening, *self._turns, question])
@@ -86,7 +86,7 @@ class Dialogue:
         )
         self._turns += [question, Message(role="assistant", content=content, reasoning=reasoning)]
         drafts, seconds = finish.speculation.total(), rounds[-1][0] - rounds[0][0]
-        return Reply(
+        return Answer(
             content=content,
             reasoning=reasoning,
             finish_reason=finish.reason,

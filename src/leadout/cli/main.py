@@ -13,7 +13,7 @@ from types import ModuleType
 from leadout.cli.terminal import logging_to_stderr
 from leadout.errors import GPU_MEMORY_REMEDY, LeadoutError, OptionError, is_out_of_gpu_memory
 
-# Each is a module of this package with a `SUMMARY`, a `parser()` and a `run(words)`, which may
+# Each is a module of `commands` with a `SUMMARY`, a `parser()` and a `run(words)`, which may
 # return an exit status. They import torch late, so that help comes at once.
 _COMMANDS = (
     "serve",
@@ -75,7 +75,9 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 
 def _module(command: str) -> ModuleType:
-    return importlib.import_module(f"leadout.cli.{command.replace(' ', '_').replace('-', '_')}")
+    return importlib.import_module(
+        f"leadout.cli.commands.{command.replace(' ', '_').replace('-', '_')}"
+    )
 
 
 def _overview(commands: Sequence[str]) -> str:

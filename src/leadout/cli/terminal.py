@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
+from leadout.config.engine import EngineOptions
 from leadout.engine.interface import Engine
-from leadout.engine.options import EngineOptions
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def logging_to_stderr() -> Iterator[None]:
 
 def load_with_progress(options: EngineOptions) -> Engine:
     # Imported late: it brings in torch, which --help and --dry-run should not wait for.
-    from leadout.engine.loading import load_engine
+    from leadout.loader.load import load_engine
 
     with loading_progress(Console(stderr=True)) as report:
         return load_engine(options, report)

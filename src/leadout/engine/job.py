@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from leadout.backends.scores import Logprobs
 from leadout.checkpoints.tokenizer import Tokenizer
+from leadout.engine.detokenizer import Detokenizer, StopStrings
 from leadout.engine.interface import Finish, Listener, Origin, Request, Token
 from leadout.engine.loop_guard import LoopGuard
-from leadout.engine.text import Detokenizer, StopStrings
 from leadout.sampling.grammar import Constraint
 from leadout.sampling.sampler import Sampler
 from leadout.speculation.stats import SpeculationStats

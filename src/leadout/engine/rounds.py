@@ -15,16 +15,16 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from leadout.backends.batch import Batch, BatchBuffer, Segment
 from leadout.backends.interface import NO_TOKEN, Backend, Pick, Picked
 from leadout.engine.interface import Origin, Token
 from leadout.engine.job import Job
 from leadout.engine.scheduler import Schedule
 from leadout.errors import LeadoutError, RequestError, engine_failure
-from leadout.models.batch import Batch, BatchBuffer, Segment
 from leadout.models.decoder import Decoder
 from leadout.models.dflash import DFlash
 from leadout.speculation.cost import Load
-from leadout.speculation.draft import Draft
+from leadout.speculation.drafters.interface import Draft
 from leadout.speculation.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ _NOT_FINITE = (
 
 
 @dataclass
-class Step:
+class JobStep:
     """One job's part in a round, and what came of it."""
 
     job: Job
@@ -103,7 +103,7 @@ class RoundRunner:
     buffer: BatchBuffer
     max_draft_rows: int
 
-    def run(self, schedule: Schedule) -> list[Step]:
+    def run(self, schedule: Schedule) -> list[JobStep]:
         # No drafter can foresee the guard's tokens, and missing them would count against it.
         limits = {
             job: limit
@@ -114,9 +114,9 @@ class RoundRunner:
         drafts: Sequence[Draft | None] = [None] * len(streams)
         if self.policy and streams:
             drafts = self.policy.plan(streams, list(limits.values()), self.max_draft_rows)
-        steps = [Step(job, 1, draft) for job, draft in zip(streams, drafts, strict=True)]
-        steps += [Step(job, 1) for job, _ in schedule.decoding if job not in limits]
-        steps += [Step(job, rows) for job, rows in schedule.prefilling]
+        steps = [JobStep(job, 1, draft) for job, draft in zip(streams, drafts, strict=True)]
+        steps += [JobStep(job, 1) for job, _ in schedule.decoding if job not in limits]
+        steps += [JobStep(job, rows) for job, rows in schedule.prefilling]
         segments = [step.segment() for step in steps]
 
         started, experts = time.perf_counter(), self.backend.experts_read
@@ -131,7 +131,7 @@ class RoundRunner:
                     self.policy.settle(step.job, [token.id for token in step.tokens])
         return steps
 
-    def forward(self, segments: Sequence[Segment], steps: Sequence[Step] = ()) -> Tensor:
+    def forward(self, segments: Sequence[Segment], steps: Sequence[JobStep] = ()) -> Tensor:
         """Each of `steps` scores its prompt from its segment, if it was asked to."""
         batch = self.buffer.fill(segments)
         residuals = self.decoder.residuals(batch)
@@ -163,7 +163,9 @@ class RoundRunner:
                 job.prompt_logprobs.append(picked.logprobs)
             del logits  # or the next tile's would be allocated beside them
 
-    def _commit(self, steps: Sequence[Step], segments: Sequence[Segment], logits: Tensor) -> None:
+    def _commit(
+        self, steps: Sequence[JobStep], segments: Sequence[Segment], logits: Tensor
+    ) -> None:
         """Each job takes its rows in turn, so its sampler has seen every token before the next.
 
         A GPU picks all the rows at once, to be waited for once. A CPU picks only those reached.
@@ -191,7 +193,7 @@ class RoundRunner:
                     if real and all(holds):
                         live.append((step, row))
 
-    def _commit_token(self, step: Step, pick: Pick, picked: Picked, logits: Tensor) -> bool:
+    def _commit_token(self, step: JobStep, pick: Pick, picked: Picked, logits: Tensor) -> bool:
         """Whether the next row holds too: it does if it was computed from this very token."""
         job, place = step.job, len(step.tokens)
         origin: Origin = "target"

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import islice
 
-from leadout.engine.cache import KvCache, Lease
+from leadout.cache.manager import KvCache, Lease
 from leadout.engine.interface import EngineStats
 from leadout.engine.job import Job
 

@@ -26,8 +26,6 @@ from leadout.backends.interface import (
     RowNorm,
 )
 from leadout.checkpoints.catalog import StoredMatrix, read_scale, read_vector
-from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
-from leadout.checkpoints.quantize import nvfp4_global_scale
 from leadout.checkpoints.read_ahead import read_ahead
 from leadout.checkpoints.tensors import Reading
 from leadout.errors import CheckpointError
@@ -35,6 +33,8 @@ from leadout.models.cache_scales import bounding_scales
 from leadout.models.layout import AttentionLayout, DrafterLayout, LayerLayout, MlpLayout, NormLayout
 from leadout.models.precision import Conversion, Role
 from leadout.models.shard import Shard
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
+from leadout.quant.quantize import nvfp4_global_scale
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +112,9 @@ class Binder:
 
     def chain(self, blocks: Sequence[Block]) -> Block:
         return self.shard.leading(self.backend.chain(blocks))
+
+    def write_table(self, window: int | None, slot: int, first: int, pages: Sequence[int]) -> None:
+        self.backend.write_pages(self.caches[window].page_table, slot, first, pages)
 
     def _mlps(self, role: Role, layouts: Sequence[MlpLayout]) -> Iterator[Mlp]:
         fetched = self._fetch([matrix for layout in layouts for matrix in layout])

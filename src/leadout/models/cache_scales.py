@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from leadout.backends.interface import AttentionSettings, AttentionWeights
-from leadout.checkpoints.formats import E4M3_MAX, Matrix
+from leadout.quant.matrices import E4M3_MAX, Matrix
 
 
 def bounding_scales(

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from leadout.backends.batch import Batch
 from leadout.backends.interface import Block
-from leadout.models.batch import Batch
 from leadout.models.binding import Binder
 from leadout.models.layout import ModelLayout
 from leadout.models.precision import shared_role

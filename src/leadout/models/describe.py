@@ -8,8 +8,8 @@ from leadout.checkpoints.config import Config
 from leadout.checkpoints.source import MASK_EMBEDDING, Source
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
-from leadout.models.drafter_gguf.keys import key_faults
 from leadout.models.families import dflash, granitemoe, laguna, llama, qwen3
+from leadout.models.families.dflash_gguf_keys import key_faults
 from leadout.models.layout import DrafterLayout, ModelLayout
 from leadout.models.parts import Parts
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from leadout.backends.batch import Batch
 from leadout.backends.interface import Block
 from leadout.checkpoints.catalog import read_vector
 from leadout.errors import CheckpointError
-from leadout.models.batch import Batch
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder, Tap
 from leadout.models.layout import DrafterLayout

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from leadout.checkpoints.catalog import StoredMatrix
-from leadout.checkpoints.formats import INT8_BLOCK, Precision
 from leadout.models.layout import DrafterLayout, ModelLayout
+from leadout.quant.matrices import INT8_BLOCK, Precision
 
 # "experts" are the routed experts, or a dense model's MLPs. "dense" is attention, the other MLPs
 # and the head. Routers, attention gates and embeddings are "kept".
@@ -46,10 +46,10 @@ class Conversion:
             return None
         return self.experts if role == "experts" else self.dense
 
-    def loaded_bytes(self, matrix: StoredMatrix, role: Role) -> int:
+    def converted_bytes(self, matrix: StoredMatrix, role: Role) -> int | None:
         if precision := self.target(matrix, role):
             return int(matrix.shape[0] * matrix.shape[1] * _BYTES_PER_WEIGHT[precision])
-        return matrix.memory_bytes
+        return None
 
 
 def shared_role(layout: ModelLayout | DrafterLayout) -> Role:

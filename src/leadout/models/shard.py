@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from leadout.backends.interface import AttentionWeights, Block, Mlp
-from leadout.checkpoints.formats import INT8_BLOCK, Matrix
 from leadout.errors import OptionError
 from leadout.models.layout import ModelLayout
+from leadout.quant.matrices import INT8_BLOCK, Matrix
 
 _ALL = slice(None)
 

@@ -15,22 +15,22 @@ from starlette.exceptions import HTTPException
 
 from leadout.engine.interface import Engine, GuardEvent
 from leadout.server.access_log import AccessLog
-from leadout.server.dialects.base import GenerationBody, json_response
-from leadout.server.dialects.chat import ChatBody
-from leadout.server.dialects.completions import CompletionBody
-from leadout.server.dialects.messages import MessagesBody
-from leadout.server.dialects.responses import ResponsesBody
-from leadout.server.dialects.tokens import DetokenizeBody, TokenizeBody
+from leadout.server.auth import CALLER, Authentication
 from leadout.server.failures import Failure
 from leadout.server.generation import Generation
-from leadout.server.guard import CALLER, Guard
 from leadout.server.intake import Lane, read_body
-from leadout.server.job import Job, Plan
 from leadout.server.metrics import Metrics
 from leadout.server.notices import DROPPED_REASONING_HEADER, WITHOUT_EFFECT_HEADER, Notices
 from leadout.server.page import FILES, STATUS_PATH, Page
-from leadout.server.planner import Planner
-from leadout.server.reply import Reply
+from leadout.server.preprocessing import Preprocessor
+from leadout.server.protocols.base import GenerationBody, json_response
+from leadout.server.protocols.chat import ChatBody
+from leadout.server.protocols.completions import CompletionBody
+from leadout.server.protocols.messages import MessagesBody
+from leadout.server.protocols.responses import ResponsesBody
+from leadout.server.protocols.tokens import DetokenizeBody, TokenizeBody
+from leadout.server.requests import ParsedRequest, PreparedRequest
+from leadout.server.response import GenerationResponse
 from leadout.server.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def create_app(settings: ServerSettings, engine: Engine) -> FastAPI:
         app.add_route(path, handler, [method])
     app.add_exception_handler(HTTPException, _no_such_route)
     # The last one added is the outermost. A browser's preflight carries no key.
-    app.add_middleware(Guard, settings=settings)
+    app.add_middleware(Authentication, settings=settings)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -83,7 +83,7 @@ class _Routes:
     def __init__(self, settings: ServerSettings, engine: Engine) -> None:
         self._names = settings.served_model_names
         self._engine = engine
-        self._planner = Planner(settings, engine.info)
+        self._planner = Preprocessor(settings, engine.info)
         self._metrics = Metrics(engine, self._names[0])
         self._notices = Notices()
         self._bodies, self._grammars = Lane(_LARGE_BODY_BYTES), Lane(_LARGE_GRAMMAR_CHARACTERS)
@@ -91,7 +91,9 @@ class _Routes:
         self._created = int(time.time())
 
     def generator(self, dialect: type[GenerationBody]) -> Handler:
-        def prepare(text: bytes, key: bytes) -> tuple[GenerationBody, Job, Plan]:
+        def prepare(
+            text: bytes, key: bytes
+        ) -> tuple[GenerationBody, ParsedRequest, PreparedRequest]:
             body = dialect.read(text)
             job = body.job()
             return body, job, _salted(self._planner.plan(job), key, body.cache_salt)
@@ -107,7 +109,7 @@ class _Routes:
                 size = len(grammar.source) if grammar else 0
                 submitting = partial(generation.submit, self._engine)
                 await self._grammars.run(request, text, size, submitting)
-                return Reply(
+                return GenerationResponse(
                     generation,
                     body.writer(plan, generation.usage),
                     stream=job.stream,
@@ -215,7 +217,7 @@ def _version() -> str:
         return "unknown"
 
 
-def _salted(plan: Plan, key: bytes, cache_salt: str) -> Plan:
+def _salted(plan: PreparedRequest, key: bytes, cache_salt: str) -> PreparedRequest:
     """A cache hit shows in the usage and in the time, so it would confirm a guessed prompt."""
     # Digests have one length, so no key and salt can spell another pair.
     salt = hashlib.sha256(key).digest() + hashlib.sha256(cache_salt.encode()).digest()

@@ -13,7 +13,7 @@ from leadout.chat.parser import ReplyParser
 from leadout.chat.parts import Part, joined
 from leadout.engine.interface import Engine, Finish, GuardEvent, Update
 from leadout.errors import LeadoutError, OverloadedError
-from leadout.server.job import Ending, Plan, Round, Step, Usage
+from leadout.server.requests import ChoiceStep, Ending, PreparedRequest, Round, Usage
 
 # Proxies and clients drop a silent connection, and a long prefill is silent for minutes.
 KEEP_ALIVE_SECONDS = 5.0
@@ -28,7 +28,7 @@ _BATCH_TOKENS = 256
 class Generation:
     """Made and used on the event loop, except for `submit`. Its owner must `close` it."""
 
-    def __init__(self, plan: Plan, report: Callable[[GuardEvent], None]) -> None:
+    def __init__(self, plan: PreparedRequest, report: Callable[[GuardEvent], None]) -> None:
         """`report` hears of each event at once, as clients tend to hang up on a loop."""
         self.plan = plan
         self.usage = Usage(plan.prompt_tokens)
@@ -81,7 +81,7 @@ class Generation:
         self._wake.set()
         self._cancel()
 
-    async def batches(self) -> AsyncIterator[list[Step]]:
+    async def batches(self) -> AsyncIterator[list[ChoiceStep]]:
         """The steps that came since the last batch. An empty batch asks for a keep-alive."""
         while not self.finished:
             await (asyncio.sleep(0) if self._inbox else self._wake.wait())
@@ -89,7 +89,7 @@ class Generation:
             if self._closed:
                 return
             self._last_read_at = time.monotonic()
-            steps: list[Step] = []
+            steps: list[ChoiceStep] = []
             enough = self.usage.completion_tokens + _BATCH_TOKENS
             while self._inbox and self.usage.completion_tokens < enough:
                 choice, update = self._inbox.popleft()
@@ -134,7 +134,7 @@ class Generation:
             stalled = OverloadedError(f"the client read nothing for {_STALL_SECONDS} seconds")
             self._inbox.append((0, stalled))
 
-    def _step(self, choice: int, update: Update) -> Step:
+    def _step(self, choice: int, update: Update) -> ChoiceStep:
         if self.first_token_at is None:
             self.first_token_at = time.monotonic()
         parser = self._parsers[choice]
@@ -155,7 +155,7 @@ class Generation:
         parts = [part for each in released for part in each]
         rounds = [Round(update.drafted, list(zip(update.tokens, released, strict=True)))]
         parts = joined(parts) if parts[1:] else parts
-        return Step(choice, parts, update.tokens, rounds, ending, update.prompt_logprobs)
+        return ChoiceStep(choice, parts, update.tokens, rounds, ending, update.prompt_logprobs)
 
     def _end(self, choice: int, finish: Finish) -> Ending:
         called = finish.reason == "stop" and self._parsers[choice].called_tools

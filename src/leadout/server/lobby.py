@@ -4,9 +4,9 @@ import asyncio
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from leadout.server.dialects.base import json_response
-from leadout.server.dialects.errors import openai_error
 from leadout.server.failures import Failure
+from leadout.server.protocols.base import json_response
+from leadout.server.protocols.errors import openai_error
 
 _POLL_SECONDS = 0.05
 

@@ -3,7 +3,7 @@
 import logging
 from urllib.parse import quote
 
-from leadout.server.job import Plan
+from leadout.server.requests import PreparedRequest
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class Notices:
         self._logged: set[str] = set()
         self._logged_dropped_reasoning = False
 
-    def headers(self, plan: Plan) -> dict[str, str]:
+    def headers(self, plan: PreparedRequest) -> dict[str, str]:
         headers = {}
         names = [
             quote(name, safe="=")[:_MAX_NAME_LENGTH]

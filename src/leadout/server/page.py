@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Request, Response
 
 from leadout.engine.interface import Engine, GuardEvent
-from leadout.server.dialects.base import json_response
+from leadout.server.protocols.base import json_response
 
 STATUS_PATH = "/page/status"
 

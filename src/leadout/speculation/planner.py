@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from leadout.speculation.acceptance import Acceptance, Calibration
 from leadout.speculation.cost import CostModel, Load
-from leadout.speculation.draft import Draft, Drafter, Stream
+from leadout.speculation.drafters.interface import Draft, Drafter, Stream
 from leadout.speculation.health import Health
 from leadout.speculation.stats import Source
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from leadout.speculation.cost import Load
-from leadout.speculation.draft import Draft, Drafter, Stream
+from leadout.speculation.drafters.interface import Draft, Drafter, Stream
 from leadout.speculation.health import Health
 
 

@@ -6,17 +6,17 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from gpu_bare import stand_in_for_absent_packages
 from leadout.backends.reference.backend import ReferenceBackend
+from support.gpu_bare import stand_in_for_absent_packages
 
 stand_in_for_absent_packages()
 
 
 @pytest.fixture(scope="session")
 def emulated_gpu(pytestconfig):
-    from emulator.gpu import EmulatedGpu
-    from emulator.kernel import build_machine
-    from gpu_cards import CARDS
+    from support.emulator.gpu import EmulatedGpu
+    from support.emulator.kernel import build_machine
+    from support.gpu_cards import CARDS
 
     machine = build_machine(pytestconfig.cache.mkdir("emulator"))
     return EmulatedGpu(machine, CARDS[pytestconfig.option.emulated_card])
@@ -26,7 +26,7 @@ def emulated_gpu(pytestconfig):
 def gpu(request):
     """The emulated one, or `None`."""
     if "emulated" not in request.config.option.markexpr:
-        from gpu_cards import with_mma_sync
+        from support.gpu_cards import with_mma_sync
 
         with with_mma_sync() if request.config.option.mma_sync else nullcontext():
             yield None
@@ -77,18 +77,18 @@ def fp4_cores(device):
 
 @pytest.fixture(scope="session")
 def tiny_shape():
-    from leadout.doctor.card.random_laguna import Shape
+    from leadout.tools.doctor.card.random_laguna import LagunaShape
 
     widths = {"hidden": 64, "head_dim": 32, "dense_inner": 64, "expert_inner": 64}
     heads = {"kv_heads": 1, "full_heads": 2, "window_heads": 3}
     counts = {"layers": 2, "experts": 3, "top_k": 2, "draft_layers": 1, "taps": 1}
-    return Shape(window=20, vocabulary=96, **widths, **heads, **counts)
+    return LagunaShape(window=20, vocabulary=96, **widths, **heads, **counts)
 
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory, tiny_model):
     """A tiny Laguna, and a drafter for it that needs no other package to write."""
-    import laguna_files
+    from support import laguna_files
 
     config = json.loads((tiny_model() / "config.json").read_text())
     folder = tmp_path_factory.mktemp("bare") / "drafter"

@@ -9,7 +9,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from leadout.backends.cuda.stream import run_blocks
+from leadout.backends.cuda.residual import run_blocks
 from leadout.backends.cuda.weights import Coding
 from leadout.backends.interface import (
     PAGE_TOKENS,

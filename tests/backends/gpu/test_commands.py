@@ -11,8 +11,8 @@ pytest.importorskip("triton")
 
 import gpu_stages
 from leadout.backends.cuda import weights
-from leadout.doctor.card import workload
-from leadout.doctor.card.random_laguna import RandomLaguna
+from leadout.tools.doctor.card import workload
+from leadout.tools.doctor.card.random_laguna import RandomLaguna
 
 
 @pytest.fixture

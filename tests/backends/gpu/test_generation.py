@@ -8,17 +8,15 @@ import pytest
 
 pytest.importorskip("triton")
 
-import engines
-import laguna_files
-import tiny
-from gpu_bare import is_installed
 from leadout.engine.interface import GuardSettings, Reasoning, Tag
 from leadout.engine.pacing import Pacer
 from leadout.engine.rounds import RoundRunner
 from leadout.models.precision import Conversion
 from leadout.sampling.params import Grammar
 from leadout.speculation.policy import FixedDepth
-from rig import FP8, Rig, relative_error
+from support import engines, laguna_files, tiny
+from support.gpu_bare import is_installed
+from support.rig import FP8, Rig, relative_error
 
 OPTIONS = {"quantization": "nvfp4", "kv_cache_dtype": "fp8", "max_model_len": 512, "threads": None}
 SCHEMA = {"type": "array", "items": {"enum": ["ab", "cdef", 12]}, "minItems": 30}

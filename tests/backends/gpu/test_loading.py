@@ -9,18 +9,18 @@ from safetensors.torch import save_file
 
 pytest.importorskip("triton")
 
-import engines
 from leadout.backends import transfers
-from leadout.checkpoints.formats import FloatMatrix
+from leadout.backends.device_memory import DeviceMemory
 from leadout.checkpoints.source import locate
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.checkpoints.tensors import read_headers
 from leadout.errors import CheckpointError, LeadoutError
-from leadout.memory.machine import DeviceMemory
 from leadout.models.decoder import Decoder
 from leadout.models.describe import describe_model
 from leadout.models.precision import Conversion, matrices
-from rig import FP8, make_binder
+from leadout.quant.matrices import FloatMatrix
+from support import engines
+from support.rig import FP8, make_binder
 
 start = partial(engines.start, backend="cuda", threads=None, max_model_len=64)
 
@@ -64,7 +64,7 @@ def test_a_file_that_is_cut_short_while_it_is_read_ahead(cuda, tmp_path):
 def test_running_out_of_memory_names_a_remedy(gpu, tiny_model, monkeypatch, room):
     """In the self-check's first kernel, and later. Another program took what the plan saw."""
     plenty = DeviceMemory(2**35, 2**35, "gpu")
-    monkeypatch.setattr("leadout.engine.loading.device_memory", lambda *arguments: plenty)
+    monkeypatch.setattr("leadout.loader.load.device_memory", lambda *arguments: plenty)
     monkeypatch.setattr(gpu.memory, "capacity", gpu.memory.used + room)
     with pytest.raises(LeadoutError, match=r"^the GPU ran out of memory; stop other programs"):
         start(tiny_model())
@@ -73,9 +73,9 @@ def test_running_out_of_memory_names_a_remedy(gpu, tiny_model, monkeypatch, room
 @pytest.mark.parametrize("kind", ["unified", "gpu"])
 def test_unified_memory_is_freed_before_a_weight_is_read(tiny_model, monkeypatch, kind):
     memory, asked = DeviceMemory(2**35, 2**35, kind), []
-    monkeypatch.setattr("leadout.engine.loading.device_memory", lambda *arguments: memory)
-    monkeypatch.setattr("leadout.engine.allocation.make_room", lambda *call: asked.append(call))
-    monkeypatch.setattr("leadout.engine.loading._bind", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("leadout.loader.load.device_memory", lambda *arguments: memory)
+    monkeypatch.setattr("leadout.loader.binding.make_room", lambda *call: asked.append(call))
+    monkeypatch.setattr("leadout.loader.load._bind", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         start(tiny_model())
     weights = tiny_model() / "model.safetensors"

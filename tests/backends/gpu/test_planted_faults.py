@@ -8,13 +8,13 @@ import torch
 
 pytest.importorskip("triton")
 
-from emulator.kernel import KernelFaultError
-from emulator.stream import CudaMisuseError
 from leadout.backends.cuda.backend import CudaBackend
-from leadout.backends.cuda.graphs import Recorder
+from leadout.backends.cuda.graphs import GraphRecorder
 from leadout.backends.cuda.weights import Coding
 from leadout.backends.interface import Pick
-from leadout.doctor.card.random_laguna import RandomLaguna
+from leadout.tools.doctor.card.random_laguna import RandomLaguna
+from support.emulator.kernel import KernelFaultError
+from support.emulator.stream import CudaMisuseError
 
 pytestmark = pytest.mark.emulated
 
@@ -132,10 +132,10 @@ def test_a_buffer_that_is_reused_during_its_upload(cuda):
 
 def test_a_wait_inside_a_graph(device):
     with pytest.raises(CudaMisuseError, match="waits while a graph is being captured"):
-        Recorder(device)(torch.zeros(1, device=device.place).item)
+        GraphRecorder(device)(torch.zeros(1, device=device.place).item)
 
 
 def test_a_graph_that_outlives_its_input(cuda, device):
-    replay = Recorder(device)(partial(cuda.norm(None), torch.zeros(1, 64, device=cuda.device)))
+    replay = GraphRecorder(device)(partial(cuda.norm(None), torch.zeros(1, 64, device=cuda.device)))
     with pytest.raises(CudaMisuseError, match="a tensor that has been freed"):
         replay()

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 from leadout.backends.cuda import products
 from leadout.backends.cuda.weights import Coding, pack
 from leadout.backends.reference.ops import round_to_nvfp4
-from leadout.checkpoints.formats import BlockMatrix, FloatMatrix
+from leadout.quant.matrices import BlockMatrix, FloatMatrix
 
 E4M3 = torch.float8_e4m3fn
 CODINGS = [

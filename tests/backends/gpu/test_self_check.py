@@ -8,15 +8,15 @@ import torch
 
 pytest.importorskip("triton")
 
-from leadout.backends.cuda import attention, stream, weights
+from leadout.backends.cuda import attention, residual, weights
 from leadout.backends.cuda.backend import CudaBackend
-from leadout.backends.cuda.check import CheckedBackend
 from leadout.backends.cuda.kinds import MlpKind
 from leadout.backends.cuda.samples import Samples
+from leadout.backends.cuda.self_check import CheckedBackend
 from leadout.backends.interface import Routing
 from leadout.backends.reference import ops
-from leadout.doctor.card.random_laguna import BF16, NVFP4, RandomLaguna
 from leadout.errors import OptionError
+from leadout.tools.doctor.card.random_laguna import BF16, NVFP4, RandomLaguna
 
 
 @pytest.fixture
@@ -119,12 +119,12 @@ def test_a_window_of_lagunas_that_does_not_end(start, monkeypatch):
 
 
 def test_a_wrong_norm_after_a_block(start, monkeypatch):
-    advance = stream._advance
+    advance = residual._advance
 
     def skewed(device, hidden, update, tap, block):
         return advance(device, hidden, update, tap, block) * (1.2 if update else 1)
 
-    monkeypatch.setattr(stream, "_advance", skewed)
+    monkeypatch.setattr(residual, "_advance", skewed)
     with pytest.raises(OptionError, match="attention differs from the reference"):
         start()
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leadout.backends.batch import TensorInputs
 from leadout.backends.cpu import _native, ops
 from leadout.backends.cpu.cores import default_threads
 from leadout.backends.cpu.packing import as_bytes, check_width, float_rows, pack
@@ -27,8 +28,8 @@ from leadout.backends.interface import (
     RowNorm,
 )
 from leadout.backends.logprobs import finish_pick
-from leadout.checkpoints.formats import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
 from leadout.errors import OptionError
+from leadout.quant.matrices import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
 
 MAX_THREADS = 1024
 
@@ -42,7 +43,7 @@ def supported_kernels() -> list[str]:
     return _native.supported_kernels()
 
 
-class CpuBackend:
+class CpuBackend(TensorInputs):
     def __init__(self, threads: int | None = None, kernels: str | None = None) -> None:
         assert _native.PAGE_TOKENS == PAGE_TOKENS
         threads = threads or default_threads()

@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.cpu import _native
-from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, KQuantMatrix, Matrix
 from leadout.errors import OptionError
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, KQuantMatrix, Matrix
 
 _FLOAT_FORMATS = {
     torch.bfloat16: _native.Format.BFLOAT16,

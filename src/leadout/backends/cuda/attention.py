@@ -11,7 +11,7 @@ from leadout.backends.cuda.device import Device, power_of_two, within_shared_mem
 from leadout.backends.cuda.kernels import attention as kernels
 from leadout.backends.cuda.kernels.rows import context_rows
 from leadout.backends.cuda.products import Projections, multiply
-from leadout.backends.cuda.stream import Residual, Update, launch_on_rows
+from leadout.backends.cuda.residual import PartialSums, Residual, launch_on_rows
 from leadout.backends.interface import (
     PAGE_TOKENS,
     AttentionSettings,
@@ -19,8 +19,8 @@ from leadout.backends.interface import (
     Norm,
     PagedCache,
 )
-from leadout.checkpoints.formats import Matrix
 from leadout.errors import OptionError
+from leadout.quant.matrices import Matrix
 
 # With 8 key heads, that is 256 programs at one row.
 _MOST_LANES = 32
@@ -79,7 +79,7 @@ class Attention(Residual):
         most_tiles = self._tiles(device.card.few_rows, device.card.few_rows)
         self._arrivals = device.empty(most_tiles, self._kv_heads, dtype=torch.int32).zero_()
 
-    def update(self, normed: Tensor, spans: Tensor) -> Update:
+    def update(self, normed: Tensor, spans: Tensor) -> PartialSums:
         device, cache, rows, dim = self.device, self._cache, len(normed), self._settings.head_dim
         # FP8 widens to FP16 in one instruction.
         query_type = torch.bfloat16 if cache.dtype == torch.bfloat16 else torch.float16
@@ -87,7 +87,9 @@ class Attention(Residual):
         gates = device.empty(rows, self._heads, self._gates) if self._gates else None
         self._prepare(self._inputs(normed), self._inputs.columns[1:4], spans, queries, gates)
 
-        return Update(self._output(self.attend(queries, gates, spans)), scale=self._output_scale)
+        return PartialSums(
+            self._output(self.attend(queries, gates, spans)), scale=self._output_scale
+        )
 
     def attend(self, queries: Tensor, gates: Tensor | None, spans: Tensor) -> Tensor:
         """From [rows, heads, channels] to BF16 [rows, heads * channels]."""

@@ -6,14 +6,15 @@ import torch
 import triton
 from torch import Tensor
 
+from leadout.backends.batch import TensorInputs
 from leadout.backends.cuda.attention import Attention, Context
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.feed_forward import FeedForward
-from leadout.backends.cuda.graphs import Graphs, Recorder
+from leadout.backends.cuda.graphs import GraphRecorder, Graphs
 from leadout.backends.cuda.kernels.quantize import weights_to_int8, weights_to_nvfp4
 from leadout.backends.cuda.picking import pick_tokens
 from leadout.backends.cuda.products import Product, lane_run, multiply
-from leadout.backends.cuda.stream import Tap, copy_rows, own_norm, run_blocks
+from leadout.backends.cuda.residual import TapBlock, copy_rows, own_norm, run_blocks
 from leadout.backends.cuda.weights import pack
 from leadout.backends.interface import (
     AttentionSettings,
@@ -31,12 +32,12 @@ from leadout.backends.interface import (
     RowNorm,
 )
 from leadout.backends.transfers import Uploader
-from leadout.checkpoints.formats import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
+from leadout.quant.matrices import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
 
 _CONVERTED_BLOCKS = 128
 
 
-class CudaBackend:
+class CudaBackend(TensorInputs):
     def __init__(self, device: Device, *, enforce_eager: bool = False) -> None:
         self._device = device
         self._run = lane_run(device)
@@ -110,7 +111,7 @@ class CudaBackend:
         return FeedForward(self._device, self._run, norm, experts, shared, output_scale)
 
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
-        return Tap(self._device, norm, out)
+        return TapBlock(self._device, norm, out)
 
     def context_writer(
         self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
@@ -126,7 +127,7 @@ class CudaBackend:
             device.expect(len(hidden))
             return run_blocks(device, own, hidden, spans)
 
-        return Graphs(device, run, Recorder(device)) if self._graphs else run
+        return Graphs(device, run, GraphRecorder(device)) if self._graphs else run
 
     def pick(
         self,

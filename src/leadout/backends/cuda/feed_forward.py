@@ -6,7 +6,7 @@ from torch import Tensor
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.kernels.rows import route
 from leadout.backends.cuda.products import Groups, Product, Projections, expert_block, multiply
-from leadout.backends.cuda.stream import Residual, Update
+from leadout.backends.cuda.residual import PartialSums, Residual
 from leadout.backends.cuda.weights import Packed, pack
 from leadout.backends.interface import Experts, Mlp, Norm
 from leadout.errors import CheckpointError
@@ -28,9 +28,9 @@ class FeedForward(Residual):
         self._output_scale = output_scale
         self.counts = self._routed.counts if self._routed else None
 
-    def update(self, normed: Tensor, spans: Tensor) -> Update:
+    def update(self, normed: Tensor, spans: Tensor) -> PartialSums:
         """The shared MLP's products ride along with the experts'."""
-        update, mlps = Update(scale=self._output_scale), []
+        update, mlps = PartialSums(scale=self._output_scale), []
         if self._routed:
             weights, gated, down = self._routed.route(normed)
             update = update._replace(routed=down.out, route_weights=weights)

@@ -15,7 +15,7 @@ Work = Callable[[], None]
 _NO_SPAN = 2**20
 
 
-class Recorder:
+class GraphRecorder:
     """Turns a chain's work into graphs. They keep nothing between runs, so they share a pool."""
 
     def __init__(self, device: Device) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from leadout.backends.cuda.weights import Coding
 from leadout.backends.interface import Mlp, Norm
-from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 
 # About the root mean square of a coding's random values.
 _SIZES = {"nvfp4": 3, "int4": 4.6, "8bit": 74, "fp8": 64}

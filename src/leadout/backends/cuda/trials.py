@@ -8,8 +8,8 @@ from torch import Tensor
 
 from leadout.backends.cuda.backend import CudaBackend
 from leadout.backends.cuda.device import Device
+from leadout.backends.cuda.residual import PartialSums, Residual
 from leadout.backends.cuda.samples import Samples
-from leadout.backends.cuda.stream import Residual, Update
 from leadout.backends.interface import Backend, Block, Norm
 from leadout.backends.reference import ops
 
@@ -108,6 +108,6 @@ class _Witness(Residual):
         super().__init__(device, norm)
         self.seen = device.empty(*largest.shape)
 
-    def update(self, normed: Tensor, spans: Tensor) -> Update:
+    def update(self, normed: Tensor, spans: Tensor) -> PartialSums:
         self.seen[: len(normed)].copy_(normed)
-        return Update()
+        return PartialSums()

@@ -15,18 +15,18 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from leadout.backends.cuda.kernels import decode
-from leadout.checkpoints import formats
-from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, KQuantMatrix, Matrix
+from leadout.backends.cuda.kernels import dequantize
+from leadout.quant import matrices
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, KQuantMatrix, Matrix
 
-PANEL: int = decode.PANEL.value
-STEP: int = decode.STEP.value
+PANEL: int = dequantize.PANEL.value
+STEP: int = dequantize.STEP.value
 
 
 class Coding(NamedTuple):
     """All that decides which kernel reads a matrix."""
 
-    kind: formats.Coding | Literal["bf16"]
+    kind: matrices.Coding | Literal["bf16"]
     block: int = STEP
     scale_type: torch.dtype = torch.float32
     offsets: bool = False
@@ -148,7 +148,7 @@ def pack(matrix: Matrix, place: torch.device, run: int) -> Packed:
             values = values.repeat_interleave(matrix.block // coding.block, 1)
         return _tiles(values, STEP // coding.block)
 
-    gain = decode.NVFP4_GAIN.value if coding.kind == "nvfp4" else 1
+    gain = dequantize.NVFP4_GAIN.value if coding.kind == "nvfp4" else 1
     tensors = Tensors(
         _words(matrix, place, run),
         per_block(matrix.block_scales),

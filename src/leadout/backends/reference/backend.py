@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from leadout.backends.batch import TensorInputs
 from leadout.backends.interface import (
     AttentionSettings,
     AttentionWeights,
@@ -26,13 +27,13 @@ from leadout.backends.logprobs import finish_pick
 from leadout.backends.reference import ops
 from leadout.backends.reference.blocks import Attention, EagerContext, FeedForward
 from leadout.backends.reference.sampling import pick_token, rank_tokens
-from leadout.checkpoints import quantize
-from leadout.checkpoints.formats import BlockMatrix, FloatMatrix, Matrix
+from leadout.quant import quantize
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 
 Weights = TypeVar("Weights", AttentionWeights, Experts, Mlp, Norm)
 
 
-class ReferenceBackend:
+class ReferenceBackend(TensorInputs):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.description = f"reference back end, PyTorch on {device}"

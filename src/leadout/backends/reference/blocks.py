@@ -17,7 +17,7 @@ from leadout.backends.interface import (
     Span,
 )
 from leadout.backends.reference import ops
-from leadout.checkpoints.formats import Matrix
+from leadout.quant.matrices import Matrix
 
 
 class Attention:

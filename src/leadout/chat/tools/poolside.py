@@ -8,7 +8,7 @@ from leadout.chat.conversation import NAME_CHARACTER, Tool, ToolCall
 from leadout.chat.scanner import Reading, Scanner, Sink
 from leadout.chat.tools.base import Emit, Rules
 from leadout.chat.tools.schema import Parameters
-from leadout.chat.tools.tagged import Arguments, takes_any_keys, value_rule, written
+from leadout.chat.tools.tagged import CallArguments, takes_any_keys, value_rule, written
 
 CALL, CALL_END = "<tool_call>", "</tool_call>"
 KEY, KEY_END = "<arg_key>", "</arg_key>"
@@ -30,7 +30,7 @@ class PoolsideFormat:
         tag = yield from scanner.expect(KEY, CALL_END)
         if not name or not tag:
             return False
-        arguments = Arguments(name, tools, emit)
+        arguments = CallArguments(name, tools, emit)
         while tag == KEY:
             tag = yield from _read_argument(scanner, arguments, tools)
         if tag is None:
@@ -56,7 +56,7 @@ class PoolsideFormat:
 
 
 def _read_argument(
-    scanner: Scanner, arguments: Arguments, tools: Container[str]
+    scanner: Scanner, arguments: CallArguments, tools: Container[str]
 ) -> Reading[str | None]:
     """Read from a key to the tag after its value, and return that tag."""
     key: list[str] = []
@@ -75,7 +75,7 @@ def _read_argument(
 
 
 def _read_value(
-    scanner: Scanner, arguments: Arguments, tools: Container[str], sink: Sink
+    scanner: Scanner, arguments: CallArguments, tools: Container[str], sink: Sink
 ) -> Reading[str | None]:
     """Nothing is escaped, so a tag counts only if what follows it agrees."""
     while tag := (yield from scanner.until((VALUE_END, KEY, CALL_END), sink, due=True)):

@@ -11,7 +11,7 @@ from leadout.chat.conversation import NAME_CHARACTER, Tool, ToolCall
 from leadout.chat.scanner import Reading, Scanner, Sink
 from leadout.chat.tools.base import Emit, Rules
 from leadout.chat.tools.schema import Parameters
-from leadout.chat.tools.tagged import Arguments, takes_any_keys, value_rule, written
+from leadout.chat.tools.tagged import CallArguments, takes_any_keys, value_rule, written
 
 CALL, CALL_END = "<tool_call>", "</tool_call>"
 FUNCTION, FUNCTION_END = "<function=", "</function>"
@@ -43,7 +43,7 @@ class QwenXmlFormat:
             return False
         if not (tag := (yield from scanner.expect(*_FOLLOWERS))):
             return False
-        arguments = Arguments(name, tools, emit)
+        arguments = CallArguments(name, tools, emit)
         while tag == PARAMETER:
             key = yield from scanner.span(_KEY)
             if not (yield from scanner.accept(">")) and scanner.exhausted:
@@ -77,7 +77,7 @@ class QwenXmlFormat:
         return rf'{call} ("\n" {call})*' if parallel else call
 
 
-def _read_value(scanner: Scanner, arguments: Arguments, sink: Sink) -> Reading[str | None]:
+def _read_value(scanner: Scanner, arguments: CallArguments, sink: Sink) -> Reading[str | None]:
     """Nothing is escaped, so a tag counts only if what follows it agrees."""
     while tag := (yield from scanner.until(_VALUE_ENDS, sink, due=True)):
         if tag == _NEXT_PARAMETER:

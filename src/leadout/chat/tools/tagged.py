@@ -16,7 +16,7 @@ from leadout.chat.tools.schema import STRING, Parameters, listed_values, typed_j
 ReadValue = Callable[[Sink], Reading[str | None]]
 
 
-class Arguments:
+class CallArguments:
     """One call, emitted as JSON while it is read."""
 
     def __init__(self, name: str, tools: Mapping[str, Parameters], emit: Emit) -> None:

@@ -6,17 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from leadout.checkpoints.formats import (
-    K_QUANTS,
-    BlockMatrix,
-    Coding,
-    FloatMatrix,
-    KQuantMatrix,
-    Matrix,
-)
-from leadout.checkpoints.ggml import BLOCK_TYPES, BlockType
 from leadout.checkpoints.stored import StoredMatrix, damaged, read_scale
 from leadout.checkpoints.tensors import MAPPED, Reading, StoredTensor
+from leadout.quant.ggml import BLOCK_TYPES, BlockType
+from leadout.quant.matrices import K_QUANTS, BlockMatrix, Coding, FloatMatrix, KQuantMatrix, Matrix
 
 _EMBEDDING_ROWS = 1024
 

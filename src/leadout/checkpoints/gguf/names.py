@@ -8,11 +8,11 @@ from dataclasses import replace
 import torch
 
 from leadout.checkpoints.config import MAX_LAYERS, Config
-from leadout.checkpoints.ggml import BLOCK_TYPES
 from leadout.checkpoints.gguf.container import GgufFile, TensorInfo
 from leadout.checkpoints.gguf.matrices import GgufTensor, TokenMap
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
+from leadout.quant.ggml import BLOCK_TYPES
 
 TAP_NORMS = "enc.aux_norm.weight"
 # The config holds this one.

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from leadout.backends.cuda.kernels.decode import NVFP4_GAIN, STEP, by_output, join4, load_step
+from leadout.backends.cuda.kernels.dequantize import NVFP4_GAIN, STEP, by_output, join4, load_step
 from leadout.backends.cuda.kernels.numbers import (
     INTERPRETED,
     as_float,

@@ -11,7 +11,7 @@ A small dense product may ride along as the first programs of a launch, with a c
 import triton
 import triton.language as tl
 
-from leadout.backends.cuda.kernels.decode import PANEL, STEP, decode_step
+from leadout.backends.cuda.kernels.dequantize import PANEL, STEP, decode_step
 from leadout.backends.cuda.kernels.numbers import device_function, dot, narrow
 
 # Row tiles of a dense product that run together, and so share the weights in the L2 cache.

@@ -1,0 +1,42 @@
+"""What the cpu back end needs for its weights and its buffers."""
+
+from leadout.backends.interface import PAGE_TOKENS
+from leadout.backends.memory import LayerShape, RoundShape
+from leadout.checkpoints.catalog import StoredMatrix
+
+# A CPU is limited by its arithmetic long before a chunk has repaid reading every expert.
+PREFILL_CHUNKS: tuple[int, ...] = (512, 128)
+HOST_BYTES = 0
+# Weights and temporaries are handed out from mappings of this size.
+MAPPING_BYTES = 256 * 2**20
+_FLOAT_BYTES = 4
+_K_QUANT_BLOCK = 256
+
+
+def matrix_bytes(matrix: StoredMatrix, converted_bytes: int | None, shares: int) -> int:
+    cuts_blocks = shares > 1 and matrix.shape[1] // shares % _K_QUANT_BLOCK
+    return converted_bytes or (matrix.widened_bytes if cuts_blocks else matrix.memory_bytes)
+
+
+def round_bytes(shape: RoundShape) -> int:
+    hidden, rows, logit_rows = shape.hidden, shape.rows, shape.logit_rows
+    temporaries = rows * max(_row_bytes(layer, hidden) for layer in shape.layers)
+    if temporaries > MAPPING_BYTES:  # while it grows, the mapping before is still held
+        temporaries *= 2
+    values = (rows + 2 * logit_rows) * hidden
+    values += logit_rows * (shape.vocab_size + shape.draft_vocab_size)
+    if shape.tapped:
+        # Taps are copied and staged, and up to a page of them waits for each request.
+        values += (2 * rows + shape.requests * PAGE_TOKENS) * shape.tapped + rows * hidden
+    return temporaries + values * _FLOAT_BYTES
+
+
+def _row_bytes(layer: LayerShape, hidden: int) -> int:
+    """A row's temporaries in the larger half of a layer."""
+    attention = hidden + 3 * layer.queries + 2 * layer.keys
+    mlps = _FLOAT_BYTES * (2 * hidden + layer.shared_inner)
+    if experts := layer.experts:
+        # Integer weights meet 8-bit inputs, with a scale for each block.
+        sizes = (width * (2 if integer else _FLOAT_BYTES) for width, integer in experts.inputs)
+        mlps += experts.top_k * sum(sizes)
+    return max(_FLOAT_BYTES * attention, mlps)

@@ -1,0 +1,45 @@
+"""What the cuda back end needs for its weights and its buffers. It imports no Triton.
+
+None of this has been measured on a GPU.
+"""
+
+import math
+
+from leadout.backends.memory import LayerShape, RoundShape
+from leadout.backends.transfers import PINNED_PIECE_BYTES
+from leadout.checkpoints.catalog import StoredMatrix
+
+# A chunk reads every expert, which is what limits a GPU.
+PREFILL_CHUNKS: tuple[int, ...] = (8192, 2048, 512)
+# The CUDA context, the kernels and the pool of captured graphs.
+RUNTIME_BYTES = 1280 * 2**20
+# The buffers that weights were read into, which PyTorch keeps pinned.
+HOST_BYTES = 8 * PINNED_PIECE_BYTES
+# PyTorch's allocator keeps the blocks of one size while it hands out another.
+_ALLOCATOR_FACTOR = 2
+# The target's and the drafter's logits, and three rows of scratch memory to pick from each.
+_LOGIT_BYTES = 20
+# Both dimensions of a matrix are padded to a multiple of this.
+_TILE = 128
+
+
+def matrix_bytes(matrix: StoredMatrix, converted_bytes: int | None, shares: int) -> int:
+    padded = math.prod(-(-size // _TILE) * _TILE for size in matrix.shape)
+    return (converted_bytes or matrix.widened_bytes) * padded // math.prod(matrix.shape)
+
+
+def round_bytes(shape: RoundShape) -> int:
+    row = max(_row_bytes(layer, shape.hidden, shape.w4a4) for layer in shape.layers)
+    row += 8 * shape.hidden + 6 * shape.tapped
+    logits = _LOGIT_BYTES * shape.logit_rows * shape.vocab_size
+    return RUNTIME_BYTES + _ALLOCATOR_FACTOR * shape.rows * row + logits
+
+
+def _row_bytes(layer: LayerShape, hidden: int, w4a4: bool) -> int:
+    """A row's temporaries in the larger half of a layer."""
+    attention = 4 * (2 * layer.queries + 2 * layer.keys + layer.gates)
+    mlps = 2 * layer.shared_inner
+    if experts := layer.experts:
+        each = 2 * (experts.inner + hidden) + (hidden + 5 * experts.inner if w4a4 else 0)
+        mlps += experts.top_k * each + 8 * experts.count
+    return 6 * hidden + max(attention, mlps)

@@ -1,0 +1,57 @@
+"""What a back end says of its own memory, before any weight is read and without its device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from leadout.checkpoints.catalog import StoredMatrix
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsShape:
+    count: int
+    top_k: int
+    inner: int
+    # Each distinct input of an expert: its width, and whether it meets integer weights.
+    inputs: Sequence[tuple[int, bool]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerShape:
+    """The outputs of its matrices; 0 for one that it lacks."""
+
+    queries: int
+    keys: int
+    gates: int
+    shared_inner: int
+    experts: ExpertsShape | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundShape:
+    """The largest round of a model and its drafter."""
+
+    hidden: int
+    vocab_size: int
+    layers: Sequence[LayerShape]
+    # The width of all the drafter's taps, and the outputs of its own head; 0 without them.
+    tapped: int
+    draft_vocab_size: int
+    rows: int
+    logit_rows: int
+    requests: int
+    w4a4: bool
+
+
+class MemoryModel(Protocol):
+    """Upper estimates. Each back end's `memory` module is one of these."""
+
+    # The default length of a prefill chunk, and then the smaller ones to fall back on.
+    PREFILL_CHUNKS: tuple[int, ...]
+    # What it keeps in the host's memory besides the program.
+    HOST_BYTES: int
+
+    def matrix_bytes(self, matrix: StoredMatrix, converted_bytes: int | None, shares: int) -> int:
+        """Over all the `shares` into which ranks cut it."""
+
+    def round_bytes(self, shape: RoundShape) -> int: ...

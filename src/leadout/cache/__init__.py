@@ -1,0 +1,1 @@
+"""The paged KV cache: its size, its pages and its prefixes."""

@@ -1,0 +1,94 @@
+"""How many pages each kind of layer gets. Only full-attention layers grow with the context."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from leadout.backends.interface import PAGE_TOKENS
+
+# Memory is a ceiling and not an amount to take. Unless asked for more, the cache holds one
+# request of full length and a quarter more, or this many tokens for models of short context.
+_ROOMY_TOKENS = 81920
+_ROOMY_SNAPSHOTS = 64
+# This first share of the room goes to windows alone, about a dozen of them: with just one, requests
+# would queue and every snapshot would be evicted. A context is shortened to make this much room,
+# unless its length was asked for.
+MODEST_ROOM = 1 / 8
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CachePlan:
+    pages: Mapping[int | None, int]
+    # So many requests can always have their windows.
+    max_running: int
+    pages_per_slot: int
+    nbytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheDemand:
+    # By window, the bytes of one page over all the layers that have that window.
+    page_bytes: Mapping[int | None, int]
+    max_model_len: int
+    max_num_seqs: int
+    max_round_rows: int
+    max_draft_tokens: int
+
+    @property
+    def least_bytes(self) -> int:
+        """What one request of full length needs."""
+        return self._plan(0).nbytes
+
+    @property
+    def growing_bytes(self) -> int:
+        """The part of `least_bytes` that full-attention layers take."""
+        return self._plan(0).pages.get(None, 0) * self.page_bytes.get(None, 0)
+
+    def longest_context(self, budget_bytes: int, room: float = 0) -> int:
+        """The largest `max_model_len`, up to the present one, that fits; 0 if none does."""
+        low, high = 0, self.max_model_len
+        while low < high:
+            middle = (low + high + 1) // 2
+            fits = replace(self, max_model_len=middle)._plan(room).nbytes <= budget_bytes
+            low, high = (middle, high) if fits else (low, middle - 1)
+        return low
+
+    def plan(self, budget_bytes: int, *, take_all: bool) -> CachePlan:
+        assert budget_bytes >= self.least_bytes
+        low, high = 0.0, float(budget_bytes) if take_all else 1.0
+        if self._plan(high).nbytes <= budget_bytes:
+            return self._plan(high)
+        for _ in range(64):
+            middle = (low + high) / 2
+            low, high = (
+                (middle, high) if self._plan(middle).nbytes <= budget_bytes else (low, middle)
+            )
+        return self._plan(low)
+
+    def _plan(self, room: float) -> CachePlan:
+        """`room` is 0 for the least that works and 1 for a roomy cache."""
+        pages_per_slot = pages_for(self.max_model_len + self.max_draft_tokens)
+        pages: dict[int | None, int] = {}
+        max_running = self.max_num_seqs
+        for window in self.page_bytes:
+            if window is None:
+                extra = max(pages_per_slot // 4, pages_for(_ROOMY_TOKENS) - pages_per_slot)
+                pages[window] = pages_per_slot + int(
+                    max(room - MODEST_ROOM, 0) / (1 - MODEST_ROOM) * extra
+                )
+                continue
+            # The window, the page being filled, and a draft. Prefill chunks come on top, once.
+            each = pages_for(window) + 1 + pages_for(self.max_draft_tokens + 1)
+            each = min(each, pages_per_slot)
+            requests = 1 + int(room * (self.max_num_seqs - 1 + _ROOMY_SNAPSHOTS))
+            pages[window] = requests * each + pages_for(self.max_round_rows)
+            max_running = min(max_running, requests)
+        return CachePlan(
+            pages=pages,
+            max_running=max_running,
+            pages_per_slot=pages_per_slot,
+            nbytes=sum(count * self.page_bytes[window] for window, count in pages.items()),
+        )

@@ -1,0 +1,1 @@
+"""Options, each declared once with its choices. Imports no torch."""

@@ -1,0 +1,222 @@
+"""The engine's thread, and the door through which other threads reach it."""
+
+import copy
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+
+import torch
+
+from leadout.engine.interface import EngineInfo, EngineStats, Listener, Request, Update
+from leadout.engine.job import Job
+from leadout.engine.pacing import Pacer
+from leadout.engine.progress import PrefillProgress
+from leadout.engine.rounds import JobStep, RoundRunner
+from leadout.engine.scheduler import Scheduler
+from leadout.errors import LeadoutError, OverloadedError, RequestError, engine_failure
+from leadout.sampling.grammar import GrammarCompiler
+
+log = logging.getLogger(__name__)
+
+# How often an idle engine asks whether a paused request may go on.
+_PAUSE_POLL_SECONDS = 0.02
+
+
+class EngineCore:
+    """The `Engine`. Only its own thread touches the scheduler and the model."""
+
+    def __init__(
+        self,
+        info: EngineInfo,
+        runner: RoundRunner,
+        scheduler: Scheduler,
+        stats: EngineStats,
+        *,
+        vocab_size: int,
+        end_tokens: Collection[int],
+        prefill_rows: int,
+        max_queued: int,
+    ) -> None:
+        self.info = info
+        self._runner = runner
+        self._scheduler = scheduler
+        self._vocab_size = vocab_size
+        self._end_tokens = end_tokens
+        self._grammars = GrammarCompiler(info.tokenizer, end_tokens)
+        self._pacer = Pacer(prefill_rows)
+        self._progress = PrefillProgress()
+        self._max_queued = max_queued
+        # It guards the fields below, and is never held during a round.
+        self._changed = threading.Condition()
+        self._stats = stats
+        self._arrivals: list[Job] = []
+        self._all_admitted = True
+        self._has_cancelled = False
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="leadout-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def submit(self, request: Request, listener: Listener) -> Callable[[], None]:
+        params = request.params.with_defaults(self.info.generation_config)
+        self._check_length(len(request.prompt))
+        self._check_tokens("the prompt", request.prompt)
+        self._check_tokens("logit_bias", params.logit_bias)
+        self._check_tokens("stop_token_ids", params.stop_token_ids)
+        if reasoning := request.reasoning:
+            own = [reasoning.start.token or 0, *reasoning.hand_over, *reasoning.closing]
+            self._check_tokens("the reasoning's markup", own)
+        grammar = params.grammar
+        job = Job(
+            replace(request, params=params),
+            listener,
+            tokenizer=self.info.tokenizer,
+            end_tokens=self._end_tokens,
+            max_model_len=self.info.max_model_len,
+            constraint=self._grammars.compile(grammar, request.choices) if grammar else None,
+        )
+        with self._changed:
+            if self._closing:
+                raise OverloadedError("the engine has been shut down")
+            # Those that have only just arrived do not count while there is room to run them.
+            room = self._scheduler.cache.slots - self._stats.running if self._all_admitted else 0
+            if self._stats.waiting - room >= self._max_queued:
+                raise OverloadedError(f"{self._max_queued} requests are waiting; try again later")
+            self._arrivals.append(job)
+            self._stats.waiting += 1
+            self._changed.notify()
+
+        def cancel() -> None:
+            with self._changed:
+                job.cancelled = self._has_cancelled = True
+
+        return cancel
+
+    def stats(self) -> EngineStats:
+        with self._changed:
+            return copy.deepcopy(self._stats)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _check_length(self, length: int) -> None:
+        if length == 0:
+            raise RequestError("the prompt is empty")
+        if length >= self.info.max_model_len:
+            raise RequestError(
+                f"the prompt has {length} tokens, but the maximum context length is "
+                f"{self.info.max_model_len} tokens, reply included; shorten the prompt"
+            )
+
+    def _check_tokens(self, name: str, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if type(token) is not int or not 0 <= token < self._vocab_size:
+                raise RequestError(
+                    f"{name} holds the token {token!r}; ids are from 0 to {self._vocab_size - 1}"
+                )
+
+    def _run(self) -> None:
+        try:
+            with torch.inference_mode():
+                while self._await_work():
+                    self._round()
+        finally:
+            with self._changed:
+                self._closing = True
+            del self._runner  # the weights and the cache
+            for job in (*self._scheduler.jobs, *self._arrivals):
+                _deliver(job, OverloadedError("the engine was shut down before the reply ended"))
+
+    def _await_work(self) -> bool:
+        scheduler = self._scheduler
+        with self._changed:
+            while not self._closing:
+                for job in self._arrivals:
+                    scheduler.add(job)
+                self._arrivals.clear()
+                if self._has_cancelled:
+                    self._has_cancelled = False
+                    for job in scheduler.jobs:
+                        if job.cancelled:
+                            scheduler.remove(job)
+                scheduler.follow_clients()
+                self._count_jobs()
+                if scheduler.running or scheduler.waiting:
+                    return True
+                self._all_admitted = True
+                self._changed.wait(_PAUSE_POLL_SECONDS if scheduler.paused else None)
+        return False
+
+    def _round(self) -> None:
+        schedule = self._scheduler.schedule(self._pacer.rows_alone, self._pacer.rows_beside_streams)
+        with self._changed:
+            self._all_admitted = not self._scheduler.waiting
+            self._count_jobs()
+        started = time.perf_counter()
+        try:
+            steps = self._runner.run(schedule)
+        except Exception as error:
+            log.exception("A round failed. Its requests end with an error; the others go on.")
+            failure = engine_failure(error)
+            steps = [
+                JobStep(job, 0, error=failure) for job, _ in schedule.decoding + schedule.prefilling
+            ]
+        seconds = time.perf_counter() - started
+        self._pacer.observe(sum(rows for _, rows in schedule.prefilling), seconds)
+        for job, rows in schedule.prefilling:
+            self._progress.note(job, rows, seconds)
+
+        with self._changed:
+            for step in steps:
+                self._account(step)
+            if self._runner.policy:
+                self._stats.drafter_warning = self._runner.policy.warning
+            self._count_jobs()
+        for step in steps:
+            if step.tokens or step.error:
+                update = step.error or _update(step)
+                if not _deliver(step.job, update) and not (step.error or step.job.finish):
+                    self._scheduler.remove(step.job)
+
+    def _account(self, step: JobStep) -> None:
+        job = step.job
+        if not step.error:
+            computed = len(job.tokens) - 1 if step.tokens else job.computed + step.known
+            self._scheduler.advance(job, computed)
+            self._stats.generated_tokens += len(step.tokens)
+            if step.draft:
+                outcome = step.draft.source, computed, len(step.drafted), step.accepted
+                job.speculation.record(*outcome)
+                self._stats.speculation.record(*outcome)
+        if step.error or job.finish:
+            self._scheduler.remove(job)
+
+    def _count_jobs(self) -> None:
+        self._stats.running = len(self._scheduler.running)
+        self._stats.waiting = len(self._scheduler.waiting) + len(self._arrivals)
+        self._stats.cache_usage = self._scheduler.cache.usage
+
+
+def _update(step: JobStep) -> Update:
+    job = step.job
+    is_first = len(job.tokens) - len(step.tokens) == job.prompt_length
+    scores = job.prompt_logprobs if is_first else ()
+    return Update(step.tokens, job.finish, len(step.drafted), scores)
+
+
+def _deliver(job: Job, update: Update | LeadoutError) -> bool:
+    try:
+        job.listener(update)
+    except Exception:
+        log.exception("A request's listener failed, so the request is dropped.")
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""From a name to an engine: resolve it, plan the memory, download, and load."""

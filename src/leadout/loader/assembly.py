@@ -1,0 +1,182 @@
+"""Putting an engine together from a plan whose weights are on disk."""
+
+import logging
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from leadout.backends.batch import BatchBuffer, Segment
+from leadout.backends.interface import PAGE_TOKENS, Backend
+from leadout.cache.manager import KvCache, Lease
+from leadout.config.speculative import SpeculativeConfig
+from leadout.distributed.leader import SharedBatchBuffer, Team
+from leadout.distributed.orders import Orders
+from leadout.engine.core import EngineCore
+from leadout.engine.interface import Engine, EngineInfo, EngineStats
+from leadout.engine.rounds import RoundRunner, load_of
+from leadout.engine.scheduler import Scheduler
+from leadout.loader.binding import Progress, make_binder
+from leadout.loader.plan import MAX_DRAFT_ROWS, Plan
+from leadout.models.binding import Binder
+from leadout.models.decoder import Decoder
+from leadout.models.dflash import DFlash, Features
+from leadout.models.layout import ModelLayout
+from leadout.models.shard import Shard
+from leadout.speculation.cost import CostModel, Mixture
+from leadout.speculation.drafters.dflash import DFlashDrafter
+from leadout.speculation.drafters.interface import Drafter
+from leadout.speculation.drafters.ngram import CopyDrafter
+from leadout.speculation.planner import Planner
+from leadout.speculation.policy import FixedDepth, Policy
+
+log = logging.getLogger(__name__)
+
+# Binds a decoder with taps of the caller's own, for rounds of up to so many rows.
+Tapped = Callable[[ModelLayout, Binder, int], Decoder]
+
+_WARM_UP_ROWS = (1, 2, 4, 8, 1)
+
+
+def assemble(
+    plan: Plan,
+    backend: Backend,
+    progress: Progress | None,
+    tapped: Tapped | None,
+    team: Team | None,
+) -> Engine:
+    files, options = plan.files, plan.options
+
+    def on_progress(read_bytes: int, stored_bytes: int) -> None:
+        if team:
+            team.check()
+        if progress:
+            progress(read_bytes, stored_bytes)
+
+    def write_tables(window: int | None, slot: int, first: int, pages: Sequence[int]) -> None:
+        binder.write_table(window, slot, first, pages)
+        if team:
+            team.note_table(window, slot, first, pages)
+
+    binder = make_binder(plan, plan.cache, backend, on_progress)
+    if team:
+        shape = plan.max_round_rows, files.layout.hidden_size
+        shard = team.begin(Orders(options, plan.cache), backend.device, shape)
+        buffer = SharedBatchBuffer(plan.max_round_rows, backend.device, team)
+        runner, drafters = _bind(plan, replace(binder, shard=shard), buffer, tapped)
+        team.await_ready()
+    else:
+        runner, drafters = _bind(plan, binder, backend.batch_buffer(plan.max_round_rows), tapped)
+    cache = KvCache(plan.cache, write_tables, keep_prefixes=options.enable_prefix_caching)
+    _warm_up(runner, cache, files.layout.vocab_size, plan.max_model_len)
+    stats = EngineStats()
+    info = EngineInfo(
+        folder=files.source.folder,
+        model_type=files.layout.model_type,
+        tokenizer=files.tokenizer,
+        generation_config=files.generation_config,
+        max_model_len=plan.max_model_len,
+        kv_cache_dtype=plan.kv_cache_dtype,
+        page_tokens=PAGE_TOKENS,
+        cache_pages=plan.cache.pages.get(None, max(plan.cache.pages.values())),
+        max_running=plan.cache.max_running,
+        drafters=[drafter.source for drafter in drafters],
+        max_draft_tokens=plan.max_draft_tokens,
+        memory_plan=plan.allocated_parts,
+    )
+    return EngineCore(
+        info,
+        runner,
+        Scheduler(cache, stats, plan.draft_reach),
+        stats,
+        vocab_size=files.layout.vocab_size,
+        end_tokens=files.end_tokens,
+        prefill_rows=plan.prefill_rows,
+        max_queued=options.max_queued_requests,
+    )
+
+
+def _bind(
+    plan: Plan,
+    binder: Binder,
+    buffer: BatchBuffer,
+    tapped: Tapped | None,
+) -> tuple[RoundRunner, list[Drafter]]:
+    backend, speculative = binder.backend, plan.options.speculative
+    layout = plan.drafter.layout if plan.drafter else None
+    features = Features(layout, binder, plan.max_round_rows) if layout else None
+    if tapped:
+        assert not features
+        decoder = tapped(plan.files.layout, binder, plan.max_round_rows)
+    else:
+        decoder = Decoder(plan.files.layout, binder, features.taps if features else ())
+    model = drafter = None
+    if layout and features:
+        # Rank 0 holds the whole drafter, which is too small to repay its collectives.
+        drafter_binder = replace(binder, conversion=plan.drafter_conversion, shard=Shard())
+        model = DFlash(layout, drafter_binder, decoder, features, plan.files.layout.vocab_size)
+        drafter = DFlashDrafter(model, backend, MAX_DRAFT_ROWS, speculative.min_confidence)
+    policy, drafters = _policy(plan, drafter)
+    runner = RoundRunner(
+        backend=backend,
+        decoder=decoder,
+        drafter=model,
+        policy=policy,
+        buffer=buffer,
+        max_draft_rows=MAX_DRAFT_ROWS,
+    )
+    return runner, drafters
+
+
+def _policy(plan: Plan, model: Drafter | None) -> tuple[Policy | None, list[Drafter]]:
+    config, depth = plan.options.speculative, plan.max_draft_tokens
+    for name in ("min_confidence", "quantization", "revision"):
+        if not model and getattr(config, name) != getattr(SpeculativeConfig, name):
+            log.warning("The speculative setting %s has no effect without a DFlash drafter.", name)
+    if not depth:
+        log.info("Speculation: off")
+        return None, []
+    copier = CopyDrafter()
+    if not config.adaptive:
+        log.info(
+            "Speculation: %s, at a fixed depth of %d (less beyond %d requests at once)",
+            "DFlash" if model else "copying",
+            depth,
+            MAX_DRAFT_ROWS // depth,
+        )
+        return FixedDepth(model or copier, depth), [model or copier]
+    sources = "DFlash and copying" if model else "copying"
+    log.info("Speculation: %s, up to %d tokens, planned each round", sources, depth)
+    planner = Planner(copier, model, depth, CostModel(_mixture(plan.files.layout)))
+    return planner, [model, copier] if model else [copier]
+
+
+def _mixture(layout: ModelLayout) -> Mixture | None:
+    routed = [layer.experts for layer in layout.layers if layer.experts]
+    return Mixture(len(routed), len(routed[0].mlps), routed[0].routing.top_k) if routed else None
+
+
+def _warm_up(runner: RoundRunner, cache: KvCache, vocab_size: int, max_model_len: int) -> None:
+    """The first request should find graphs captured, and be planned from measured costs."""
+    count = min(max(_WARM_UP_ROWS), max_model_len)
+    tokens = random.Random(0).choices(range(vocab_size), k=count)
+    lease = Lease(tokens, (), reuse=False)
+    if not (cache.open(lease, 0) and cache.reserve(lease, count)):
+        raise AssertionError("an empty cache holds one request")
+    with torch.inference_mode():
+        runner.forward([Segment(lease.slot, 0, tokens, count)])  # touches the buffers
+        if runner.drafter:
+            runner.drafter(runner.buffer.fill([Segment(lease.slot, 0, tokens, count)]))
+        runner.backend.wait()
+        for rows in (min(rows, count) for rows in _WARM_UP_ROWS):
+            if not (policy := runner.policy):
+                break
+            segments = [Segment(lease.slot, 0, tokens[:rows], rows)]
+            started, experts = time.perf_counter(), runner.backend.experts_read
+            runner.forward(segments)
+            runner.backend.wait()
+            seconds = time.perf_counter() - started
+            policy.observe(load_of(segments), seconds, runner.backend.experts_read - experts)
+    cache.close(lease)

@@ -1,0 +1,56 @@
+"""Giving a plan's weights and cache to a back end. Every rank does this alike."""
+
+from collections.abc import Callable
+
+import torch
+
+from leadout.backends.interface import Backend, PagedCache
+from leadout.cache.sizing import CachePlan
+from leadout.loader.page_cache import Sweeper, crowds_out, make_room
+from leadout.loader.plan import Plan
+from leadout.models.binding import Binder
+from leadout.models.precision import matrices
+
+# Called with the bytes of weights read so far, and their total.
+Progress = Callable[[int, int], None]
+
+
+def make_binder(plan: Plan, cache: CachePlan, backend: Backend, progress: Progress) -> Binder:
+    """`cache` is rank 0's, since all ranks use the same page numbers."""
+    layouts = plan.files.layout, plan.drafter.layout if plan.drafter else None
+    stored = [matrix for layout in layouts if layout for matrix, _ in matrices(layout)]
+    stored_bytes, read_bytes = sum(matrix.nbytes for matrix in stored), 0
+    files = {matrix.values.path for matrix in stored}
+    is_unified = plan.memory.kind == "unified"
+    if is_unified:
+        held_bytes = sum(plan.fixed_parts.values()) + cache.nbytes
+    else:
+        held_bytes = sum(group.loaded_bytes for group in (*plan.weights, *plan.drafter_weights))
+    evict = crowds_out(plan.memory, stored_bytes, held_bytes)
+    if is_unified:
+        # Files that are not evicted fill the page cache again as they are read.
+        make_room(held_bytes + (0 if evict else stored_bytes), files)
+    keep_room = Sweeper(files if is_unified and evict else ())
+
+    def on_read(size: int) -> None:
+        nonlocal read_bytes
+        read_bytes += size
+        keep_room(size)
+        progress(read_bytes, stored_bytes)
+
+    caches = {
+        window: PagedCache(
+            page_table=backend.page_table(cache.max_running, cache.pages_per_slot),
+            pages=pages,
+            dtype=torch.float8_e4m3fn if plan.kv_cache_dtype == "fp8" else torch.bfloat16,
+        )
+        for window, pages in cache.pages.items()
+    }
+    return Binder(
+        backend=backend,
+        caches=caches,
+        conversion=plan.conversion,
+        w4a4=plan.options.w4a4,
+        evict=evict,
+        on_read=on_read,
+    )

@@ -1,0 +1,258 @@
+"""The one description of a start: what is loaded, in which form, and the memory that it takes."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from leadout.backends.device_memory import DeviceMemory
+from leadout.backends.interface import PAGE_TOKENS
+from leadout.backends.memory import MemoryModel, RoundShape
+from leadout.backends.select import memory_model
+from leadout.cache.sizing import CacheDemand, CachePlan, pages_for
+from leadout.config.engine import EngineOptions
+from leadout.errors import OptionError
+from leadout.loader import overheads
+from leadout.loader.resolve import DrafterFiles, ModelFiles
+from leadout.loader.weights import Weights, group_alike, layer_shape, weigh
+from leadout.models.precision import Conversion
+from leadout.models.shard import check_divisible
+
+# Drafted rows in one round, over all requests. Each needs a row of logits.
+MAX_DRAFT_ROWS = 128
+# A copy of this many and its anchor are two full tiles of the kernels.
+_COPY_DEPTH = 31
+
+
+@dataclass(frozen=True)
+class FitStep:
+    """A change of options that saves memory."""
+
+    name: str
+    description: str
+    # The flag that asks for the same, and what it sets in the options.
+    flag: str
+    changes: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All else follows from these fields. The sizes are those of one device.
+
+    With tensor parallelism that is the first rank's, which also holds the drafter.
+    """
+
+    given: EngineOptions
+    files: ModelFiles
+    memory: DeviceMemory
+    # Least harmful first. Where nothing fits, all that could be tried.
+    steps: Sequence[FitStep] = ()
+
+    def __post_init__(self) -> None:
+        check_divisible(self.files.layout, self.given.tensor_parallel_size)
+
+    def changed(self, **changes: Any) -> "Plan":
+        """As if these options had been given."""
+        return replace(self, given=replace(self.given, **changes))
+
+    def after(self, steps: Sequence[FitStep]) -> "Plan":
+        return replace(self, steps=steps)
+
+    @cached_property
+    def options(self) -> EngineOptions:
+        changes = {name: value for step in self.steps for name, value in step.changes.items()}
+        return replace(self.given, **changes)
+
+    @property
+    def drafter(self) -> DrafterFiles | None:
+        return None if self.options.speculative.method == "ngram" else self.files.drafter
+
+    @cached_property
+    def conversion(self) -> Conversion:
+        options = self.options
+        return Conversion.choose(self.files.layout, options.quantization, options.dense_precision)
+
+    @property
+    def drafter_conversion(self) -> Conversion:
+        precision = self.options.speculative.quantization
+        return Conversion(dense=None if precision == "none" else precision)
+
+    @cached_property
+    def kv_cache_dtype(self) -> Literal["bfloat16", "fp8"]:
+        asked = self.options.kv_cache_dtype
+        has_scales = any(layer.attention.cache_scales for layer in self.files.layout.layers)
+        return "fp8" if "fp8" in asked or (asked == "auto" and has_scales) else "bfloat16"
+
+    @property
+    def max_draft_tokens(self) -> int:
+        config = self.options.speculative
+        asked = config.num_speculative_tokens
+        if config.method == "none":
+            return 0
+        if not self.drafter or config.adaptive:
+            return _COPY_DEPTH if asked is None else asked
+        most = self.drafter.layout.block_size - 1
+        if (asked or 0) > most:
+            raise OptionError(
+                f"this drafter's block gives at most {most} tokens, "
+                f"so num_speculative_tokens cannot be fixed at {asked}"
+            )
+        return asked or most
+
+    @property
+    def draft_reach(self) -> int:
+        """How far past its last token a request may write. A drafter may need its whole block."""
+        return max(self.max_draft_tokens, self.drafter.layout.block_size - 1 if self.drafter else 0)
+
+    @property
+    def max_model_len(self) -> int:
+        return self.options.max_model_len or self.files.layout.max_positions
+
+    @property
+    def chunks(self) -> Sequence[int]:
+        """The lengths that a prefill chunk may have, best first."""
+        if asked := self.options.max_num_batched_tokens:
+            return (asked,)
+        return self._backend.PREFILL_CHUNKS
+
+    @property
+    def prefill_rows(self) -> int:
+        return self.chunks[0]
+
+    @property
+    def max_round_rows(self) -> int:
+        return self.prefill_rows + self.options.max_num_seqs + MAX_DRAFT_ROWS
+
+    @cached_property
+    def weights(self) -> Sequence[Weights]:
+        ranks = self.options.tensor_parallel_size
+        return weigh(self.files.matrix_groups, self.conversion, self._backend, ranks)
+
+    @cached_property
+    def drafter_weights(self) -> Sequence[Weights]:
+        groups = group_alike(self.drafter.layout) if self.drafter else ()
+        return weigh(groups, self.drafter_conversion, self._backend)
+
+    @cached_property
+    def fixed_parts(self) -> Mapping[str, int]:
+        """All that does not depend on the context's length."""
+        parts = {
+            "weights": sum(group.loaded_bytes for group in self.weights),
+            "drafter": sum(group.loaded_bytes for group in self.drafter_weights),
+        }
+        parts["workspaces"] = self._workspace_bytes(sum(parts.values()))
+        if self.memory.kind != "gpu":
+            program = overheads.process_bytes(self.files.layout.vocab_size, self.files.tensor_count)
+            parts["process"] = program + self._backend.HOST_BYTES
+        return {name: size for name, size in parts.items() if size}
+
+    @cached_property
+    def demand(self) -> CacheDemand:
+        sizes = Counter[int | None]()
+        for window, size in self._layer_pages:
+            sizes[window] += size
+        return CacheDemand(
+            page_bytes=dict(sizes),
+            max_model_len=self.max_model_len,
+            max_num_seqs=self.options.max_num_seqs,
+            max_round_rows=self.max_round_rows,
+            max_draft_tokens=self.draft_reach,
+        )
+
+    @property
+    def parts(self) -> Mapping[str, int]:
+        """All that one request of full length needs, in a cache of the size asked for if any."""
+        demand, asked = self.demand, self.options.kv_cache_memory_bytes
+        pages: Mapping[int | None, int] = {}
+        if self.fits:
+            pages = self.cache.pages if asked else {None: pages_for(self.max_model_len)}
+        parts = {
+            **self.fixed_parts,
+            "workspaces": self.fixed_parts["workspaces"] + self._rounding(pages),
+            "kv_cache": demand.growing_bytes,
+            "windows": demand.least_bytes - demand.growing_bytes,
+            "spare_cache": max((asked or 0) - demand.least_bytes, 0),
+        }
+        return {name: size for name, size in parts.items() if size}
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def peak_bytes(self) -> int:
+        """With all of `cache` in use."""
+        cache = self.options.kv_cache_memory_bytes or self.cache.nbytes
+        return sum(self.fixed_parts.values()) + cache + self._rounding(self.cache.pages)
+
+    @property
+    def usable_bytes(self) -> int:
+        return self.memory.usable_bytes(self.options.gpu_memory_utilization)
+
+    @property
+    def cache_budget(self) -> int:
+        """0 where the rest, or a cache of the size that was asked for, does not fit."""
+        left = self.usable_bytes - sum(self.fixed_parts.values()) - self._rounding({})
+        asked = self.options.kv_cache_memory_bytes or max(left, 0)
+        return asked if asked <= left else 0
+
+    @property
+    def fits(self) -> bool:
+        return self.demand.least_bytes <= self.cache_budget
+
+    def longest_context(self, room: float = 0) -> int:
+        """Up to the model's own, whatever `max_model_len` is. `room` is as in `CacheDemand`."""
+        demand = replace(self.demand, max_model_len=self.files.layout.max_positions)
+        return demand.longest_context(self.cache_budget, room)
+
+    @cached_property
+    def cache(self) -> CachePlan:
+        """Only for a plan that fits."""
+        take_all = self.options.kv_cache_memory_bytes is not None
+        return self.demand.plan(self.cache_budget, take_all=take_all)
+
+    @property
+    def allocated_parts(self) -> Mapping[str, int]:
+        """By the names under which they are shown. Only for a plan that fits."""
+        return {**self.fixed_parts, "cache": self.cache.nbytes}
+
+    @property
+    def _backend(self) -> MemoryModel:
+        return memory_model(self.memory)
+
+    def _workspace_bytes(self, weight_bytes: int) -> int:
+        layout, drafter = self.files.layout, self.drafter.layout if self.drafter else None
+        layers = [*layout.layers, *(drafter.layers if drafter else ())]
+        largest_round = RoundShape(
+            hidden=layout.hidden_size,
+            vocab_size=layout.vocab_size,
+            layers=[layer_shape(layer, self.conversion) for layer in layers],
+            tapped=drafter.fuse.shape[1] if drafter else 0,
+            draft_vocab_size=drafter.head.shape[0] if drafter and drafter.head else 0,
+            rows=self.max_round_rows,
+            logit_rows=self.options.max_num_seqs + MAX_DRAFT_ROWS,
+            requests=self.options.max_num_seqs,
+            w4a4=self.options.w4a4,
+        )
+        loading = overheads.loading_bytes(layout, drafter, weight_bytes)
+        running = self._backend.round_bytes(largest_round)
+        return overheads.weight_rounding(weight_bytes) + max(running, loading)
+
+    @cached_property
+    def _layer_pages(self) -> Sequence[tuple[int | None, int]]:
+        """Each layer's window, and the bytes of one of its pages. Ranks share out the KV heads."""
+        channel_bytes = 2 * PAGE_TOKENS * (1 if self.kv_cache_dtype == "fp8" else 2)
+        layers = [(layer, self.options.tensor_parallel_size) for layer in self.files.layout.layers]
+        layers += [(layer, 1) for layer in self.drafter.layout.layers] if self.drafter else []
+        return [
+            (layer.attention.settings.window, layer.attention.key.shape[0] // ranks * channel_bytes)
+            for layer, ranks in layers
+        ]
+
+    def _rounding(self, pages: Mapping[int | None, int]) -> int:
+        """The most that it can be for a window that `pages` leaves out."""
+        return sum(
+            overheads.cache_rounding(pages[window] * size if window in pages else None)
+            for window, size in self._layer_pages
+        )

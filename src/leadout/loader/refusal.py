@@ -1,0 +1,86 @@
+"""Why a model does not fit, and the changes of flags under which it would."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from leadout.backends.device_memory import gibibytes
+from leadout.config.engine import EngineOptions
+from leadout.loader.fitting import fit
+from leadout.loader.plan import Plan
+
+_PINNING = (
+    "max_num_batched_tokens",
+    "kv_cache_memory_bytes",
+    "kv_cache_dtype",
+    "quantization",
+    "dense_precision",
+)
+_MOST_UTILIZATION = 0.98
+
+
+def refusal(failed: Plan) -> str:
+    cache, asked = failed.demand.least_bytes, failed.options.kv_cache_memory_bytes
+    if asked and asked < cache:
+        problem = (
+            f"a context of {failed.max_model_len:,} tokens needs {cache:,} bytes of cache, "
+            f"but --kv-cache-memory-bytes is {asked:,}"
+        )
+    else:
+        parts = {name: failed.parts[name] for name in failed.fixed_parts} | {
+            "cache": asked or cache
+        }
+        problem = (
+            f"a context of {failed.max_model_len:,} tokens needs {gibibytes(failed.total_bytes)} "
+            f"({', '.join(f'{name} {gibibytes(size)}' for name, size in parts.items())}), "
+            f"but {gibibytes(failed.usable_bytes)} may be used ({ceiling(failed)})"
+        )
+    if failed.steps:
+        problem += ", even with " + " ".join(dict(_flags(failed)).values())
+    if ways := list(_remedies(failed)):
+        return f"{problem}. It fits {'; or '.join(ways)}"
+    return f"{problem}. Use a smaller checkpoint, or more devices with --tensor-parallel-size"
+
+
+def ceiling(plan: Plan) -> str:
+    """What sets the amount that may be used."""
+    memory, share = plan.memory, plan.options.gpu_memory_utilization
+    if plan.usable_bytes == int(share * memory.total_bytes):
+        return f"--gpu-memory-utilization {share:g} of {gibibytes(memory.total_bytes)}"
+    reserve = f", less {gibibytes(memory.reserve_bytes)} for the host"
+    return (
+        f"{gibibytes(memory.available_bytes)} available of {gibibytes(memory.total_bytes)}"
+        f"{reserve if memory.reserve_bytes else ''}"
+    )
+
+
+def _flags(plan: Plan) -> Iterator[tuple[str, str]]:
+    """By option, so that a later step replaces an earlier one."""
+    return ((option, step.flag) for step in plan.steps for option in step.changes)
+
+
+def _remedies(failed: Plan) -> Iterator[str]:
+    """Each of these has been planned, and fits."""
+    asked, options = failed.after(()), failed.given
+
+    def fits(plan: Plan) -> bool:
+        return fit(plan).fits
+
+    if options.fit == "strict" and (auto := fit(asked.changed(fit="auto"))).fits:
+        yield f"with {' '.join(dict(_flags(auto)).values())}, which --fit auto would choose"
+    if longest := failed.longest_context():
+        yield f"with --max-model-len {longest}"
+    for name in _PINNING:
+        given, default = getattr(options, name), getattr(EngineOptions, name)
+        if given != default and fits(asked.changed(**{name: default})):
+            yield f"without --{name.replace('_', '-')} {given}"
+    share = math.ceil(100 * failed.total_bytes / max(asked.memory.total_bytes, 1)) / 100
+    if share <= _MOST_UTILIZATION and fits(asked.changed(gpu_memory_utilization=share)):
+        yield f"with --gpu-memory-utilization {share:g}"
+    if fits(replace(asked, memory=replace(asked.memory, available_bytes=asked.memory.total_bytes))):
+        yield "once other programs give up their memory"
+    copying = replace(options.speculative, method="ngram", model=None)
+    if asked.drafter and fits(asked.changed(speculative=copying)):
+        yield "without the drafter"
+    if fits(asked.changed(dense_precision="nvfp4")):
+        yield "with --dense-precision nvfp4, at a clear cost in accuracy"

@@ -1,0 +1,47 @@
+"""A plan as JSON values. These keys are public."""
+
+from typing import Any
+
+from leadout.backends.interface import PAGE_TOKENS
+from leadout.checkpoints.source import Source
+from leadout.loader.announce import quantize_command
+from leadout.loader.plan import Plan
+from leadout.loader.refusal import refusal
+
+
+def report(plan: Plan) -> dict[str, Any]:
+    """All but `checkpoint_bytes` is as it stands after the steps, and for one device."""
+    files, demand, memory = plan.files, plan.demand, plan.memory
+    return {
+        "version": 1,
+        "model": _source(files.source),
+        "drafter": _source(plan.drafter.source) if plan.drafter else None,
+        "checkpoint_bytes": files.checkpoint_bytes,
+        "memory": {
+            "kind": memory.kind,
+            "total_bytes": memory.total_bytes,
+            "available_bytes": memory.available_bytes,
+            "usable_bytes": plan.usable_bytes,
+        },
+        "fits": plan.fits,
+        "refusal": None if plan.fits else refusal(plan),
+        "steps": [
+            {"name": step.name, "description": step.description, "flag": step.flag}
+            for step in plan.steps
+        ],
+        "max_model_len": plan.max_model_len,
+        "longest_context": plan.longest_context(),
+        "total_bytes": plan.total_bytes,
+        "parts": plan.parts,
+        "weights": [group._asdict() for group in plan.weights],
+        "kv_cache_dtype": plan.kv_cache_dtype,
+        "kv_bytes_per_token": demand.page_bytes.get(None, 0) // PAGE_TOKENS,
+        "max_num_batched_tokens": plan.prefill_rows,
+        "max_num_seqs": plan.cache.max_running if plan.fits else 0,
+        "peak_bytes": plan.peak_bytes if plan.fits else None,
+        "quantize_command": quantize_command(plan),
+    }
+
+
+def _source(source: Source) -> dict[str, str | None]:
+    return {"name": source.name, "commit": source.commit}

@@ -1,1 +1,0 @@
-"""How much memory there is, and how much a model needs, from its headers alone."""

@@ -1,0 +1,97 @@
+"""Who may use the server, and how a failure reaches a client in its own dialect."""
+
+import hmac
+import ipaddress
+import socket
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from leadout.server.access_log import NOTE
+from leadout.server.failures import Failure
+from leadout.server.page import FILES
+from leadout.server.protocols.base import json_response
+from leadout.server.protocols.errors import anthropic_error, openai_error
+from leadout.server.settings import ServerSettings
+
+# The key of the ASGI scope that holds the API key which matched. It is empty on an open server.
+CALLER = "leadout.caller"
+
+_OPEN_PATHS = frozenset({"/health", *FILES})
+_FAILURE_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+
+
+class Authentication:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        self._app = app
+        self._keys = [key.encode() for key in settings.api_keys]
+        self._origins = settings.allowed_origins
+        machine = socket.gethostname().lower()
+        self._own_names = {"localhost", machine, f"{machine}.local", settings.host.lower()}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        headers = Headers(scope=scope)
+        try:
+            if scope["path"] not in _OPEN_PATHS:
+                self._check_origin(headers)
+                scope[CALLER] = self._matching_key(headers)
+            await self._app(scope, receive, send)
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            failure = Failure.of(error)
+            scope[NOTE] = failure.for_log()
+            anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in headers
+            body = anthropic_error(failure) if anthropic else openai_error(failure)
+            response = json_response(body, failure.status, _FAILURE_HEADERS.get(failure.status))
+            await response(scope, receive, send)
+
+    def _matching_key(self, headers: Headers) -> bytes:
+        if not self._keys:
+            return b""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
+        for offer in offered:
+            for key in self._keys:
+                if hmac.compare_digest(offer.strip().encode("latin-1"), key):
+                    return key
+        raise Failure(
+            401,
+            "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
+            code="invalid_api_key",
+        )
+
+    def _check_origin(self, headers: Headers) -> None:
+        """Browsers send some cross-site requests without asking, so CORS is not enough."""
+        origin = headers.get("origin")
+        if origin is None or origin in self._origins or "*" in self._origins:
+            return
+        if not self._is_own_page(origin, headers.get("host", "")):
+            raise Failure(
+                403,
+                f"pages from {origin:.200} may not use this server; "
+                "allow them with --allowed-origins",
+            )
+
+    def _is_own_page(self, origin: str, host: str) -> bool:
+        try:
+            page = urlsplit(origin)
+        except ValueError:
+            return False
+        if page.netloc != host or not page.hostname:
+            return False
+        # Any site can point its own name at this machine; only a key keeps such a page out.
+        return bool(self._keys) or page.hostname in self._own_names or _is_address(page.hostname)
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

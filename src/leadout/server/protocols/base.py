@@ -1,0 +1,126 @@
+"""What every dialect is made of: a body that is validated once, and a writer for the reply."""
+
+import json
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from fastapi import Response
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import to_json
+
+from leadout.chat.json_text import parse_json
+from leadout.errors import RequestError
+from leadout.server.failures import Failure
+from leadout.server.requests import ChoiceStep, ParsedRequest, PreparedRequest, Usage
+
+# Everything outside ASCII is escaped, because some clients also break lines at U+2028 and U+0085.
+encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+# Fields that no dialect declares, with the values that describe what the server does anyway.
+_AS_IT_IS = (("store", False), ("background", False), ("truncation", "disabled"))
+
+
+def json_response(
+    body: Mapping[str, Any], status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(encode(body), status, headers, media_type="application/json")
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+class Fields(BaseModel):
+    """A JSON object of a request. A null is the same as an absent field."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True)
+    # Fields for which null does have a meaning of its own.
+    nullable: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            raise ValueError("must be a JSON object")
+        return {
+            key: value for key, value in data.items() if value is not None or key in cls.nullable
+        }
+
+    def unknown(self) -> Iterator[str]:
+        """The undeclared fields that ask for something, here and in objects directly below."""
+        for name, value in (self.model_extra or {}).items():
+            if value not in ("", [], {}) and (name, value) not in _AS_IT_IS:
+                yield name
+        for name, value in vars(self).items():
+            if isinstance(value, Fields):
+                yield from (f"{name}.{inner}" for inner in value.unknown())
+
+
+class Body(Fields):
+    model: str | None = None
+
+    @classmethod
+    def read(cls, text: bytes) -> Self:
+        try:
+            data = parse_json(text)
+        except ValueError as error:
+            reason = str(error).replace(
+                "recursion limit exceeded", "more than 200 levels of nesting"
+            )
+            raise RequestError(f"the body is not valid JSON: {reason}") from None
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise _failure(error) from None
+
+
+class Writer(ABC):
+    """Writes one reply: either `whole`, or `start`, each `step`, and then `end` or `fail`."""
+
+    def __init__(self, plan: PreparedRequest, usage: Usage) -> None:
+        self.plan = plan
+        # Kept up to date by the generation.
+        self.usage = usage
+
+    @abstractmethod
+    def whole(self, choices: Sequence[ChoiceStep]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def start(self) -> str: ...
+
+    @abstractmethod
+    def step(self, step: ChoiceStep) -> str:
+        """Runs for every round of every stream, so it must stay cheap."""
+
+    @abstractmethod
+    def keep_alive(self) -> str: ...
+
+    @abstractmethod
+    def end(self) -> str: ...
+
+    @abstractmethod
+    def fail(self, failure: Failure) -> str: ...
+
+
+class GenerationBody(Body):
+    stream: bool = False
+    cache_salt: str = ""
+
+    @abstractmethod
+    def job(self) -> ParsedRequest: ...
+
+    @abstractmethod
+    def writer(self, plan: PreparedRequest, usage: Usage) -> Writer: ...
+
+
+def _failure(error: ValidationError) -> Failure:
+    first = error.errors(include_url=False)[0]
+    path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"])
+    path = path.removeprefix(".")[:200]
+    problem = first["msg"].removeprefix("Value error, ")
+    problem = problem.replace("tuple", "list").replace("Tuple", "List")
+    if not isinstance(first["input"], dict | list | tuple):
+        problem += f"; got {to_json(first['input']).decode():.80}"
+    return Failure(400, f"{path or 'the body'}: {problem}", param=path or None)

@@ -1,0 +1,1 @@
+"""The sources of drafts, behind one interface."""

@@ -1,0 +1,1 @@
+"""The offline tools: benchmarks, the doctor, converters and the trainer."""

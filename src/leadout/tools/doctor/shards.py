@@ -1,0 +1,90 @@
+"""Whether the files of a safetensors checkpoint are all there, whole, and as the index says."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from leadout.checkpoints.files import read_json
+from leadout.checkpoints.remote import CONNECTIONS, is_remote, peek_shard
+from leadout.checkpoints.source import Source
+from leadout.checkpoints.tensors import StoredTensor, shard_names
+from leadout.tools.doctor.findings import DOWNLOAD_AGAIN, Chart, examples
+
+_INDEX = "model.safetensors.index.json"
+
+
+def read_shards(source: Source, chart: Chart) -> tuple[dict[str, StoredTensor], bool]:
+    """The tensors of the shards that can be read, and whether those are all."""
+    names: list[str] = []
+    with chart.checking("index", f"restore {_INDEX} from the same revision as the shards"):
+        names = shard_names(source.folder)
+    present = [n for n in names if is_remote(source, n) or (source.folder / n).exists()]
+    if missing := [name for name in names if name not in present]:
+        chart.fault(
+            "shard_missing",
+            f"{len(missing)} of {len(names)} files of weights are missing: {examples(missing)}",
+            "finish the download, at the revision that the other files have",
+        )
+    shards: dict[str, Mapping[str, StoredTensor]] = {}
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        reads: list[Future[dict[str, StoredTensor]]] = [
+            pool.submit(peek_shard, source, name) for name in present
+        ]
+        for name, read in zip(present, reads, strict=True):
+            with chart.checking("shard_damaged", "delete the file and download it again"):
+                shards[name] = read.result()
+    tensors: dict[str, StoredTensor] = {}
+    for name, shard in shards.items():
+        _check_coverage(source, name, shard, chart)
+        if twice := sorted(shard.keys() & tensors.keys()):
+            chart.fault(
+                "tensor_twice",
+                f"{name} and {tensors[twice[0]].path.name} both hold {examples(twice)}",
+                f"the files come from different revisions, so {DOWNLOAD_AGAIN}, in a new folder",
+            )
+        tensors.update(shard)
+    if names and (source.folder / _INDEX).exists():
+        _check_index(source, shards, chart)
+    strays = sorted({path.name for path in source.folder.glob("model*.safetensors")} - set(names))
+    if names and strays:
+        chart.warn(
+            "shard_stray",
+            f"{examples(strays)} lie beside the weights, and no index names them; an engine that "
+            "reads every file would mix two revisions",
+            f"move them out of the folder, or restore the {_INDEX} that belongs to them",
+        )
+    return tensors, bool(names) and len(shards) == len(names)
+
+
+def _check_coverage(
+    source: Source, name: str, shard: Mapping[str, StoredTensor], chart: Chart
+) -> None:
+    """The safetensors library refuses a file with a gap, an overlap or bytes left over."""
+    ordered = sorted(shard.values(), key=lambda tensor: (tensor.offset, tensor.nbytes))
+    ends = [tensor.offset + tensor.nbytes for tensor in ordered]
+    starts = [tensor.offset for tensor in ordered[1:]]
+    if ends and not is_remote(source, name):
+        starts.append((source.folder / name).stat().st_size)
+    for tensor, end, following in zip(ordered, ends, starts, strict=False):
+        if end != following:
+            what = "overlaps the next tensor" if end > following else "is followed by unused bytes"
+            problem = f"in {name}, {tensor.name} {what}"
+            chart.fault("shard_damaged", problem, "delete the file and download it again")
+            return
+
+
+def _check_index(
+    source: Source, shards: Mapping[str, Mapping[str, StoredTensor]], chart: Chart
+) -> None:
+    places = read_json(source.folder / _INDEX)["weight_map"]
+    absent = [t for t, name in places.items() if name in shards and t not in shards[name]]
+    unlisted = [tensor for shard in shards.values() for tensor in shard if tensor not in places]
+    for tensors, problem in (
+        (absent, "names tensors that are not in the file that it gives"),
+        (unlisted, "leaves out tensors that the files hold"),
+    ):
+        if tensors:
+            chart.fault(
+                "index",
+                f"{_INDEX} {problem}: {examples(tensors)}",
+                "download the index and the shards from one revision, with --revision",
+            )

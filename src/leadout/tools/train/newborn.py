@@ -1,0 +1,134 @@
+"""A new drafter: its config, and random weights of the shapes that the server would look for."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leadout.checkpoints.catalog import Catalog, read_vector
+from leadout.checkpoints.config import Config
+from leadout.checkpoints.tensors import StoredTensor
+from leadout.models.families import dflash
+from leadout.models.layout import ModelLayout
+from leadout.models.parts import Parts
+from leadout.tools.train.survey import Survey
+
+_MOST_TAPS = 6
+# The kernels work on multiples of this.
+_UNIT = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterShape:
+    layers: int
+    block_size: int
+    draft_vocab_size: int
+
+    def taps(self, target: ModelLayout) -> list[int]:
+        """From an early layer to the last, whose output gives the model's own distribution."""
+        last = len(target.layers) - 1
+        count, first = min(max(self.layers, 3), _MOST_TAPS, last + 1), last // 8
+        return sorted({last - (last - first) * i // max(count - 1, 1) for i in range(count)})
+
+
+def new_config(target: ModelLayout, shape: DrafterShape, survey: Survey) -> dict[str, Any]:
+    """Laguna's own kind for Laguna, and the generic kind for the rest.
+
+    Every layer slides and is causal, so acceptance holds at any length and any depth is valid.
+    """
+    attention, hidden = target.layers[0].attention, target.hidden_size
+    head_dim = attention.settings.head_dim
+    heads, kv_heads = (matrix.shape[0] // head_dim for matrix in (attention.query, attention.key))
+    if shape.layers <= 2:
+        # All that a mask learns of its anchor and of the last features passes through the values.
+        heads = kv_heads = math.ceil(hidden / head_dim)
+    taps = shape.taps(target)
+    kind: dict[str, Any] = {
+        "architectures": ["DFlashDraftModel"],
+        "model_type": "qwen3",
+        "use_sliding_window": True,
+        "max_window_layers": 0,
+        "num_target_layers": len(target.layers),
+        "block_size": shape.block_size,
+    }
+    if target.model_type == "laguna":
+        kind = {
+            "architectures": ["DFlashLagunaForCausalLM"],
+            "model_type": "laguna",
+            "gating": "per-head",
+            "num_experts": 0,
+            "eagle_aux_hidden_state_layer_ids": [tap + 1 for tap in taps],
+        }
+    return kind | {
+        "torch_dtype": "bfloat16",
+        "hidden_size": hidden,
+        "intermediate_size": math.ceil(3 * hidden / _UNIT) * _UNIT,
+        "hidden_act": "silu",
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "attention_bias": False,
+        "rms_norm_eps": 1e-6,
+        "layer_types": ["sliding_attention"] * shape.layers,
+        "sliding_window": max(survey.window, shape.block_size),
+        "rope_theta": 10000.0,
+        "max_position_embeddings": target.max_positions,
+        "vocab_size": target.vocab_size,
+        "draft_vocab_size": shape.draft_vocab_size,
+        "dflash_config": {
+            "block_size": shape.block_size,
+            "mask_token_id": survey.mask_token,
+            "num_target_layers": len(target.layers),
+            "target_layer_ids": taps,
+            "causal": True,
+        },
+    }
+
+
+def new_tensors(config: dict[str, Any], target: ModelLayout, survey: Survey) -> dict[str, Tensor]:
+    """A reduced head is for the commonest tokens."""
+    catalog = _Inventory(fused=config["model_type"] == "laguna")
+    dflash.describe(Parts(Config(config, "the new drafter"), catalog, root=""), target)
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for name, stored in catalog.asked.items():
+        if len(stored.shape) == 1:
+            tensors[name] = torch.ones(stored.shape)
+        else:
+            # A block starts by adding little, so that it does not drown the embeddings.
+            gain = 0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1.0
+            noise = torch.randn(stored.shape, generator=generator)
+            tensors[name] = noise * gain / math.sqrt(stored.shape[1])
+    if "aux_hidden_norms.0.weight" not in tensors:
+        tensors["fc.weight"] /= survey.tap_sizes.repeat_interleave(target.hidden_size)
+    # Logits of about unit spread, whatever the size of the head's weights.
+    spread = target.head.rows(0, min(target.vocab_size, 256)).read().dequantize().norm(dim=1).mean()
+    own = read_vector(target.final_norm.weight).abs().mean() * target.logit_scale
+    tensors["norm.weight"] *= min(2 / float(spread), float(own))
+    tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
+    if "d2t" in tensors:
+        size, counts = len(tensors["d2t"]), survey.counts
+        kept = counts.argsort(descending=True, stable=True)[:size].sort().values
+        tensors["d2t"] = kept - torch.arange(size)
+        tensors["t2d"] = torch.zeros(len(counts), dtype=torch.bool).index_fill_(0, kept, True)
+    return tensors
+
+
+class _Inventory(Catalog):
+    """It has every tensor that is needed, and none that is optional."""
+
+    def __init__(self, *, fused: bool) -> None:
+        self.asked: dict[str, StoredTensor] = {}
+        self._fused = fused
+        super().__init__("the new drafter", {})
+
+    def has_matrix(self, module: str) -> bool:
+        return self._fused and module.endswith(".qkv_proj")
+
+    def tensor(
+        self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,)
+    ) -> StoredTensor:
+        return self.asked.setdefault(name, StoredTensor(name, Path(), dtypes[0], shape, 0))

@@ -1,0 +1,150 @@
+"""A file of prompts: JSON Lines, or plain text with one user message a line."""
+
+import codecs
+import json
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from leadout.chat.conversation import Conversation, Message
+from leadout.chat.prompt import ChatFormat
+from leadout.chat.records import read_conversation
+from leadout.checkpoints.tokenizer import Tokenizer
+from leadout.errors import OptionError, RequestError
+
+MAX_FILE_BYTES = 2**30
+MAX_LINE_CHARACTERS = 2**21
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_KEYS = ("messages", "prompt", "text")
+
+
+@dataclass(frozen=True, slots=True)
+class PromptLine:
+    line: int
+    # Text to be continued, token ids, or a conversation to reply to.
+    content: str | list[int] | Conversation
+
+
+@dataclass(frozen=True)
+class PromptFile:
+    path: Path
+    is_plain: bool
+    prompts: Sequence[PromptLine]
+
+    @classmethod
+    def read(cls, path: Path) -> "PromptFile":
+        lines = [(number, line) for number, line in _lines(path) if line.strip()]
+        if not lines:
+            raise OptionError(f"{path} holds no prompts")
+        is_json = path.suffix.lower() in _JSON_SUFFIXES or lines[0][1].lstrip().startswith("{")
+        prompts = []
+        for number, line in lines:
+            try:
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise ValueError(f"it is longer than {MAX_LINE_CHARACTERS:,} characters")
+                prompts.append(
+                    _parse(number, line) if is_json else PromptLine(number, line.strip())
+                )
+            except (ValueError, RequestError) as error:
+                raise OptionError(f"{path}, line {number}: {error}") from None
+        return cls(path, not is_json, prompts)
+
+    def encode(
+        self,
+        tokenizer: Tokenizer,
+        chat: ChatFormat,
+        *,
+        vocab_size: int,
+        longest: int,
+    ) -> dict[int, Sequence[int]]:
+        """The distinct prompts by line, as the server would give them to the model."""
+        distinct: dict[bytes, tuple[int, Sequence[int]]] = {}
+        for prompt in self.prompts:
+            content = prompt.content
+            if isinstance(content, str) and self.is_plain and chat.template.source:
+                content = Conversation(messages=[Message("user", content)])
+            try:
+                if isinstance(content, str):
+                    tokens = tokenizer.encode(content, add_special_tokens=True)
+                elif isinstance(content, Conversation):
+                    tokens = chat.encode(chat.render(content))
+                else:
+                    tokens = content
+                if not 0 < len(tokens) <= longest:
+                    raise RequestError(
+                        f"it has {len(tokens):,} tokens, and there is room for 1 to {longest:,}"
+                    )
+                if max(tokens) >= vocab_size:
+                    raise RequestError(f"token ids must be under {vocab_size}")
+            except RequestError as error:
+                raise OptionError(f"{self.path}, line {prompt.line}: {error}") from None
+            packed = array("i", tokens)
+            distinct.setdefault(packed.tobytes(), (prompt.line, packed))
+        if len(distinct) < 2:
+            raise OptionError(f"{self.path} needs two different prompts, as one is held out")
+        return dict(distinct.values())
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        with path.open("rb") as file:
+            # A pipe has no size until it is read.
+            data = file.read(MAX_FILE_BYTES + 1) if path.stat().st_size <= MAX_FILE_BYTES else None
+    except OSError as error:
+        raise OptionError(f"cannot read {path}: {error.strerror}") from None
+    if data is None or len(data) > MAX_FILE_BYTES:
+        raise OptionError(f"{path} is larger than the limit of 1 GiB; use a part of it")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Bad bytes are kept, to be reported with their line.
+    text = data.decode("utf-16", "replace") if wide else data.decode("utf-8-sig", "surrogateescape")
+    # Not `splitlines`, which also splits at characters that a JSON string may hold as they are.
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if not _is_text(line):
+            raise OptionError(f"{path}, line {number}: it is not UTF-8 text; save the file as that")
+        yield number, line
+
+
+def _is_text(text: str) -> bool:
+    try:
+        return b"\0" not in text.encode()
+    except UnicodeEncodeError:
+        return False
+
+
+def _parse(number: int, line: str) -> PromptLine:
+    try:
+        record = json.loads(line)
+        json.dumps(record, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"it is not JSON ({error.msg} at column {error.colno}); write one object a line"
+        ) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except UnicodeEncodeError:
+        raise ValueError("it holds half of a surrogate pair") from None
+    key = next((key for key in _KEYS if key in record), None) if isinstance(record, dict) else None
+    if key is None:
+        raise ValueError('it must be an object with "messages", "prompt" or "text"')
+    value = record[key]
+    if key == "messages":
+        return PromptLine(number, _before_its_reply(read_conversation(value, record.get("tools"))))
+    if value and (isinstance(value, str) or (_is_list_of(value, int) and min(value) >= 0)):
+        return PromptLine(number, value)
+    raise ValueError(f'"{key}" must be text or a list of token ids, and not empty')
+
+
+def _before_its_reply(conversation: Conversation) -> Conversation:
+    """Without the replies at its end, which the model is to write itself."""
+    messages = list(conversation.messages)
+    while messages and messages[-1].role == "assistant":
+        messages.pop()
+    if not messages:
+        raise ValueError('"messages" holds nothing to reply to')
+    return replace(conversation, messages=messages)
+
+
+def _is_list_of(value: object, kind: type) -> bool:
+    return isinstance(value, list) and all(type(item) is kind for item in value)

@@ -1,0 +1,238 @@
+"""One run of `train-drafter`, from the prompts to the finished folder."""
+
+import hashlib
+import logging
+import random
+import time
+from array import array
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from leadout.chat.prompt import ChatFormat
+from leadout.chat.template import ChatTemplate
+from leadout.checkpoints.files import read_json
+from leadout.checkpoints.source import Source, fetch_weights, locate
+from leadout.config.engine import EngineOptions
+from leadout.config.speculative import SpeculativeConfig
+from leadout.errors import OptionError
+from leadout.loader.binding import Progress
+from leadout.loader.load import load_engine
+from leadout.loader.resolve import ModelFiles, resolve
+from leadout.models.describe import describe_drafter
+from leadout.models.layout import DrafterLayout, ModelLayout
+from leadout.models.precision import matrices
+from leadout.speculation.fingerprint import FINGERPRINT_KEY, fingerprint
+from leadout.tools.convert.destination import RECORD, RECORD_VERSION, Destination, File
+from leadout.tools.convert.origin import identify
+from leadout.tools.train.generation import Syllabus, generate
+from leadout.tools.train.newborn import DrafterShape, new_config, new_tensors
+from leadout.tools.train.prompts import PromptFile
+from leadout.tools.train.recording import Recorder, Writers
+from leadout.tools.train.student import Student
+from leadout.tools.train.survey import MOST_WINDOW, survey_replies
+from leadout.tools.train.trainer import Trainer
+from leadout.tools.train.workspace import Workspace, tensor_file
+
+log = logging.getLogger(__name__)
+
+# On a CPU, training on a token costs more than writing it, and a token is worth several passes.
+_GENERATION_SHARE = 0.3
+# The end of the time, for the last measurement and for writing.
+_CLOSING_SHARE = 0.01
+_LEAST_TRAINING_SHARE = 0.25
+_CPU_VOCABULARY = 8192
+_SPARE_BYTES = 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings:
+    """`None` leaves a value to the trainer."""
+
+    minutes: float
+    max_tokens: int = 256
+    start: str | None = None
+    start_revision: str | None = None
+    layers: int | None = None
+    block_size: int | None = None
+    draft_vocab_size: int | None = None
+
+
+class _Stopwatch:
+    """The seconds of a run, those before a kill included."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock, self._zero = clock, clock()
+
+    def __call__(self) -> float:
+        return self._clock() - self._zero
+
+    def resume_at(self, seconds: float) -> None:
+        self._zero -= seconds
+
+
+def train_drafter(
+    options: EngineOptions,
+    prompts: PromptFile,
+    folder: Path,
+    recipe: TrainingSettings,
+    progress: Progress | None = None,
+    clock: Callable[[], float] = time.monotonic,
+) -> dict[str, Any]:
+    """Returns the provenance record, which is also written to `folder`."""
+    plain = SpeculativeConfig(method="none")
+    options = replace(options, speculative=plain, enable_prefix_caching=False)
+    files = resolve(options)
+    target, device = files.layout, _device(options)
+    syllabus = _syllabus(prompts, files, options, recipe.max_tokens)
+    start = locate(recipe.start, recipe.start_revision) if recipe.start else None
+    destination = Destination(folder, [each.folder for each in (files.source, start) if each])
+    if start:
+        layout = _adaptable(start, target)
+        windows = {layer.attention.settings.window for layer in layout.layers}
+        taps, window = layout.taps, None if None in windows else max(filter(None, windows))
+    else:
+        shape = _shape(recipe, target, device)
+        taps, window = shape.taps(target), MOST_WINDOW
+        # The defaults depend on the device, which may differ when the run resumes.
+        recipe = replace(recipe, **asdict(shape))
+
+    fetch_weights(files.source)
+    watch, budget = _Stopwatch(clock), 60 * recipe.minutes
+    record = _record(options, files, syllabus, recipe, start)
+    workspace = Workspace(destination)
+    with destination.claimed():
+        destination.pending(record, [])
+        if (folder / "config.json").exists():
+            log.info("%s is already complete. To train it further, give it as --from.", folder)
+            workspace.remove()
+            return read_json(folder / RECORD)
+        destination.write(File.of_json(RECORD, record))
+
+        if not workspace.has_state:
+            watch.resume_at(workspace.read_generation_seconds())
+            longest = max(map(len, syllabus.prompts)) + recipe.max_tokens
+            length = options.max_model_len or min(longest, target.max_positions)
+            recorder = Recorder(taps, window, recipe.max_tokens)
+            options = replace(options, max_model_len=length)
+            engine = load_engine(options, progress, recorder.decoder, files)
+            with closing(engine):
+                generate(
+                    Writers(engine, recorder),
+                    syllabus,
+                    workspace,
+                    at_once=options.max_num_seqs,
+                    clock=watch,
+                    until=_GENERATION_SHARE * budget,
+                    spare_bytes=_SPARE_BYTES + _state_bytes(target),
+                )
+            recorder.clear()
+
+        survey = survey_replies(workspace, syllabus.held_out, target.vocab_size, len(taps))
+        if not start and not workspace.has_start:
+            config = new_config(target, shape, survey)
+            workspace.write_start(config, new_tensors(config, target, survey))
+        origin = start or locate(str(workspace.folder))
+        layout = describe_drafter(origin, target)
+        student = Student(layout, target, survey.tap_sizes, device)
+        trainer = Trainer(student, workspace, syllabus.held_out, watch)
+        before = trainer.measure(layout.block_size - 1) if start else None
+        if workspace.has_state:
+            trainer.restore()
+            watch.resume_at(trainer.saved_at)
+            log.info("Resuming at step %d", trainer.steps)
+        log.info("Training on %s tokens, on the %s", f"{trainer.tokens:,}", device.type.upper())
+        trainer.train(until=(1 - _CLOSING_SHARE) * budget, least=_LEAST_TRAINING_SHARE * budget)
+
+        block_size = layout.block_size if start else trainer.depth + 1
+        record["results"] = {
+            "tokens_per_round": trainer.measure(block_size - 1),
+            "tokens_per_round_before": before,
+            "block_size": block_size,
+            "held_out_lines": sorted(syllabus.lines[: syllabus.held_out]),
+            "training_tokens": trainer.tokens,
+            "steps": trainer.steps,
+            "minutes": watch() / 60,
+        }
+        tensors = {name: stored.read() for name, stored in origin.headers().items()}
+        destination.write(tensor_file("model.safetensors", tensors | student.tensors()))
+        destination.write(File.of_json(RECORD, record))
+        destination.write(File.of_json("config.json", _config(origin, block_size, target)))
+        workspace.remove()
+    return record
+
+
+def _device(options: EngineOptions) -> torch.device:
+    return torch.device("cuda" if options.backend != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _syllabus(
+    prompts: PromptFile, files: ModelFiles, options: EngineOptions, max_tokens: int
+) -> Syllabus:
+    template, config = ChatTemplate.load(files.source.folder), files.generation_config
+    encoded = prompts.encode(
+        files.tokenizer,
+        ChatFormat(template, files.tokenizer, config, model_type=files.layout.model_type),
+        vocab_size=files.layout.vocab_size,
+        # A reply needs an anchor and a token after it.
+        longest=(options.max_model_len or files.layout.max_positions) - 2,
+    )
+    lines = list(encoded)
+    random.Random(0).shuffle(lines)
+    return Syllabus(lines, [encoded[line] for line in lines], max_tokens)
+
+
+def _shape(recipe: TrainingSettings, target: ModelLayout, device: torch.device) -> DrafterShape:
+    # vLLM takes no reduced head on Laguna's kind of drafter.
+    whole = device.type == "cuda" or target.model_type == "laguna"
+    vocabulary = recipe.draft_vocab_size or (target.vocab_size if whole else _CPU_VOCABULARY)
+    return DrafterShape(
+        layers=recipe.layers or (5 if device.type == "cuda" else 1),
+        block_size=recipe.block_size or 16,
+        draft_vocab_size=min(vocabulary, target.vocab_size),
+    )
+
+
+def _adaptable(start: Source, target: ModelLayout) -> DrafterLayout:
+    layout = None if start.is_gguf else describe_drafter(start, target)
+    if not layout or any(matrix.is_quantized for matrix, _ in matrices(layout)):
+        raise OptionError(f"--from needs a drafter in floating-point safetensors, not {start.name}")
+    return layout
+
+
+def _record(
+    options: EngineOptions,
+    files: ModelFiles,
+    syllabus: Syllabus,
+    recipe: TrainingSettings,
+    start: Source | None,
+) -> dict[str, Any]:
+    """A run resumes only where this is unchanged. Its minutes may differ."""
+    digest = hashlib.sha256()
+    for prompt in syllabus.prompts:
+        digest.update(array("i", [*prompt, -1]))
+    precisions = ("quantization", "dense_precision", "activation_precision", "kv_cache_dtype")
+    settings = asdict(recipe) | {name: getattr(options, name) for name in precisions}
+    del settings["minutes"], settings["start_revision"]
+    settings |= {"start": start and identify(start), "prompts_sha256": digest.hexdigest()}
+    source = identify(files.source) | {"fingerprint": fingerprint(files.layout)}
+    return {"version": RECORD_VERSION, "source": source, "recipe": settings}
+
+
+def _state_bytes(target: ModelLayout) -> int:
+    """Generously: two saved states of a drafter of six layers."""
+    return 2 * 12 * 6 * 20 * target.hidden_size**2
+
+
+def _config(origin: Source, block_size: int, target: ModelLayout) -> dict[str, Any]:
+    config = dict(origin.config().values) | {FINGERPRINT_KEY: fingerprint(target)}
+    for level in (config, config.get("dflash_config", {})):
+        if "block_size" in level:
+            level["block_size"] = block_size
+        for key in level.keys() & {"dtype", "torch_dtype"}:
+            level[key] = "bfloat16"
+    return config

@@ -1,0 +1,168 @@
+"""A drafter with trainable weights, beside the frozen embedding and head of its target."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from leadout.backends.batch import Batch
+from leadout.backends.interface import Norm, PagedCache
+from leadout.checkpoints.catalog import StoredMatrix, read_vector
+from leadout.checkpoints.tensors import StoredTensor
+from leadout.models.binding import Binder
+from leadout.models.decoder import Decoder
+from leadout.models.dflash import DFlash, Features
+from leadout.models.layout import DrafterLayout, ModelLayout, NormLayout
+from leadout.quant.matrices import FloatMatrix, Matrix
+from leadout.tools.train.backend import TrainingBackend
+from leadout.tools.train.workspace import RecordedReply
+
+# The label of a place past a reply's end.
+NO_LABEL = -1
+
+
+class Lesson(NamedTuple):
+    reply: RecordedReply
+    # Indices in the reply's tokens, rising.
+    anchors: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TrainingBinder(Binder):
+    frozen: Mapping[StoredMatrix, Tensor]
+    # A fused matrix has several parts.
+    parameters: dict[StoredTensor, nn.Parameter] = field(default_factory=dict)
+
+    def _fetch(self, stored: Sequence[StoredMatrix]) -> Iterator[Matrix]:
+        return (
+            FloatMatrix(self.frozen[each] if each in self.frozen else self._parameter(each.values))
+            for each in stored
+        )
+
+    def _norm(self, layout: NormLayout) -> Norm:
+        return Norm(self._parameter(layout.weight), layout.epsilon)
+
+    def _parameter(self, stored: StoredTensor) -> Tensor:
+        if stored not in self.parameters:
+            self.parameters[stored] = nn.Parameter(read_vector(stored).to(self.backend.device))
+        return self.parameters[stored]
+
+
+class Student:
+    def __init__(
+        self, layout: DrafterLayout, target: ModelLayout, tap_sizes: Tensor, device: torch.device
+    ) -> None:
+        """`tap_sizes` holds the usual magnitude of each tap."""
+        self.layout, self.device = layout, device
+        self._target = target
+        # The target's token for each column of the head.
+        self.tokens = torch.arange(layout.head.shape[0] if layout.head else target.vocab_size)
+        if layout.token_offsets:
+            self.tokens += layout.token_offsets.read()
+        self._embedding = target.embedding.read().dequantize().to(device)
+        self._head = target.head.read().dequantize()[self.tokens].to(device)
+        self.tokens = self.tokens.to(device)
+        self._final_norm = read_vector(target.final_norm.weight).to(device)
+
+        # A drafter's own copies of these would be those of the model it was trained for.
+        pairs = [(target.head, self._head), (layout.head, self._head)]
+        pairs += [(target.embedding, self._embedding), (layout.embedding, self._embedding)]
+        nowhere = PagedCache(page_table=torch.empty(0), pages=0, dtype=torch.float32)
+        binder = _TrainingBinder(
+            backend=TrainingBackend(device),
+            caches={layer.attention.settings.window: nowhere for layer in layout.layers},
+            frozen={stored: values for stored, values in pairs if stored},
+        )
+        ends = Decoder(replace(target, layers=()), binder)
+        binder.parameters.clear()  # the target's final norm, which the drafter does not use
+        self._features = Features(layout, binder, 0)
+        self._model = DFlash(layout, binder, ends, self._features, target.vocab_size)
+        self.parameters = binder.parameters
+
+        # Late taps can be hundreds of times the early ones. Where no norm evens them out, they are
+        # divided by their size while training, and the fusing matrix takes that over at the end.
+        sizes = torch.ones_like(tap_sizes) if any(layout.tap_norms) else tap_sizes
+        self._column_sizes = sizes.repeat_interleave(target.hidden_size).to(device)
+        self._fuse = self.parameters[layout.fuse.values]
+        self._fuse.data *= self._column_sizes
+
+    @property
+    def causal(self) -> bool:
+        return self._model.causal
+
+    def logits(self, lessons: Sequence[Lesson], depth: int) -> Tensor:
+        """[anchors of all lessons, depth, columns], as the server would draft them."""
+        self._write_context(lessons)
+        blocks = [
+            (slot, reply.first_position + anchor, int(reply.tokens[anchor]))
+            for slot, (reply, anchors) in enumerate(lessons)
+            for anchor in anchors.tolist()
+        ]
+        size = depth + 1
+        tokens = torch.full((len(blocks), size), self.layout.mask_token)
+        tokens[:, 0] = torch.tensor([token for *_, token in blocks])
+        spans = [(i * size, size, position, slot) for i, (slot, position, _) in enumerate(blocks)]
+        outputs = torch.arange(tokens.numel()).view(-1, size)[:, 1:].flatten()
+        batch = Batch(
+            tokens.flatten().to(self.device), torch.tensor(spans), outputs.to(self.device)
+        )
+        return self._model(batch).view(len(blocks), depth, -1)
+
+    def labels(self, lessons: Sequence[Lesson], depth: int) -> Tensor:
+        """[anchors, depth]: the tokens that followed."""
+        ahead = torch.arange(1, depth + 1)
+        padded = (
+            nn.functional.pad(each.reply.tokens, (0, depth), value=NO_LABEL) for each in lessons
+        )
+        parts = [
+            tokens[each.anchors[:, None] + ahead]
+            for tokens, each in zip(padded, lessons, strict=True)
+        ]
+        return torch.cat(parts).to(self.device)
+
+    def teachings(self, lessons: Sequence[Lesson], depth: int) -> Tensor | None:
+        """The target's own probabilities of those tokens, if its last layer is tapped."""
+        target, taps = self._target, list(self.layout.taps)
+        if (last := len(target.layers) - 1) not in taps:
+            return None
+        parts = []
+        for reply, anchors in lessons:
+            wanted = (anchors[:, None] + torch.arange(depth)).clamp(max=len(reply.features) - 1)
+            rows, places = torch.unique(wanted, return_inverse=True)
+            hidden = reply.features[rows].chunk(len(taps), 1)[taps.index(last)]
+            normed = nn.functional.rms_norm(
+                hidden.to(self.device).float(),
+                self._final_norm.shape,
+                self._final_norm * target.logit_scale,
+                target.final_norm.epsilon,
+            )
+            parts.append(nn.functional.linear(normed, self._head).softmax(-1)[places])
+        return torch.cat(parts)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that differ from the checkpoint's that it started from, by name."""
+        parts: dict[str, list[Tensor]] = {}
+        for stored in sorted(self.parameters, key=lambda stored: stored.offset):
+            values = self.parameters[stored]
+            exact = values / self._column_sizes if values is self._fuse else values
+            parts.setdefault(stored.name, []).append(exact.detach().bfloat16().cpu())
+        copies = ((self.layout.head, self._head), (self.layout.embedding, self._embedding))
+        frozen = {stored.values.name: values.bfloat16() for stored, values in copies if stored}
+        return {name: torch.cat(each) for name, each in parts.items()} | frozen
+
+    def _write_context(self, lessons: Sequence[Lesson]) -> None:
+        windows = [layer.attention.settings.window for layer in self.layout.layers]
+        reach = max(window or 2**31 for window in windows)
+        parts: list[Tensor] = []
+        spans = []
+        for slot, (reply, anchors) in enumerate(lessons):
+            first, end = max(int(anchors[0]) - reach, 0), int(anchors[-1])
+            spans.append((sum(map(len, parts)), end - first, reply.first_position + first, slot))
+            parts.append(reply.features[first:end])
+        features = torch.cat(parts).to(self.device) / self._column_sizes
+        table, taps = torch.tensor(spans), self._features.taps
+        for tap, columns in zip(taps, features.chunk(len(taps), 1), strict=True):
+            tap.block(columns, table)
+        self._model.write_context(Batch(features, table, table[:0]))

@@ -1,0 +1,146 @@
+"""Putting the emulated card in the place of PyTorch's CUDA and of Triton's launcher."""
+
+import struct
+import threading
+import weakref
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+
+from leadout.backends.cuda.device import Device
+from support.emulator.kernel import Kernel
+from support.emulator.stream import CudaMisuseError, Event, Graph, Stream
+from support.emulator.tensors import DEVICE, DeviceTensors, Memory, on_device
+from support.gpu_cards import compiling_for
+
+
+class EmulatedGpu:
+    def __init__(self, machine, card, memory_bytes=2**35):
+        self.card, self.stream, self.memory = card, Stream(), Memory(memory_bytes)
+        self._machine = machine
+        # By the hash of what Triton compiled.
+        self.kernels = {}
+        self._edit = lambda name, ptx: ptx
+
+    @contextmanager
+    def installed(self):
+        """In this thread, and in those that start meanwhile."""
+        mode, run = partial(DeviceTensors, self.stream, self.memory), threading.Thread.run
+
+        def run_in_mode(thread):
+            with mode():
+                run(thread)
+
+        with pytest.MonkeyPatch.context() as patch, compiling_for(self.card), mode():
+            for name, value in self._cuda_functions().items():
+                patch.setattr(torch.cuda, name, value)
+            patch.setattr(torch, "Generator", _HostGenerator)
+            patch.setattr(threading.Thread, "run", run_in_mode)
+            patch.setattr(Device, "start", lambda device, *launch: self._start(*launch))
+            yield self
+
+    @contextmanager
+    def miscompiling(self, edit):
+        """Kernels run as `edit(name, ptx)` gives them."""
+        sound, self.kernels, self._edit = (self.kernels, self._edit), {}, edit
+        try:
+            yield
+        finally:
+            self.kernels, self._edit = sound
+
+    def _cuda_functions(self):
+        stream, memory, card = self.stream, self.memory, self.card
+        properties = SimpleNamespace(
+            name=f"emulated {card.name}",
+            major=card.capability[0],
+            minor=card.capability[1],
+            multi_processor_count=card.multiprocessors,
+            shared_memory_per_block_optin=card.shared_bytes,
+            is_integrated=card.name == "GB10",
+        )
+        return {
+            "is_available": lambda: True,
+            "device_count": lambda: 1,
+            "current_device": lambda: DEVICE.index,
+            "set_device": lambda device: None,
+            "get_device_properties": lambda device: properties,
+            "mem_get_info": lambda device: (memory.capacity - memory.used, memory.capacity),
+            "empty_cache": lambda: None,
+            "synchronize": lambda device=None: stream.synchronize(),
+            "current_stream": lambda device=None: stream,
+            "Stream": _as_class(lambda device: stream),
+            "Event": _as_class(partial(Event, stream)),
+            "CUDAGraph": _as_class(partial(Graph, stream)),
+            "graph_pool_handle": lambda: None,
+            "graph": stream.capture,
+        }
+
+    def _start(self, function, grid, args, options):
+        with torch._C.DisableTorchFunction():
+            compiled = function.warmup(*args, grid=grid, **options)
+            values = list(_flatten(args, tuple(compiled.src.signature.values())))
+            tensors = [value for value, _ in values if isinstance(value, torch.Tensor)]
+            if not all(map(on_device, tensors)):
+                raise CudaMisuseError(f"{compiled.name} is given a tensor of the host")
+            arguments = [_bits(*each) for each in values]
+            # A graph holds addresses, and keeps nothing alive.
+            storages = [weakref.ref(each.untyped_storage()) for each in tensors]
+        kernel = self._load(compiled)
+
+        def run():
+            alive = [each() for each in storages]
+            if None in alive:
+                raise CudaMisuseError(f"a graph gives {compiled.name} a tensor that has been freed")
+            self.stream.launches.append((compiled.name, grid))
+            allocations = [(each.data_ptr(), each.nbytes()) for each in alive]
+            # Neither programs nor warps may rely on an order.
+            kernel.run(grid, arguments, allocations, backwards=len(self.stream.launches) % 3 == 0)
+
+        self.stream.enqueue(run)
+        return compiled
+
+    def _load(self, compiled):
+        if compiled.hash not in self.kernels:
+            if self.stream.capturing:
+                raise CudaMisuseError(f"{compiled.name} is loaded while a graph is being captured")
+            if (shared := compiled.metadata.shared) > self.card.shared_bytes:
+                raise triton.OutOfResources(shared, self.card.shared_bytes, "shared memory")
+            self.kernels[compiled.hash] = Kernel(
+                self._machine,
+                compiled.name,
+                self._edit(compiled.name, compiled.asm["ptx"]),
+                warps=compiled.metadata.num_warps,
+                shared_bytes=shared,
+            )
+        return self.kernels[compiled.hash]
+
+
+class _HostGenerator(torch.Generator):
+    def __new__(cls, device=None):
+        return super().__new__(cls, "cpu")
+
+
+def _as_class(make):
+    """Libraries that are imported meanwhile use these names in their annotations."""
+    return type("StandIn", (), {"__new__": lambda cls, *arguments: make(*arguments)})
+
+
+def _flatten(values, types):
+    """The kernel's parameters with Triton's types for them, without the constants."""
+    for value, kind in zip(values, types, strict=True):
+        if isinstance(kind, tuple):
+            yield from _flatten(value, kind)
+        elif kind != "constexpr":
+            yield value, kind
+
+
+def _bits(value, kind):
+    if isinstance(value, torch.Tensor):
+        return value.data_ptr()
+    if kind == "fp32":
+        return int.from_bytes(struct.pack("<f", value), "little")
+    return int(value) % 2**64

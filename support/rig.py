@@ -1,0 +1,106 @@
+"""A model on a back end with no engine around it: each slot owns fixed, shuffled pages.
+
+Benchmarks and tests both use it, to reach logits and single forward passes.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from leadout.backends.batch import BatchBuffer, Segment
+from leadout.backends.interface import PAGE_TOKENS, PagedCache
+from leadout.backends.reference.backend import ReferenceBackend
+from leadout.backends.select import create_backend
+from leadout.checkpoints.source import locate
+from leadout.models.binding import Binder
+from leadout.models.decoder import Decoder
+from leadout.models.describe import describe_drafter, describe_model
+from leadout.models.dflash import DFlash, Features
+from leadout.models.precision import Conversion
+
+try:
+    from leadout.backends.cpu.backend import CpuBackend, supported_kernels
+except ImportError:  # a bare checkout, which can still test a GPU
+    KERNELS = []
+else:
+    KERNELS = supported_kernels()
+BACKENDS = ["reference", *KERNELS]
+FP8 = torch.float8_e4m3fn
+
+
+def make_backend(name, threads=2):
+    if name == "cuda":
+        return create_backend(name)
+    return (
+        ReferenceBackend(torch.device("cpu")) if name == "reference" else CpuBackend(threads, name)
+    )
+
+
+def make_binder(backend, layers, cache_dtype, length, slots=1, **options):
+    per_slot = -(-length // PAGE_TOKENS)
+    order = torch.randperm(slots * per_slot, generator=torch.Generator().manual_seed(0))
+    table = order.view(slots, per_slot).to(backend.device, torch.int32)
+    cache = PagedCache(page_table=table, pages=table.numel(), dtype=cache_dtype)
+    caches = {layer.attention.settings.window: cache for layer in layers}
+    return Binder(backend=backend, caches=caches, **options)
+
+
+class Rig:
+    def __init__(
+        self,
+        model,
+        backend="reference",
+        *,
+        cache_dtype=torch.bfloat16,
+        conversion=None,
+        drafter=None,
+        drafter_conversion=None,
+        threads=2,
+        length=256,
+        slots=3,
+    ):
+        self.layout = describe_model(locate(str(model)))
+        draft = drafter and describe_drafter(locate(str(drafter)), self.layout)
+        layers = [*self.layout.layers, *(draft.layers if draft else ())]
+        binder = make_binder(
+            make_backend(backend, threads),
+            layers,
+            cache_dtype,
+            length,
+            slots,
+            conversion=conversion or Conversion(),
+        )
+        self.backend = binder.backend
+        features = draft and Features(draft, binder, slots * length)
+        self.decoder = Decoder(self.layout, binder, features.taps if draft else ())
+        binder = replace(binder, conversion=drafter_conversion or Conversion())
+        self.drafter = draft and DFlash(
+            draft, binder, self.decoder, features, self.layout.vocab_size
+        )
+        self.buffer = BatchBuffer(slots * length, binder.backend.device)
+
+    def round(self, *segments):
+        batch = self.buffer.fill(segments)
+        logits = self.decoder(batch)
+        if self.drafter:
+            self.drafter.write_context(batch)
+        return None if logits is None else logits.to("cpu", copy=True)
+
+    def logits(self, tokens, chunk=None, *, slot=0, start=0):
+        chunk = chunk or len(tokens)
+        parts = [(start + i, tokens[i : i + chunk]) for i in range(0, len(tokens), chunk)]
+        return torch.cat([self.round(Segment(slot, at, part, len(part))) for at, part in parts])
+
+    def draft(self, anchor, position, depth):
+        block = [anchor] + [self.drafter.mask_token] * depth
+        logits = self.drafter(self.buffer.fill([Segment(0, position, block, depth)]))
+        return logits.to("cpu", copy=True)
+
+
+def relative_error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+def mean_kl(logits, reference):
+    ours, theirs = logits.log_softmax(-1), reference.log_softmax(-1)
+    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())

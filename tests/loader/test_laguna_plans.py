@@ -1,0 +1,128 @@
+"""Plans for checkpoints of Laguna-S's exact layout, against sizes worked out from its shapes."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from leadout.backends.device_memory import DeviceMemory
+from leadout.config.engine import EngineOptions
+from leadout.config.speculative import SpeculativeConfig
+from leadout.loader.fitting import fit as fitted
+from leadout.loader.plan import Plan
+from leadout.loader.report import report
+from leadout.loader.resolve import resolve
+from support import laguna_files
+
+GIB = 2**30
+LAYER_WEIGHTS = 256 * 3 * 3072 * 1024
+NVFP4, EIGHT_BIT = 4.5 / 8, 8.5 / 8
+COPYING = SpeculativeConfig(method="ngram")
+
+FIT = """
+import sys
+from leadout.cli.main import main
+status = main(["fit", *sys.argv[1:]])
+print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0], file=sys.stderr)
+sys.exit(status)
+"""
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sparse")
+    for revision in laguna_files.REVISIONS:
+        laguna_files.write_sparse_target(folder / revision, revision)
+    laguna_files.write_sparse_drafter(folder / "drafter")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def august(files):
+    """Plans the larger revision with its drafter."""
+    speculative = SpeculativeConfig(model=str(files / "drafter"))
+    options = EngineOptions(model=str(files / "f8fdfcdc"), speculative=speculative)
+    plan = Plan(options, resolve(options), DeviceMemory(0, 0))
+
+    def planned(gibibytes=96, kind="host", **changes):
+        memory = DeviceMemory(gibibytes * GIB, gibibytes * GIB, kind)
+        return report(fitted(replace(plan, memory=memory).changed(**changes)))
+
+    return planned
+
+
+def experts(planned):
+    return {w["loaded_as"]: w["loaded_bytes"] for w in planned["weights"] if w["kind"] == "experts"}
+
+
+def steps(planned):
+    return [step["name"] for step in planned["steps"]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_the_smaller_revision_fits_as_it_is_and_is_planned_in_little_memory(files):
+    words = [files / "07614121", "-md", files / "drafter", "--memory", "96GiB", "--json"]
+    done = subprocess.run([sys.executable, "-c", FIT, *words], capture_output=True, check=True)
+    planned = json.loads(done.stdout)
+    assert int(done.stderr.split()[-1]) * 1024 < 10**9
+    assert planned["checkpoint_bytes"] == 71_898_733_760
+    assert (planned["fits"], planned["steps"], planned["max_model_len"]) == (True, [], 262_144)
+    assert experts(planned) == {"nvfp4": 47 * LAYER_WEIGHTS * NVFP4}
+    assert planned["parts"]["drafter"] == pytest.approx(1_114_977_792 * NVFP4, rel=0.01)
+
+
+@pytest.mark.parametrize("kind", ["host", "gpu", "unified"])
+@pytest.mark.parametrize("drafter", [{}, {"speculative": COPYING}])
+def test_the_larger_revision_keeps_its_last_experts_at_8_bits(august, kind, drafter):
+    planned = august(kind=kind, max_model_len=262_144, **drafter)
+    assert planned["fits"] and steps(planned)[-1] == "experts_8bit"
+    assert experts(planned) == {
+        "nvfp4": 39 * LAYER_WEIGHTS * NVFP4,
+        "8bit": 8 * LAYER_WEIGHTS * EIGHT_BIT,
+    }
+    assert planned["quantize_command"].endswith("--format fp8")
+    assert planned["peak_bytes"] <= 0.9 * 96 * GIB
+
+
+def test_only_the_full_layers_grow(august):
+    short, long, longest = (
+        august(256, kv_cache_dtype="fp8", max_model_len=length) for length in (2**13, 2**18, 2**20)
+    )
+    assert long["total_bytes"] - short["total_bytes"] == (2**18 - 2**13) * 24 * 1024
+    assert longest["total_bytes"] - long["total_bytes"] == 18 * GIB
+    assert longest["parts"]["kv_cache"] == pytest.approx(24 * GIB, rel=1e-4)
+    assert longest["fits"] and not longest["steps"]
+
+
+def test_a_million_tokens_fit_only_with_4_bit_experts_and_a_higher_ceiling(august):
+    refused = august(max_model_len=2**20)
+    assert not refused["fits"] and refused["total_bytes"] > refused["memory"]["usable_bytes"]
+    assert "--gpu-memory-utilization 0.94" in refused["refusal"]
+    assert august(max_model_len=refused["longest_context"])["fits"]
+    assert not august(max_model_len=refused["longest_context"] + 1)["fits"]
+    planned = august(max_model_len=2**20, gpu_memory_utilization=0.94)
+    assert planned["fits"] and experts(planned).keys() == {"nvfp4"}
+    assert steps(august(120, max_model_len=2**20)) == ["fp8_kv", "experts_8bit"]
+
+
+def test_a_context_that_nobody_asked_for_yields_before_the_experts_do(august):
+    planned = august()
+    assert steps(planned) == ["fp8_kv", "experts_8bit", "shorter_context"]
+    assert planned["max_model_len"] > 400_000 and planned["max_num_seqs"] >= 8
+    assert steps(august(80)) == ["fp8_kv", "experts_nvfp4", "shorter_context"]
+    assert not august(64)["fits"]
+
+
+def test_a_rank_holds_its_share_and_the_whole_drafter(august):
+    one, two = (august(512, max_model_len=2**18, tensor_parallel_size=n) for n in (1, 2))
+    whole, share = (
+        {(w["kind"], w["loaded_as"]): w["loaded_bytes"] for w in p["weights"]} for p in (one, two)
+    )
+    undivided = ("embedding", "head", "routers")
+    assert share == {key: size // (1 if key[0] in undivided else 2) for key, size in whole.items()}
+    assert two["kv_bytes_per_token"] == 24 * 1024
+    assert two["parts"]["drafter"] == one["parts"]["drafter"]
+    # Half of 36 window layers and all of the drafter's 6.
+    assert two["parts"]["windows"] * 42 == one["parts"]["windows"] * 24
