@@ -9,7 +9,13 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 
 from leadout.chat.prompt import ChatFormat
 from leadout.chat.records import read_conversation
-from leadout.config.engine import EngineOptions
+from leadout.config.engine import (
+    BackendName,
+    DensePrecision,
+    EngineOptions,
+    KVCacheDtype,
+    Quantization,
+)
 from leadout.config.speculative import SpeculativeConfig
 from leadout.engine.blocking import updates
 from leadout.engine.interface import Engine, GuardMode, GuardSettings, Request, Update
@@ -119,10 +125,10 @@ def load(
     model: str | os.PathLike[str],
     *,
     revision: str | None = None,
-    backend: Literal["auto", "reference", "cpu", "cuda"] = "auto",
-    quantization: Literal["nvfp4", "8bit"] | None = None,
-    dense_precision: Literal["auto", "checkpoint", "8bit", "nvfp4"] = "auto",
-    kv_cache_dtype: Literal["auto", "bfloat16", "fp8", "fp8_e4m3"] = "auto",
+    backend: BackendName = "auto",
+    quantization: Quantization | None = None,
+    dense_precision: DensePrecision = "auto",
+    kv_cache_dtype: KVCacheDtype = "auto",
     max_model_len: int | None = None,
     threads: int | None = None,
     speculative_config: Mapping[str, Any] | None = None,

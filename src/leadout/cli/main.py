@@ -6,12 +6,12 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
 from leadout.cli.terminal import logging_to_stderr
 from leadout.errors import GPU_MEMORY_REMEDY, LeadoutError, OptionError, is_out_of_gpu_memory
+from leadout.version import installed_version
 
 # Each is a module of `commands` with a `SUMMARY`, a `parser()` and a `run(words)`, which may
 # return an exit status. They import torch late, so that help comes at once.
@@ -60,7 +60,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     length = 2 if group else 1
     name, words = " ".join(argv[:length]), argv[length:]
     if name == "--version":
-        print(f"leadout {_version()}")
+        print(f"leadout {installed_version()}")
     elif name.rpartition(" ")[2] in _HELP:
         print(_overview(group or _COMMANDS))
     elif name not in _COMMANDS:
@@ -86,13 +86,6 @@ def _overview(commands: Sequence[str]) -> str:
         f"usage: leadout COMMAND [arguments]\n\n{lines}\n\n"
         "`leadout COMMAND --help` lists a command's options; `leadout --version` gives the version."
     )
-
-
-def _version() -> str:
-    try:
-        return metadata.version("leadout")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _explain(error: Exception) -> str:

@@ -1,58 +1,48 @@
 """Start-up options of the engine, under vLLM's names."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Literal
 
+from leadout.config.choices import choices
 from leadout.config.speculative import SpeculativeConfig
 from leadout.errors import OptionError
 
-_CHOICES = {
-    "backend": ("auto", "reference", "cpu", "cuda"),
-    "quantization": (None, "nvfp4", "8bit"),
-    "activation_precision": ("auto", "nvfp4"),
-    "fit": ("auto", "strict"),
-    "dense_precision": ("auto", "checkpoint", "8bit", "nvfp4"),
-    "kv_cache_dtype": ("auto", "bfloat16", "fp8", "fp8_e4m3"),
-}
-_COUNTS = (
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "max_queued_requests",
-    "kv_cache_memory_bytes",
-    "threads",
-    "tensor_parallel_size",
-    "nnodes",
-    "master_port",
-)
+BackendName = Literal["auto", "reference", "cpu", "cuda"]
+Quantization = Literal["nvfp4", "8bit"]
+DensePrecision = Literal["auto", "checkpoint", Quantization]
+KVCacheDtype = Literal["auto", "bfloat16", "fp8", "fp8_e4m3"]
+Count = Annotated[int, "at least 1"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """`None` leaves a value to the engine. Invalid values raise `OptionError`."""
+    """`None` leaves a value to the engine. Invalid values raise `OptionError`.
+
+    A flag fills the field of its own name. A `Literal` or a `Count` is checked by its type alone.
+    """
 
     model: str
     revision: str | None = None
-    backend: Literal["auto", "reference", "cpu", "cuda"] = "auto"
-    quantization: Literal["nvfp4", "8bit"] | None = None
-    dense_precision: Literal["auto", "checkpoint", "8bit", "nvfp4"] = "auto"
+    backend: BackendName = "auto"
+    quantization: Quantization | None = None
+    dense_precision: DensePrecision = "auto"
     activation_precision: Literal["auto", "nvfp4"] = "auto"
-    kv_cache_dtype: Literal["auto", "bfloat16", "fp8", "fp8_e4m3"] = "auto"
-    max_model_len: int | None = None
-    max_num_seqs: int = 32
-    max_num_batched_tokens: int | None = None
-    max_queued_requests: int = 1024
+    kv_cache_dtype: KVCacheDtype = "auto"
+    max_model_len: Count | None = None
+    max_num_seqs: Count = 32
+    max_num_batched_tokens: Count | None = None
+    max_queued_requests: Count = 1024
     gpu_memory_utilization: float = 0.9
-    kv_cache_memory_bytes: int | None = None
+    kv_cache_memory_bytes: Count | None = None
     enable_prefix_caching: bool = True
     fit: Literal["auto", "strict"] = "auto"
-    threads: int | None = None
+    threads: Count | None = None
     enforce_eager: bool = False
-    tensor_parallel_size: int = 1
-    nnodes: int = 1
+    tensor_parallel_size: Count = 1
+    nnodes: Count = 1
     node_rank: int = 0
     master_addr: str = "127.0.0.1"
-    master_port: int = 29501
+    master_port: Count = 29501
     speculative: SpeculativeConfig = field(default_factory=SpeculativeConfig)
 
     @property
@@ -65,13 +55,13 @@ class EngineOptions:
         return self.tensor_parallel_size // self.nnodes
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                allowed = ", ".join(choice for choice in choices if choice)
-                raise OptionError(f"{name} must be one of {allowed}, not {value!r}")
-        for name in _COUNTS:
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < 1):
+        for option in fields(self):
+            name, value = option.name, getattr(self, option.name)
+            if value is None and option.default is None:
+                continue
+            if (allowed := choices(option.type)) and value not in allowed:
+                raise OptionError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+            if option.type in (Count, Count | None) and (type(value) is not int or value < 1):
                 raise OptionError(f"{name} must be a whole number of at least 1, not {value!r}")
         if self.tensor_parallel_size % self.nnodes:
             raise OptionError(

@@ -2,24 +2,18 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import Field, dataclass, fields
+from typing import Annotated, Any, Literal, get_args
 
+from annotated_types import Interval
+
+from leadout.config.choices import choices, in_words
 from leadout.errors import OptionError
 
 log = logging.getLogger(__name__)
 
 MAX_DEPTH = 63
 
-_TYPES: Mapping[str, tuple[type, ...]] = {
-    "method": (str,),
-    "model": (str,),
-    "revision": (str,),
-    "num_speculative_tokens": (int,),
-    "min_confidence": (int, float),
-    "adaptive": (bool,),
-    "quantization": (str,),
-}
 # These tune vLLM's drafters, and a draft never changes the output.
 _WITHOUT_EFFECT = frozenset(
     {
@@ -51,31 +45,22 @@ _LOSSY_VERIFICATION = ("synthetic", "fly")
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
+    """Invalid values raise `OptionError`."""
+
     # `None` is copy drafting, together with `model` or else the checkpoint's own drafter.
     method: Literal["dflash", "ngram", "none"] | None = None
     model: str | None = None
     revision: str | None = None
     # A ceiling on the depth, or the depth itself when `adaptive` is off.
-    num_speculative_tokens: int | None = None
+    num_speculative_tokens: Annotated[int | None, Interval(ge=0, le=MAX_DEPTH)] = None
     # A draft ends before its first token of lower confidence (llama.cpp's --spec-draft-p-min).
-    min_confidence: float = 0.0
+    min_confidence: Annotated[float, Interval(ge=0, le=1)] = 0.0
     adaptive: bool = True
     quantization: Literal["nvfp4", "8bit", "none"] = "nvfp4"
 
     def __post_init__(self) -> None:
-        if self.method not in (None, "dflash", "ngram", "none"):
-            raise OptionError(
-                f"speculative method {self.method!r} is not supported; use dflash, ngram or none"
-            )
-        if self.quantization not in ("nvfp4", "8bit", "none"):
-            raise OptionError(
-                f"drafter quantization {self.quantization!r} is not one of nvfp4, 8bit, none"
-            )
-        depth = self.num_speculative_tokens
-        if depth is not None and not 0 <= depth <= MAX_DEPTH:
-            raise OptionError(f"num_speculative_tokens must be from 0 to {MAX_DEPTH}, not {depth}")
-        if not 0 <= self.min_confidence <= 1:
-            raise OptionError(f"min_confidence must be from 0 to 1, not {self.min_confidence}")
+        for setting in fields(self):
+            _validate(setting, getattr(self, setting.name))
         if self.model is not None and self.method in ("ngram", "none"):
             raise OptionError(f"speculative method {self.method!r} takes no drafter model")
 
@@ -90,16 +75,32 @@ class SpeculativeConfig:
         if ignored := sorted(_WITHOUT_EFFECT.intersection(settings)):
             log.warning("Speculative settings that have no effect: %s", ", ".join(ignored))
         known = {k: v for k, v in settings.items() if k not in _WITHOUT_EFFECT and v is not None}
-        for key, value in known.items():
-            if key not in _TYPES:
-                raise OptionError(
-                    f"unknown speculative setting {key!r}; the settings are {', '.join(_TYPES)}"
-                )
-            if type(value) not in _TYPES[key]:
-                raise OptionError(
-                    f"speculative setting {key!r} must be a JSON "
-                    f"{_TYPES[key][-1].__name__}, not {value!r}"
-                )
+        names = [setting.name for setting in fields(cls)]
+        if unknown := [key for key in known if key not in names]:
+            raise OptionError(
+                f"unknown speculative setting {unknown[0]!r}; the settings are {', '.join(names)}"
+            )
         if known.get("model") == "ngram":  # vLLM's older way to name the method
             known["method"] = known.pop("model")
         return cls(**known)
+
+
+def _validate(setting: Field[Any], value: object) -> None:
+    # Imported late, or every command's --help would wait for it.
+    from pydantic import TypeAdapter, ValidationError
+
+    name = setting.name
+    try:
+        TypeAdapter(setting.type).validate_python(value, strict=True)
+    except ValidationError as error:
+        kind = error.errors()[0]["type"]
+        if kind == "literal_error":
+            allowed = in_words(choices(setting.type))
+            problem = f"speculative {name} {value!r} is not supported; use {allowed}"
+        elif kind in ("greater_than_equal", "less_than_equal"):
+            _, bounds = get_args(setting.type)
+            problem = f"{name} must be from {bounds.ge} to {bounds.le}, not {value}"
+        else:
+            expected = kind.partition("_")[0]
+            problem = f"speculative setting {name!r} must be a JSON {expected}, not {value!r}"
+        raise OptionError(problem) from None

@@ -12,17 +12,19 @@ from rich.console import Console
 from leadout.cli.flags import values
 from leadout.cli.flags.parser import Flag, Parser
 from leadout.cli.terminal import loading_progress
+from leadout.config.choices import choices, in_words
+from leadout.config.engine import BackendName, DensePrecision, Quantization
 from leadout.errors import OptionError
 from leadout.tools.convert.text import DEFAULT_CONTEXT, DEFAULT_TOKENS, Text
 
 SUMMARY = "Say how two checkpoints differ, and what that does to their predictions."
 
 _VALUE_WIDTH = 100
-# The first of each is the default.
+# Each with its default and its choices.
 _PRECISIONS = {
-    "quantization": ("none", "nvfp4", "8bit"),
-    "dense_precision": ("checkpoint", "auto", "8bit", "nvfp4"),
-    "kv_cache_dtype": ("bfloat16", "fp8"),
+    "quantization": ("none", ("none", *choices(Quantization))),
+    "dense_precision": ("checkpoint", choices(DensePrecision)),
+    "kv_cache_dtype": ("bfloat16", ("bfloat16", "fp8")),
 }
 _OPERANDS = (
     Flag("A", values.location, "the reference: a folder, Hub id or GGUF file"),
@@ -38,19 +40,15 @@ _TEXT = (
     Flag("--text", values.location, "a text file, for KL, top-1 agreement and perplexity"),
     Flag("--max-tokens", values.integer, f"how much of it to use ({DEFAULT_TOKENS} by default)"),
     Flag("--max-model-len", values.integer, f"in sequences this long ({DEFAULT_CONTEXT})"),
-    Flag(
-        "--backend",
-        values.choice({name: name for name in ("auto", "reference", "cpu", "cuda")}),
-        "auto, reference, cpu or cuda",
-    ),
+    Flag("--backend", values.one_of(choices(BackendName)), in_words(choices(BackendName))),
     Flag("--threads -t", values.integer_or_auto, "CPU threads"),
     *(
         Flag(
             f"--{setting.replace('_', '-')}-{side}",
-            values.choice({name: None if name == "none" else name for name in (default, *others)}),
-            f"for {side.upper()}, as in serve: {default} (the default), {', '.join(others)}",
+            values.choice({name: None if name == "none" else name for name in allowed}),
+            f"for {side.upper()}, as in serve: {in_words(allowed)}; {default} by default",
         )
-        for setting, (default, *others) in _PRECISIONS.items()
+        for setting, (default, allowed) in _PRECISIONS.items()
         for side in "ab"
     ),
 )

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from leadout.cli.flags import values
+from leadout.cli.flags import table, values
 from leadout.cli.flags.parser import Flag, Parser
 from leadout.cli.flags.settings import resolve
 from leadout.cli.terminal import load_with_progress
@@ -29,8 +29,8 @@ _CHECKS = (
 )
 _PROBE = (
     Flag("--max-model-len", values.context_length, "the longest context; about 8,192 by default"),
-    Flag("--backend", help="auto, reference, cpu or cuda"),
-    Flag("--kv-cache-dtype", help="auto, bfloat16 or fp8"),
+    table.BACKEND,
+    table.KV_CACHE_DTYPE,
     Flag("--gpu-memory-utilization", values.number, "as for serve"),
 )
 

@@ -11,6 +11,8 @@ from rich.console import Console
 from leadout.cli.flags import values
 from leadout.cli.flags.parser import Flag, Parser
 from leadout.cli.terminal import loading_progress
+from leadout.config.choices import choices, in_words
+from leadout.config.engine import BackendName
 from leadout.errors import OptionError
 from leadout.tools.convert.text import DEFAULT_TOKENS, Text
 
@@ -50,8 +52,8 @@ _SCALES = (
     Flag("--max-tokens", values.integer, f"how much of it to use ({DEFAULT_TOKENS} by default)"),
     Flag(
         "--backend",
-        values.choice({name: name for name in ("auto", "reference", "cpu", "cuda")}),
-        "auto, reference, cpu or cuda, to run that text on",
+        values.one_of(choices(BackendName)),
+        f"{in_words(choices(BackendName))}, to run that text on",
     ),
 )
 

@@ -1,10 +1,14 @@
 """The flags that Leadout honours: vLLM's names first, then llama-server's."""
 
 from collections.abc import Callable
+from dataclasses import fields
 
 from leadout.chat.parser_choice import REASONING_PARSERS, TOOL_CALL_PARSERS
 from leadout.cli.flags import values
 from leadout.cli.flags.parser import Flag
+from leadout.config.choices import choices, in_words
+from leadout.config.engine import BackendName, DensePrecision, KVCacheDtype, Quantization
+from leadout.config.speculative import SpeculativeConfig
 
 _CACHE_TYPES = values.choice(
     {"f32": "bfloat16", "f16": "bfloat16", "bf16": "bfloat16", "q8_0": "fp8"}
@@ -36,14 +40,24 @@ def _generation(spellings: str, key: str, read: Callable[[str], object] = values
     return Flag(spellings, read, f"default {key}", into=f"override_generation_config.{key}")
 
 
+def _choices(option_type: object) -> str:
+    return in_words(choices(option_type))
+
+
+BACKEND = Flag("--backend", help=_choices(BackendName))
+KV_CACHE_DTYPE = Flag("--kv-cache-dtype", help=_choices(KVCacheDtype))
+
 _MODEL = (
     Flag("--model -m", values.location, "a Hub id, a folder or a GGUF file, in place of MODEL"),
     Flag("--revision", help="the branch, tag or commit on the Hub"),
-    Flag("--backend", help="auto, reference, cpu or cuda"),
-    Flag("--quantization -q", help="nvfp4 or 8bit, for routed experts or a dense model's MLPs"),
+    BACKEND,
+    Flag(
+        "--quantization -q",
+        help=f"{_choices(Quantization)}, for routed experts or a dense model's MLPs",
+    ),
     Flag(
         "--dense-precision",
-        help="auto, checkpoint, 8bit or nvfp4, for attention, shared experts and the head",
+        help=f"{_choices(DensePrecision)}, for attention, shared experts and the head",
     ),
     Flag("--activation-precision", help="auto, or nvfp4 for W4A4 with the checkpoint's scales"),
     Flag("--enforce-eager", values.boolean, "on a GPU, do not replay rounds as CUDA graphs"),
@@ -79,7 +93,7 @@ _MEMORY = (
         takes="optional",
     ),
     Flag("--kv-cache-memory-bytes", values.integer, "size of the KV cache, such as 8G"),
-    Flag("--kv-cache-dtype", help="auto, bfloat16 or fp8"),
+    KV_CACHE_DTYPE,
     Flag("--cache-type-k -ctk", _CACHE_TYPES),
     Flag("--cache-type-v -ctv", _CACHE_TYPES),
     Flag("--enable-prefix-caching", values.boolean, "on unless --no-enable-prefix-caching"),
@@ -89,7 +103,7 @@ _SPECULATION = (
     Flag(
         "--speculative-config -sc",
         values.json_object,
-        "method, model, revision, num_speculative_tokens, min_confidence, adaptive, quantization",
+        ", ".join(setting.name for setting in fields(SpeculativeConfig)),
     ),
     Flag(
         "--model-draft -md --spec-draft-model --spec-model",
@@ -123,7 +137,7 @@ _GENERATION = (
     Flag("--override-generation-config", values.json_object, "defaults over the checkpoint's"),
     Flag(
         "--generation-config",
-        values.choice({"auto": "auto", "vllm": "vllm"}),
+        values.one_of(["auto", "vllm"]),
         "auto, or vllm to disregard the checkpoint's sampling defaults",
     ),
     _generation("--temperature --temp", "temperature"),

@@ -1,13 +1,14 @@
 """Readers of flag values. Each raises `ValueError` with a phrase that can follow a flag's name."""
 
-import codecs
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
+
+from leadout.text_files import decode_text, failing_line
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_NESTING = 32
@@ -85,6 +86,10 @@ def choice(meanings: Mapping[str, Any]) -> Callable[[str], Any]:
     return read
 
 
+def one_of(words: Iterable[str]) -> Callable[[str], Any]:
+    return choice({word: word for word in words})
+
+
 def json_object(value: str) -> dict[str, Any]:
     decoded = _decode(value)
     if not isinstance(decoded, dict):
@@ -117,11 +122,10 @@ def file_text(path: str) -> str:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"cannot read {path}: it is over {MAX_FILE_BYTES // 1024} KiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+        return re.sub(r"\r\n?", "\n", decode_text(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = failing_line(error)
         raise ValueError(f"cannot read {path}: line {line} is not UTF-8 text") from None
 
 

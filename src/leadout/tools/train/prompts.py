@@ -1,6 +1,5 @@
 """A file of prompts: JSON Lines, or plain text with one user message a line."""
 
-import codecs
 import json
 from array import array
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from leadout.chat.prompt import ChatFormat
 from leadout.chat.records import read_conversation
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import OptionError, RequestError
+from leadout.text_files import decode_text, failing_line
 
 MAX_FILE_BYTES = 2**30
 MAX_LINE_CHARACTERS = 2**21
@@ -96,21 +96,19 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise OptionError(f"cannot read {path}: {error.strerror}") from None
     if data is None or len(data) > MAX_FILE_BYTES:
         raise OptionError(f"{path} is larger than the limit of 1 GiB; use a part of it")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Bad bytes are kept, to be reported with their line.
-    text = data.decode("utf-16", "replace") if wide else data.decode("utf-8-sig", "surrogateescape")
+    try:
+        text = decode_text(data)
+    except UnicodeDecodeError as error:
+        raise _not_text(path, failing_line(error)) from None
     # Not `splitlines`, which also splits at characters that a JSON string may hold as they are.
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if not _is_text(line):
-            raise OptionError(f"{path}, line {number}: it is not UTF-8 text; save the file as that")
+        if "\0" in line:
+            raise _not_text(path, number)
         yield number, line
 
 
-def _is_text(text: str) -> bool:
-    try:
-        return b"\0" not in text.encode()
-    except UnicodeEncodeError:
-        return False
+def _not_text(path: Path, line: int) -> OptionError:
+    return OptionError(f"{path}, line {line}: it is not UTF-8 text; save the file as that")
 
 
 def _parse(number: int, line: str) -> PromptLine:
