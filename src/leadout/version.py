@@ -6,5 +6,5 @@ from importlib import metadata
 def installed_version() -> str:
     try:
         return metadata.version("leadout")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
+    except metadata.PackageNotFoundError:  # run from a checkout that was never installed
+        return "unknown"

@@ -30,7 +30,7 @@ NOW = {"type": "function", "function": {"name": "now"}}
 
 
 def message_of(response, status=400):
-    """The message of an error, which must have the status given and its dialect's shape."""
+    """The message of an error, which must have the status given and its protocol's shape."""
     assert response.status_code == status, response.text
     body = response.json()
     if response.url.path.startswith(MESSAGES):

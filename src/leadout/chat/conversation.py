@@ -1,4 +1,4 @@
-"""A conversation as every API dialect describes it, and as templates expect it."""
+"""A conversation as every protocol describes it, and as templates expect it."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,1 +1,1 @@
-"""HTTP. Each API dialect translates to and from one request type and one event stream."""
+"""HTTP. Each API translates to and from one request type and one event stream."""

@@ -6,7 +6,6 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -32,6 +31,7 @@ from leadout.server.protocols.tokens import DetokenizeBody, TokenizeBody
 from leadout.server.requests import ParsedRequest, PreparedRequest
 from leadout.server.response import GenerationResponse
 from leadout.server.settings import ServerSettings
+from leadout.version import installed_version
 
 log = logging.getLogger(__name__)
 
@@ -83,37 +83,37 @@ class _Routes:
     def __init__(self, settings: ServerSettings, engine: Engine) -> None:
         self._names = settings.served_model_names
         self._engine = engine
-        self._planner = Preprocessor(settings, engine.info)
+        self._preprocessor = Preprocessor(settings, engine.info)
         self._metrics = Metrics(engine, self._names[0])
         self._notices = Notices()
         self._bodies, self._grammars = Lane(_LARGE_BODY_BYTES), Lane(_LARGE_GRAMMAR_CHARACTERS)
         self.page = Page(engine, self._names[0])
         self._created = int(time.time())
 
-    def generator(self, dialect: type[GenerationBody]) -> Handler:
+    def generator(self, protocol: type[GenerationBody]) -> Handler:
         def prepare(
             text: bytes, key: bytes
         ) -> tuple[GenerationBody, ParsedRequest, PreparedRequest]:
-            body = dialect.read(text)
-            job = body.job()
-            return body, job, _salted(self._planner.plan(job), key, body.cache_salt)
+            body = protocol.read(text)
+            parsed = body.parse()
+            return body, parsed, _salted(self._preprocessor.prepare(parsed), key, body.cache_salt)
 
         async def generate(request: Request) -> Response:
             arrived_at = time.monotonic()
             text = await read_body(request)
             preparing = partial(prepare, text, request.scope[CALLER])
-            body, job, plan = await self._bodies.run(request, text, len(text), preparing)
-            grammar = plan.prompts[0].request.params.grammar
-            generation = Generation(plan, self._report)
+            body, parsed, prepared = await self._bodies.run(request, text, len(text), preparing)
+            grammar = prepared.prompts[0].request.params.grammar
+            generation = Generation(prepared, self._report)
             try:
                 size = len(grammar.source) if grammar else 0
                 submitting = partial(generation.submit, self._engine)
                 await self._grammars.run(request, text, size, submitting)
                 return GenerationResponse(
                     generation,
-                    body.writer(plan, generation.usage),
-                    stream=job.stream,
-                    headers=self._notices.headers(plan),
+                    body.writer(prepared, generation.usage),
+                    stream=parsed.stream,
+                    headers=self._notices.headers(prepared),
                     metrics=self._metrics,
                     arrived_at=arrived_at,
                 )
@@ -133,11 +133,11 @@ class _Routes:
         return handle
 
     def count_tokens(self, text: bytes) -> dict[str, Any]:
-        return {"input_tokens": len(self._planner.tokenize(MessagesBody.read(text).job()))}
+        return {"input_tokens": len(self._preprocessor.tokenize(MessagesBody.read(text).parse()))}
 
     def tokenize(self, text: bytes) -> dict[str, Any]:
         body, info = TokenizeBody.read(text), self._engine.info
-        tokens = self._planner.tokenize(body.job())
+        tokens = self._preprocessor.tokenize(body.parse())
         spell = info.tokenizer.inner.id_to_token
         pieces = ({"id": token, "piece": info.tokenizer.decode([token])} for token in tokens)
         return {
@@ -149,15 +149,15 @@ class _Routes:
 
     def detokenize(self, text: bytes) -> dict[str, Any]:
         body = DetokenizeBody.read(text)
-        self._planner.check_model(body.model)
-        return dict.fromkeys(("prompt", "content"), self._planner.detokenize(body.tokens))
+        self._preprocessor.check_model(body.model)
+        return dict.fromkeys(("prompt", "content"), self._preprocessor.detokenize(body.tokens))
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": list(map(self._card, self._names))})
 
     async def model(self, request: Request) -> Response:
         name = request.path_params["name"] or "/"
-        self._planner.check_model(name)
+        self._preprocessor.check_model(name)
         return json_response(self._card(name))
 
     async def props(self, request: Request) -> Response:
@@ -169,9 +169,9 @@ class _Routes:
                 "total_slots": info.max_running,
                 "model_alias": self._names[0],
                 "model_path": self._card(self._names[0])["root"],
-                "chat_template": self._planner.chat_template,
+                "chat_template": self._preprocessor.chat_template,
                 "modalities": {"vision": False, "audio": False},
-                "build_info": f"leadout {_version()}",
+                "build_info": f"leadout {installed_version()}",
             }
         )
 
@@ -184,7 +184,7 @@ class _Routes:
         return Response(self._metrics.exposition(), media_type="text/plain; version=0.0.4")
 
     async def version(self, request: Request) -> Response:
-        return json_response({"version": _version()})
+        return json_response({"version": installed_version()})
 
     def _report(self, event: GuardEvent) -> None:
         self._metrics.count(event)
@@ -210,21 +210,15 @@ class _Routes:
         }
 
 
-def _version() -> str:
-    try:
-        return version("leadout")
-    except PackageNotFoundError:  # run from a checkout that was never installed
-        return "unknown"
-
-
-def _salted(plan: PreparedRequest, key: bytes, cache_salt: str) -> PreparedRequest:
+def _salted(prepared: PreparedRequest, key: bytes, cache_salt: str) -> PreparedRequest:
     """A cache hit shows in the usage and in the time, so it would confirm a guessed prompt."""
     # Digests have one length, so no key and salt can spell another pair.
     salt = hashlib.sha256(key).digest() + hashlib.sha256(cache_salt.encode()).digest()
     prompts = [
-        replace(prompt, request=replace(prompt.request, cache_salt=salt)) for prompt in plan.prompts
+        replace(prompt, request=replace(prompt.request, cache_salt=salt))
+        for prompt in prepared.prompts
     ]
-    return replace(plan, prompts=prompts)
+    return replace(prepared, prompts=prompts)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

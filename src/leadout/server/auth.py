@@ -1,4 +1,4 @@
-"""Who may use the server, and how a failure reaches a client in its own dialect."""
+"""Who may use the server, and how a failure reaches a client in its own protocol."""
 
 import hmac
 import ipaddress

@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 
 class Failure(LeadoutError):
-    """A failure with its HTTP status. Each dialect has its own shape for one."""
+    """A failure with its HTTP status. Each protocol has its own shape for one."""
 
     def __init__(
         self, status: int, message: str, *, code: str | None = None, param: str | None = None

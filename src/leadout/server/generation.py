@@ -1,4 +1,4 @@
-"""Running a plan on the engine, and handing its updates from the engine's thread to the loop."""
+"""Running a prepared request, and handing its updates from the engine's thread to the loop."""
 
 import asyncio
 import time
@@ -28,10 +28,10 @@ _BATCH_TOKENS = 256
 class Generation:
     """Made and used on the event loop, except for `submit`. Its owner must `close` it."""
 
-    def __init__(self, plan: PreparedRequest, report: Callable[[GuardEvent], None]) -> None:
+    def __init__(self, prepared: PreparedRequest, report: Callable[[GuardEvent], None]) -> None:
         """`report` hears of each event at once, as clients tend to hang up on a loop."""
-        self.plan = plan
-        self.usage = Usage(plan.prompt_tokens)
+        self.prepared = prepared
+        self.usage = Usage(prepared.prompt_tokens)
         self.endings: list[Ending] = []
         # On the clock of `time.monotonic`.
         self.first_token_at: float | None = None
@@ -39,13 +39,15 @@ class Generation:
         self.update_gaps = array("f")
         self._updated_at: dict[int, float] = {}
         self._parsers = [
-            ReplyParser(prompt.syntax) for prompt in plan.prompts for _ in range(plan.n)
+            ReplyParser(prompt.syntax) for prompt in prepared.prompts for _ in range(prepared.n)
         ]
         self._report = report
         self._events = [
-            [prompt.event] if prompt.event else [] for prompt in plan.prompts for _ in range(plan.n)
+            [prompt.event] if prompt.event else []
+            for prompt in prepared.prompts
+            for _ in range(prepared.n)
         ]
-        for prompt in plan.prompts:
+        for prompt in prepared.prompts:
             if prompt.event:
                 report(prompt.event)
         self._loop = asyncio.get_running_loop()
@@ -60,15 +62,15 @@ class Generation:
 
     @property
     def finished(self) -> bool:
-        return len(self.endings) == self.plan.choices
+        return len(self.endings) == self.prepared.choices
 
     def submit(self, engine: Engine) -> None:
         """Queue one engine request for each choice. Compiling a grammar makes this slow."""
-        for choice in range(self.plan.choices):
-            request = self.plan.prompts[choice // self.plan.n].request
-            request = replace(request, choices=self.plan.choices, is_extra_choice=choice > 0)
+        for choice in range(self.prepared.choices):
+            request = self.prepared.prompts[choice // self.prepared.n].request
+            request = replace(request, choices=self.prepared.choices, is_extra_choice=choice > 0)
             request = replace(request, is_paused=self._is_paused)
-            seed, offset = request.params.seed, choice % self.plan.n
+            seed, offset = request.params.seed, choice % self.prepared.n
             if seed is not None and offset:
                 params = replace(request.params, seed=(seed + offset) % 2**64)
                 request = replace(request, params=params)
@@ -162,6 +164,6 @@ class Generation:
         ending = Ending("tool_calls" if called else finish.reason, finish, self._events[choice])
         self.endings.append(ending)
         self.usage.add_speculation(finish.speculation)
-        if choice % self.plan.n == 0:
+        if choice % self.prepared.n == 0:
             self.usage.cached_tokens += finish.cached_tokens
         return ending

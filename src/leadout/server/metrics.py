@@ -19,7 +19,7 @@ _SECONDS = tuple(
 )
 _TOKENS = tuple(step * 10**power for power in range(8) for step in (1, 2, 5))
 _REASONS = ("stop", "length", "abort")
-# All that the guard can do, as cause, place and action.
+# All that the loop guard can do, as cause, place and action.
 _GUARD_EVENTS = (
     *product(get_args(Loop), ["reasoning"], ["reported", "closed"]),
     *product(get_args(Loop), ["answer"], ["reported", "stopped"]),
@@ -77,9 +77,9 @@ class Metrics(Collector):
 
     def record(self, generation: Generation, arrived_at: float) -> None:
         """As in vLLM, each choice counts as a request."""
-        plan, finishes = generation.plan, [ending.finish for ending in generation.endings]
-        self._finished["abort"].inc(plan.choices - len(finishes))
-        self._bare_turns.inc(sum(prompt.turns_without_reasoning for prompt in plan.prompts))
+        prepared, finishes = generation.prepared, [ending.finish for ending in generation.endings]
+        self._finished["abort"].inc(prepared.choices - len(finishes))
+        self._bare_turns.inc(sum(prompt.turns_without_reasoning for prompt in prepared.prompts))
         if generation.first_token_at is None:
             return
         for seconds in generation.update_gaps:
@@ -94,7 +94,7 @@ class Metrics(Collector):
             self._record_choice(finish, first_token_seconds + wait - shortest_wait)
         if generation.finished:
             lengths = [finish.completion_tokens for finish in finishes]
-            for length in lengths if plan.n == 1 else [max(lengths)]:
+            for length in lengths if prepared.n == 1 else [max(lengths)]:
                 self._longest_reply.observe(length)
 
     def _record_choice(self, finish: Finish, first_token_seconds: float) -> None:

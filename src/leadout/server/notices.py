@@ -21,11 +21,11 @@ class Notices:
         self._logged: set[str] = set()
         self._logged_dropped_reasoning = False
 
-    def headers(self, plan: PreparedRequest) -> dict[str, str]:
+    def headers(self, prepared: PreparedRequest) -> dict[str, str]:
         headers = {}
         names = [
             quote(name, safe="=")[:_MAX_NAME_LENGTH]
-            for name in plan.without_effect[:_MAX_NAMES_IN_HEADER]
+            for name in prepared.without_effect[:_MAX_NAMES_IN_HEADER]
         ]
         if names:
             headers[WITHOUT_EFFECT_HEADER] = ", ".join(names)
@@ -33,7 +33,7 @@ class Notices:
         if new and len(self._logged) < _MAX_NAMES_LOGGED:
             self._logged.update(new)
             log.warning("Request fields that have no effect: %s", ", ".join(new))
-        if turns := sum(prompt.turns_without_reasoning for prompt in plan.prompts):
+        if turns := sum(prompt.turns_without_reasoning for prompt in prepared.prompts):
             headers[DROPPED_REASONING_HEADER] = str(turns)
             if not self._logged_dropped_reasoning:
                 self._logged_dropped_reasoning = True

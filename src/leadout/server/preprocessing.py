@@ -1,4 +1,4 @@
-"""From a job to engine requests: defaults, templating, tokenising and the checks on the result."""
+"""From a parsed request to engine requests: defaults, templating, tokenising and the checks on the result."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -73,54 +73,54 @@ class Preprocessor:
                 param="model",
             )
 
-    def plan(self, job: ParsedRequest) -> PreparedRequest:
-        self.check_model(job.model)
-        params = self._params(job)
-        guard = self._guard(job)
-        without_effect = list(job.without_effect)
-        if isinstance(job.input, Conversation):
-            conversation = self._prepared(job.input, job)
+    def prepare(self, parsed: ParsedRequest) -> PreparedRequest:
+        self.check_model(parsed.model)
+        params = self._params(parsed)
+        guard = self._guard(parsed)
+        without_effect = list(parsed.without_effect)
+        if isinstance(parsed.input, Conversation):
+            conversation = self._adjusted(parsed.input, parsed)
             text = self._chat.render(conversation)
             with self._refusing_oversized():
                 prompts = [self._chat.prompt(conversation, text, params, self._info.max_model_len)]
-            if guard.mode != "off" and is_stuck(job.input):
+            if guard.mode != "off" and is_stuck(parsed.input):
                 action: Literal["nudged", "reported"] = (
-                    "nudged" if self._nudges(job) else "reported"
+                    "nudged" if self._nudges(parsed) else "reported"
                 )
                 event = GuardEvent("repeated_call", "history", action, 0)
                 prompts = [replace(prompts[0], event=event)]
         else:
-            prompts = self._raw_prompts(job.input, job.n, params)
+            prompts = self._raw_prompts(parsed.input, parsed.n, params)
         for index, prompt in enumerate(prompts):
             self._check_length(prompt.request.prompt)
             request = replace(
                 prompt.request,
-                reuse_cached_prefix=job.reuse_cached_prefix,
-                speculate=job.speculate,
+                reuse_cached_prefix=parsed.reuse_cached_prefix,
+                speculate=parsed.speculate,
                 guard=guard,
             )
             prompts[index] = replace(prompt, request=request)
-            without_effect += [*prompt.without_effect, *self._idle_wishes(job, request)]
+            without_effect += [*prompt.without_effect, *self._idle_wishes(parsed, request)]
             if request.params.grammar and request.params.ignore_eos:
                 without_effect.append("ignore_eos")  # a finished grammar allows nothing else
-        _check_scores(prompts, job.n, params.prompt_logprobs)
+        _check_scores(prompts, parsed.n, params.prompt_logprobs)
         return PreparedRequest(
             model=self._names[0],
             tokenizer=self._info.tokenizer,
             prompts=prompts,
-            n=job.n,
+            n=parsed.n,
             without_effect=sorted(set(without_effect)),
             max_draft_tokens=self._info.max_draft_tokens,
             force_include_usage=self._settings.force_include_usage,
         )
 
-    def tokenize(self, job: ParsedRequest) -> list[int]:
-        """The tokens of a job's one prompt, which need not fit the context."""
-        self.check_model(job.model)
-        if isinstance(job.input, RawPrompts):
-            prompt = job.input.prompts[0]
-            return self._encode(prompt, job.input.add_special_tokens, self._most_converted)
-        text = self._chat.render(self._prepared(job.input, job))
+    def tokenize(self, parsed: ParsedRequest) -> list[int]:
+        """The tokens of a request's one prompt, which need not fit the context."""
+        self.check_model(parsed.model)
+        if isinstance(parsed.input, RawPrompts):
+            prompt = parsed.input.prompts[0]
+            return self._encode(prompt, parsed.input.add_special_tokens, self._most_converted)
+        text = self._chat.render(self._adjusted(parsed.input, parsed))
         with self._refusing_oversized():
             return self._chat.encode(text, self._most_converted)
 
@@ -136,16 +136,16 @@ class Preprocessor:
             stray = next(token for token in tokens if not 0 <= token < size)
             raise RequestError(f"token id {stray} is outside the vocabulary of {size} tokens")
 
-    def _params(self, job: ParsedRequest) -> SamplingParams:
-        options = {**self._defaults, **job.sampling}
-        if "max_tokens" not in job.sampling and options.get("max_tokens"):
+    def _params(self, parsed: ParsedRequest) -> SamplingParams:
+        options = {**self._defaults, **parsed.sampling}
+        if "max_tokens" not in parsed.sampling and options.get("max_tokens"):
             options["max_tokens"] = max(options["max_tokens"], options.get("min_tokens", 0))
         params = SamplingParams(**options)
         self.check_tokens([*params.logit_bias, *params.stop_token_ids])
         return params
 
-    def _guard(self, job: ParsedRequest) -> GuardSettings:
-        budget, effort = job.guard.budget, job.reasoning_effort
+    def _guard(self, parsed: ParsedRequest) -> GuardSettings:
+        budget, effort = parsed.guard.budget, parsed.reasoning_effort
         if budget is None:
             # Agents send an effort unasked, so it must not lift the server's budget.
             stated = [] if (own := self._settings.reasoning_budget) is None else [own]
@@ -153,30 +153,31 @@ class Preprocessor:
                 stated.append(self._efforts.get(effort, -1))  # a template may take it instead
             budget = min((each for each in stated if each >= 0), default=-1 if stated else None)
         return GuardSettings(
-            mode=job.guard.mode or self._settings.loop_guard, thinking_budget=budget
+            mode=parsed.guard.mode or self._settings.loop_guard, thinking_budget=budget
         )
 
-    def _nudges(self, job: ParsedRequest) -> bool:
-        wanted = self._settings.loop_nudge if job.guard.nudge is None else job.guard.nudge
-        return wanted and self._guard(job).mode != "off"
+    def _nudges(self, parsed: ParsedRequest) -> bool:
+        wanted = self._settings.loop_nudge if parsed.guard.nudge is None else parsed.guard.nudge
+        return wanted and self._guard(parsed).mode != "off"
 
-    def _idle_wishes(self, job: ParsedRequest, request: Request) -> list[str]:
+    def _idle_wishes(self, parsed: ParsedRequest, request: Request) -> list[str]:
         """The fields about loops and thinking that change nothing for this request."""
-        wishes, thinks = job.guard, request.reasoning is not None
+        wishes, thinks = parsed.guard, request.reasoning is not None
         budgeted = wishes.budget is not None
         idle = {
             wishes.budget_field: not thinks and budgeted and wishes.budget != -1,
-            "reasoning_effort": job.reasoning_effort in self._efforts and (budgeted or not thinks),
+            "reasoning_effort": parsed.reasoning_effort in self._efforts
+            and (budgeted or not thinks),
             "loop_guard": request.params.ignore_eos and wishes.mode not in (None, "off"),
             "loop_nudge": wishes.nudge
-            and not (self._nudges(job) and isinstance(job.input, Conversation)),
+            and not (self._nudges(parsed) and isinstance(parsed.input, Conversation)),
         }
         return [name for name, is_idle in idle.items() if is_idle]
 
-    def _prepared(self, conversation: Conversation, job: ParsedRequest) -> Conversation:
-        if self._nudges(job):
+    def _adjusted(self, conversation: Conversation, parsed: ParsedRequest) -> Conversation:
+        if self._nudges(parsed):
             conversation = nudged(conversation)
-        effort = job.reasoning_effort
+        effort = parsed.reasoning_effort
         if effort is None:
             return conversation
         given, hint = conversation.template_kwargs, dict[str, object]()

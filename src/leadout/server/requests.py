@@ -1,4 +1,4 @@
-"""The one request type and the one event stream that every dialect translates to and from."""
+"""The one request type and the one event stream that every protocol translates to and from."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -52,7 +52,7 @@ class ParsedRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedRequest:
-    """A job, ready to run. Choice `i` continues prompt `i // n`."""
+    """A request, ready to run. Choice `i` continues prompt `i // n`."""
 
     model: str
     tokenizer: Tokenizer
@@ -103,7 +103,7 @@ class ChoiceStep:
 
 @dataclass
 class Usage:
-    """Totals over a job's choices so far. A prompt counts once, however many choices share it."""
+    """Totals over a request's choices so far. A prompt counts once, however many choices share it."""
 
     prompt_tokens: int
     cached_tokens: int = 0

@@ -79,7 +79,7 @@ class ServerSettings:
 
     @property
     def guard(self) -> GuardSettings:
-        """For a request that says nothing of the guard."""
+        """For a request that says nothing of the loop guard."""
         return GuardSettings(mode=self.loop_guard, thinking_budget=self.reasoning_budget)
 
     @property

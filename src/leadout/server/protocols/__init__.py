@@ -1,1 +1,1 @@
-"""The APIs. Each reads a body into a `Job`, and writes `Step`s as its reply."""
+"""The APIs. Each reads a body into a `ParsedRequest`, and writes `ChoiceStep`s as its reply."""

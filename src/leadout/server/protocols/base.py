@@ -1,4 +1,4 @@
-"""What every dialect is made of: a body that is validated once, and a writer for the reply."""
+"""What every protocol is made of: a body that is validated once, and a writer for the reply."""
 
 import json
 import secrets
@@ -18,7 +18,7 @@ from leadout.server.requests import ChoiceStep, ParsedRequest, PreparedRequest, 
 # Everything outside ASCII is escaped, because some clients also break lines at U+2028 and U+0085.
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
-# Fields that no dialect declares, with the values that describe what the server does anyway.
+# Fields that no protocol declares, with the values that describe what the server does anyway.
 _AS_IT_IS = (("store", False), ("background", False), ("truncation", "disabled"))
 
 
@@ -79,8 +79,8 @@ class Body(Fields):
 class Writer(ABC):
     """Writes one reply: either `whole`, or `start`, each `step`, and then `end` or `fail`."""
 
-    def __init__(self, plan: PreparedRequest, usage: Usage) -> None:
-        self.plan = plan
+    def __init__(self, prepared: PreparedRequest, usage: Usage) -> None:
+        self.prepared = prepared
         # Kept up to date by the generation.
         self.usage = usage
 
@@ -109,10 +109,10 @@ class GenerationBody(Body):
     cache_salt: str = ""
 
     @abstractmethod
-    def job(self) -> ParsedRequest: ...
+    def parse(self) -> ParsedRequest: ...
 
     @abstractmethod
-    def writer(self, plan: PreparedRequest, usage: Usage) -> Writer: ...
+    def writer(self, prepared: PreparedRequest, usage: Usage) -> Writer: ...
 
 
 def _failure(error: ValidationError) -> Failure:

@@ -17,8 +17,8 @@ class BlockWriter(Writer):
     A whole reply is made by the same calls as a stream, so the two cannot differ.
     """
 
-    def __init__(self, plan: PreparedRequest, usage: Usage) -> None:
-        super().__init__(plan, usage)
+    def __init__(self, prepared: PreparedRequest, usage: Usage) -> None:
+        super().__init__(prepared, usage)
         self.ending: Ending | None = None
         self._kind: Kind | None = None
         self._pieces: list[str] = []

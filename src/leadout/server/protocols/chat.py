@@ -170,7 +170,7 @@ class ChatBody(ChoicesBody, ConversationFields):
     top_logprobs: int = 0
     reasoning_effort: str | None = None
 
-    def job(self) -> ParsedRequest:
+    def parse(self) -> ParsedRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true")
         limit = (
@@ -192,8 +192,8 @@ class ChatBody(ChoicesBody, ConversationFields):
             without_effect=[*self.unknown(), *history.left_out],
         )
 
-    def writer(self, plan: PreparedRequest, usage: Usage) -> Writer:
-        return _ChatWriter(plan, usage, self)
+    def writer(self, prepared: PreparedRequest, usage: Usage) -> Writer:
+        return _ChatWriter(prepared, usage, self)
 
 
 class _ChatWriter(ChoicesWriter):
@@ -201,12 +201,12 @@ class _ChatWriter(ChoicesWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, plan: PreparedRequest, usage: Usage, body: ChatBody) -> None:
-        super().__init__(plan, usage, body)
-        self._calls_begun = [0] * plan.choices
+    def __init__(self, prepared: PreparedRequest, usage: Usage, body: ChatBody) -> None:
+        super().__init__(prepared, usage, body)
+        self._calls_begun = [0] * prepared.choices
         self._custom_tools = {t.custom.name for t in body.tools if t.type == "custom" and t.custom}
         # The type of each choice's latest call.
-        self._call_types = ["function"] * plan.choices
+        self._call_types = ["function"] * prepared.choices
 
     def whole(self, choices: Sequence[ChoiceStep]) -> dict[str, Any]:
         return super().whole(choices) | self.prompt_token_ids(0) | self.prompt_scores(choices[0])
@@ -218,7 +218,7 @@ class _ChatWriter(ChoicesWriter):
                 {"index": choice, "delta": delta, "logprobs": None, "finish_reason": None},
                 **(self.prompt_token_ids(0) if choice == 0 else {}),
             )
-            for choice in range(self.plan.choices)
+            for choice in range(self.prepared.choices)
         )
 
     def message(self, step: ChoiceStep) -> dict[str, Any]:
@@ -232,7 +232,9 @@ class _ChatWriter(ChoicesWriter):
         return {"delta": self._members(step.choice, step.parts)}
 
     def logprobs(self, step: ChoiceStep) -> dict[str, Any]:
-        return {"content": [token_logprobs(self.plan.tokenizer, token) for token in step.tokens]}
+        return {
+            "content": [token_logprobs(self.prepared.tokenizer, token) for token in step.tokens]
+        }
 
     def _members(self, choice: int, parts: Sequence[Part]) -> dict[str, Any]:
         """Clients join repeated strings, so a call's id, type and name are written only once."""

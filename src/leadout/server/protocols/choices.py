@@ -57,21 +57,21 @@ class ChoicesWriter(Writer):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, plan: PreparedRequest, usage: Usage, body: ChoicesBody) -> None:
-        super().__init__(plan, usage)
+    def __init__(self, prepared: PreparedRequest, usage: Usage, body: ChoicesBody) -> None:
+        super().__init__(prepared, usage)
         self.return_token_ids = body.return_token_ids
         self._return_rounds = body.return_rounds
         self._options = body.stream_options
         self._prompt_rivals = body.prompt_logprobs
-        self._logprobs = plan.prompts[0].request.params.logprobs is not None
+        self._logprobs = prepared.prompts[0].request.params.logprobs is not None
         self._head = {
             "id": new_id(self.id_prefix),
             "created": int(time.time()),
-            "model": plan.model,
+            "model": prepared.model,
         }
         self._chunk_head = f"data: {encode({**self._head, 'object': self.chunk_object})[:-1]},"
         # Benchmarks count token ids only on chunks with text, so other tokens wait for one.
-        self._waiting: list[list[ChoiceStep]] = [[] for _ in range(plan.choices)]
+        self._waiting: list[list[ChoiceStep]] = [[] for _ in range(prepared.choices)]
 
     @abstractmethod
     def message(self, step: ChoiceStep) -> dict[str, Any]:
@@ -106,7 +106,7 @@ class ChoicesWriter(Writer):
         return ": keep-alive\n\n"
 
     def end(self) -> str:
-        if not (self._options.include_usage or self.plan.force_include_usage):
+        if not (self._options.include_usage or self.prepared.force_include_usage):
             return _DONE
         return self._frame({"choices": [], **self._totals()}) + _DONE
 
@@ -114,20 +114,22 @@ class ChoicesWriter(Writer):
         return f"data: {encode(openai_error(failure))}\n\n{_DONE}"
 
     def chunk(self, choice: dict[str, Any], **others: object) -> str:
-        if self._options.continuous_usage_stats or self.plan.force_include_usage:
+        if self._options.continuous_usage_stats or self.prepared.force_include_usage:
             others["usage"] = self._usage()
         return self._frame({"choices": [choice], **others})
 
     def prompt_token_ids(self, choice: int) -> dict[str, Any]:
         if not self.return_token_ids:
             return {}
-        return {"prompt_token_ids": self.plan.prompt_of(choice)}
+        return {"prompt_token_ids": self.prepared.prompt_of(choice)}
 
     def prompt_scores(self, step: ChoiceStep) -> dict[str, Any]:
         if self._prompt_rivals is None:
             return {}
-        prompt, scores = self.plan.prompt_of(step.choice), step.prompt_logprobs
-        ranked = ranked_prompt_logprobs(self.plan.tokenizer, prompt, scores, self._prompt_rivals)
+        prompt, scores = self.prepared.prompt_of(step.choice), step.prompt_logprobs
+        ranked = ranked_prompt_logprobs(
+            self.prepared.tokenizer, prompt, scores, self._prompt_rivals
+        )
         return {"prompt_logprobs": ranked}
 
     def _frame(self, members: dict[str, Any]) -> str:
@@ -149,7 +151,7 @@ class ChoicesWriter(Writer):
         return choice
 
     def _totals(self) -> dict[str, Any]:
-        return {"usage": self._usage(), **speculation_metrics(self.plan, self.usage)}
+        return {"usage": self._usage(), **speculation_metrics(self.prepared, self.usage)}
 
     def _usage(self) -> dict[str, Any]:
         usage = self.usage

@@ -39,7 +39,7 @@ class CompletionBody(ChoicesBody):
         """The engine still picks one token then, which is not shown."""
         return self.echo and self.max_tokens == 0
 
-    def job(self) -> ParsedRequest:
+    def parse(self) -> ParsedRequest:
         if self.suffix:
             raise RequestError(
                 "suffix is not supported; write the model's infill tags in the prompt"
@@ -64,16 +64,16 @@ class CompletionBody(ChoicesBody):
             without_effect=list(self.unknown()),
         )
 
-    def writer(self, plan: PreparedRequest, usage: Usage) -> Writer:
-        return _CompletionWriter(plan, usage, self)
+    def writer(self, prepared: PreparedRequest, usage: Usage) -> Writer:
+        return _CompletionWriter(prepared, usage, self)
 
 
 class _CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, plan: PreparedRequest, usage: Usage, body: CompletionBody) -> None:
-        super().__init__(plan, usage, body)
+    def __init__(self, prepared: PreparedRequest, usage: Usage, body: CompletionBody) -> None:
+        super().__init__(prepared, usage, body)
         self._echoed = body.prompt if body.echo else None
         self._begun: set[int] = set()
         self._only_echoes = body.only_echoes
@@ -98,18 +98,18 @@ class _CompletionWriter(ChoicesWriter):
             return {"text": text}
         self._begun.add(step.choice)
         if self._echoed:
-            prompt = self._echoed[step.choice // self.plan.n]
+            prompt = self._echoed[step.choice // self.prepared.n]
             text = (
-                prompt if isinstance(prompt, str) else self.plan.tokenizer.decode(prompt)
+                prompt if isinstance(prompt, str) else self.prepared.tokenizer.decode(prompt)
             ) + text
         return {"text": text, **self.prompt_token_ids(step.choice)}
 
     def logprobs(self, step: ChoiceStep) -> dict[str, Any]:
         tokens = [(token.id, token.logprobs) for token in step.tokens]
         if step.choice not in self._columns:
-            self._columns[step.choice] = LogprobColumns(self.plan.tokenizer, self._rivals)
+            self._columns[step.choice] = LogprobColumns(self.prepared.tokenizer, self._rivals)
             if self._echoed:
-                prompt = self.plan.prompt_of(step.choice)
+                prompt = self.prepared.prompt_of(step.choice)
                 tokens[:0] = zip(prompt, [None, *step.prompt_logprobs], strict=True)
         return self._columns[step.choice].of(tokens)
 

@@ -1,4 +1,4 @@
-"""Speculation figures and the guard's events, as replies carry them."""
+"""Speculation figures and the loop guard's events, as replies carry them."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,24 +8,26 @@ from typing import Any
 from leadout.server.requests import Ending, PreparedRequest, Round, Usage
 
 
-def speculation_metrics(plan: PreparedRequest, usage: Usage) -> dict[str, Any]:
+def speculation_metrics(prepared: PreparedRequest, usage: Usage) -> dict[str, Any]:
     """The `metrics` member of a reply, with vLLM's names; nothing without speculation."""
-    if not plan.max_draft_tokens:
+    if not prepared.max_draft_tokens:
         return {}
     total = usage.speculation.total()
-    positions = range(plan.max_draft_tokens)
+    positions = range(prepared.max_draft_tokens)
     rounds_by_accepted: Counter[int] = Counter()
     for (_, accepted), rounds in total.outcomes.items():
         rounds_by_accepted[accepted] += rounds
     figures = {
         "num_spec_steps": total.rounds,
-        "num_spec_tokens": plan.max_draft_tokens,
+        "num_spec_tokens": prepared.max_draft_tokens,
         "num_draft_tokens": total.drafted,
         "num_verified_draft_tokens": total.drafted,
         "num_accepted_draft_tokens": total.accepted,
         "mean_acceptance_length": 1 + total.accepted / (total.rounds or 1),
         "draft_acceptance_rate": total.accepted / (total.drafted or 1),
-        "acceptance_histogram": [rounds_by_accepted[n] for n in range(plan.max_draft_tokens + 1)],
+        "acceptance_histogram": [
+            rounds_by_accepted[n] for n in range(prepared.max_draft_tokens + 1)
+        ],
         "drafted_per_position": list(map(total.drafted_at, positions)),
         "accepted_per_position": list(map(total.accepted_at, positions)),
         "by_context": [

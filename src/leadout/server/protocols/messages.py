@@ -111,7 +111,7 @@ class MessagesBody(GenerationBody, SamplingFields):
     output_format: OutputFormat | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
-    def job(self) -> ParsedRequest:
+    def parse(self) -> ParsedRequest:
         hosted = [f"tools.type={tool.type}" for tool in self.tools if tool.type != "custom"]
         budget = self.thinking.budget_tokens if self.thinking else None
         history = History(self._client_tools())
@@ -131,8 +131,8 @@ class MessagesBody(GenerationBody, SamplingFields):
             without_effect=[*self.unknown(), *hosted, *history.left_out],
         )
 
-    def writer(self, plan: PreparedRequest, usage: Usage) -> Writer:
-        return _MessagesWriter(plan, usage)
+    def writer(self, prepared: PreparedRequest, usage: Usage) -> Writer:
+        return _MessagesWriter(prepared, usage)
 
     def _client_tools(self) -> list[Tool]:
         """A tool is kept back only if the client has one that could search for it."""
@@ -159,8 +159,8 @@ class MessagesBody(GenerationBody, SamplingFields):
 
 
 class _MessagesWriter(BlockWriter):
-    def __init__(self, plan: PreparedRequest, usage: Usage) -> None:
-        super().__init__(plan, usage)
+    def __init__(self, prepared: PreparedRequest, usage: Usage) -> None:
+        super().__init__(prepared, usage)
         self._id = new_id("msg_")
         self._content: list[dict[str, Any]] = []
         self._block: dict[str, Any] = {}
@@ -183,7 +183,7 @@ class _MessagesWriter(BlockWriter):
             "id": self._id,
             "type": "message",
             "role": "assistant",
-            "model": self.plan.model,
+            "model": self.prepared.model,
             "content": self._content,
             **self._stop(),
             **self._totals(),
@@ -237,4 +237,4 @@ class _MessagesWriter(BlockWriter):
         if not self.ending:
             return {"usage": counts}
         report = guard_report({0: self.ending})
-        return {"usage": counts, **speculation_metrics(self.plan, usage), **report}
+        return {"usage": counts, **speculation_metrics(self.prepared, usage), **report}

@@ -1,4 +1,4 @@
-"""Request fields that several dialects share: sampling and output formats."""
+"""Request fields that several protocols share: sampling and output formats."""
 
 import json
 from collections.abc import Mapping
@@ -99,7 +99,7 @@ class StructuredOutputs(Fields):
 
 
 class SamplingFields(Fields):
-    """The sampling options, under vLLM's names. Every dialect takes them all."""
+    """The sampling options, under vLLM's names. Every protocol takes them all."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -136,7 +136,7 @@ class SamplingFields(Fields):
     guided_grammar: Pattern | None = None
 
     def guard(self, other_budgets: Mapping[str, int | None] | None = None) -> GuardWishes:
-        """`other_budgets` are a dialect's own, by their fields."""
+        """`other_budgets` are a protocol's own, by their fields."""
         named = {name: getattr(self, name) for name in _BUDGET_FIELDS} | dict(other_budgets or {})
         budgets = {name: value for name, value in named.items() if value is not None}
         if len(set(budgets.values())) > 1:

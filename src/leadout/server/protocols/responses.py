@@ -56,7 +56,7 @@ class ResponsesBody(GenerationBody, SamplingFields):
     metadata: dict[str, Any] = Field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
-    def job(self) -> ParsedRequest:
+    def parse(self) -> ParsedRequest:
         without_effect = list(self.unknown())
         for name in _NEEDS_STORAGE:
             if name in without_effect:
@@ -85,7 +85,7 @@ class ResponsesBody(GenerationBody, SamplingFields):
             without_effect=[*without_effect, *self._input.left_out],
         )
 
-    def writer(self, plan: PreparedRequest, usage: Usage) -> Writer:
+    def writer(self, prepared: PreparedRequest, usage: Usage) -> Writer:
         choice = self.tool_choice or ResponsesToolChoice(type="auto")
         named = choice.type in ("function", "custom", "allowed_tools")
         echoed = {
@@ -98,7 +98,7 @@ class ResponsesBody(GenerationBody, SamplingFields):
             "tool_choice": choice.model_dump(exclude_unset=True) if named else choice.type,
             "tools": [tool.model_dump(exclude_unset=True) for tool in self.tools],
         }
-        return ResponsesWriter(plan, usage, echoed, self._input.declared)
+        return ResponsesWriter(prepared, usage, echoed, self._input.declared)
 
     @cached_property
     def _input(self) -> Input:

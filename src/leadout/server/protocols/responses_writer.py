@@ -27,18 +27,18 @@ _STEMS = {
 class ResponsesWriter(BlockWriter):
     def __init__(
         self,
-        plan: PreparedRequest,
+        prepared: PreparedRequest,
         usage: Usage,
         echoed: Mapping[str, Any],
         tools: Mapping[str, ResponsesTool],
     ) -> None:
         """`tools` are the client's, by the model's names for them."""
-        super().__init__(plan, usage)
+        super().__init__(prepared, usage)
         self._head = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": plan.model,
+            "model": prepared.model,
             "store": False,
             **echoed,
         }
@@ -94,7 +94,7 @@ class ResponsesWriter(BlockWriter):
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.total_tokens,
             }
-            response |= speculation_metrics(self.plan, usage) | guard_report({0: self.ending})
+            response |= speculation_metrics(self.prepared, usage) | guard_report({0: self.ending})
         return response
 
     def open(self, kind: Kind, name: str) -> list[Event]:

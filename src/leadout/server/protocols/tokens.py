@@ -18,7 +18,7 @@ class TokenizeBody(Body, ConversationFields):
     add_special: bool = False
     with_pieces: bool = False
 
-    def job(self) -> ParsedRequest:
+    def parse(self) -> ParsedRequest:
         if (self.prompt is not None) + (self.content is not None) + bool(self.messages) != 1:
             raise RequestError("give either prompt or messages or content")
         if self.prompt is not None:
