@@ -7,27 +7,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "formats.h"
+
 namespace leadout {
-
-enum class Format : int {
-  kNvfp4,
-  kInt4,        // an FP16 scale for 32 weights
-  kInt8,        // the same
-  kAffineInt4,  // an FP32 scale and offset for 32 weights
-  kAffineInt8,  // the same for 16
-  kQ4K,
-  kQ5K,
-  kQ6K,
-  kFp8By32,  // an FP32 scale for so many weights
-  kFp8By128,
-  kBfloat16,
-  kFloat16,
-  kFloat32,
-};
-constexpr int kFormats = int(Format::kFloat32) + 1;
-
-// Whether a format is plain floating-point values, with no scales.
-constexpr bool is_plain(Format format) { return format >= Format::kBfloat16; }
 
 // Matrices and buffers are padded to this many columns: whole vectors and whole steps of
 // activations on every instruction set.

@@ -1,5 +1,5 @@
 // The Python module. Arrays come as NumPy views, so it is not linked against PyTorch.
-// _native.pyi documents it.
+// Weights come as rows of bytes, which a `Format` says how to read.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -69,22 +69,11 @@ Pick read_pick(const Logits& logits, const PickFields& fields) {
 }
 
 void bind_weights(nb::module_& module) {
-  nb::enum_<Format>(module, "Format")
-      .value("NVFP4", Format::kNvfp4)
-      .value("INT4", Format::kInt4)
-      .value("INT8", Format::kInt8)
-      .value("AFFINE_INT4", Format::kAffineInt4)
-      .value("AFFINE_INT8", Format::kAffineInt8)
-      .value("Q4_K", Format::kQ4K)
-      .value("Q5_K", Format::kQ5K)
-      .value("Q6_K", Format::kQ6K)
-      .value("FP8_BY_32", Format::kFp8By32)
-      .value("FP8_BY_128", Format::kFp8By128)
-      .value("BFLOAT16", Format::kBfloat16)
-      .value("FLOAT16", Format::kFloat16)
-      .value("FLOAT32", Format::kFloat32);
+  nb::enum_<Format> formats(module, "Format");
+  for (int index = 0; index < kFormats; ++index) formats.value(kFormatNames[index], Format(index));
   nb::class_<Matrix>(module, "Matrix").def_prop_ro("padded_outputs", &Matrix::padded_outputs);
-  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>());
+  nb::class_<Norm>(module, "Norm", "An empty weight is no norm.")
+      .def(nb::init<std::vector<float>, float>());
   nb::class_<Mlp>(module, "Mlp").def(nb::init<Matrix, Matrix, Matrix>());
   nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float>());
   nb::class_<Router>(module, "Router")
@@ -94,7 +83,7 @@ void bind_weights(nb::module_& module) {
       .def(nb::init<Norm, Norm, Norm, Matrix, Matrix, Matrix, Matrix, std::optional<Matrix>>(),
            "input_norm"_a, "query_norm"_a, "key_norm"_a, "query"_a, "key"_a, "value"_a, "output"_a,
            "gate"_a.none());
-  nb::class_<AttentionSettings>(module, "AttentionSettings")
+  nb::class_<AttentionSettings>(module, "AttentionSettings", "A window of 0 is none.")
       .def(nb::init<int, int, bool, float, float>(), "head_dim"_a, "window"_a, "causal"_a,
            "score_scale"_a, "output_scale"_a);
 
@@ -143,7 +132,7 @@ void bind_blocks(nb::module_& module) {
                     std::optional<Mlp>, float>(),
            "runtime"_a, "norm"_a, "router"_a.none(), "experts"_a, "shared"_a.none(),
            "output_scale"_a);
-  nb::class_<Attention, Block>(module, "Attention")
+  nb::class_<Attention, Block>(module, "Attention", "It reads `page_table` in every round.")
       .def(
           "__init__",
           [](Attention* self, std::shared_ptr<Runtime> runtime, AttentionWeights weights,
@@ -156,7 +145,7 @@ void bind_blocks(nb::module_& module) {
           },
           "runtime"_a, "weights"_a, "settings"_a, "rotary"_a, "page_table"_a.noconvert(), "pages"_a,
           "fp8"_a, "key_scale"_a, "value_scale"_a, nb::keep_alive<1, 6>());
-  nb::class_<Tap, Block>(module, "Tap")
+  nb::class_<Tap, Block>(module, "Tap", "It writes `out` in every round.")
       .def(
           "__init__",
           [](Tap* self, std::shared_ptr<Runtime> runtime, Norm norm,

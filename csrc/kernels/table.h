@@ -30,14 +30,12 @@
 #include "kernels/convert.h"
 #include "kernels/sampling.h"
 
+#define LEADOUT_KERNELS(enumerator, name, Weights) format_kernels<Weights>(),
+
 constexpr Kernels kTable = {
     kName,
     kPanelOutputs,
-    {format_kernels<Nvfp4>(), format_kernels<Int4>(), format_kernels<Int8>(),
-     format_kernels<AffineInt4>(), format_kernels<AffineInt8>(), format_kernels<Q4K>(),
-     format_kernels<Q5K>(), format_kernels<Q6K>(), format_kernels<Fp8<32>>(),
-     format_kernels<Fp8<128>>(), format_kernels<Floating<BfloatPairs>>(),
-     format_kernels<Floating<Halves>>(), format_kernels<Floating<Singles>>()},
+    {LEADOUT_FORMATS(LEADOUT_KERNELS)},
     cache_kernels<BfloatCache>(),
     cache_kernels<Fp8Cache>(),
     widen,

@@ -18,7 +18,7 @@ from leadout.checkpoints.source import locate
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model
 from leadout.models.precision import matrices
-from leadout.quant.matrices import KQuantMatrix
+from leadout.quant.matrices import GgmlMatrix
 from support import engines, ggufs, tiny
 from support.rig import KERNELS, Rig, relative_error
 
@@ -68,8 +68,8 @@ def test_blocks_are_read_as_the_gguf_package_decodes_them(tmp_path, kind):
     assert torch.equal(matrix.dequantize(), expected)
     assert torch.equal(catalog.embedding("m", *shape).read().values, expected)
     assert matrix.nbytes == stored.memory_bytes == data.nbytes
-    widened = matrix.widened() if isinstance(matrix, KQuantMatrix) else matrix
-    assert (widened.nbytes, widened.precision) == (stored.widened_bytes, stored.coding)
+    widened = matrix.widened() if isinstance(matrix, GgmlMatrix) else matrix
+    assert (widened.nbytes, widened.precision) == (stored.widened_bytes, stored.precision)
     for inputs in (slice(256, 768), slice(96, 384)):
         assert torch.equal(matrix.part(slice(3, 9), inputs).dequantize(), expected[3:9, inputs])
 

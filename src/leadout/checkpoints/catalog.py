@@ -5,19 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from leadout.checkpoints.gguf.matrices import GgmlEmbedding, GgmlMatrix, GgufTensor
-from leadout.checkpoints.stored import (
-    Fp8Matrix,
-    IntegerMatrix,
-    StoredMatrix,
-    read_scale,
-    read_vector,
-)
+from leadout.checkpoints.gguf.matrices import GgufEmbedding, GgufMatrix, GgufTensor
+from leadout.checkpoints.stored import Fp8Matrix, IntegerMatrix, StoredMatrix
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
-from leadout.quant.matrices import INT8_BLOCK, K_QUANTS, NVFP4_BLOCK
-
-__all__ = ["Catalog", "StoredMatrix", "read_scale", "read_vector"]
+from leadout.quant.formats import GGML_FORMATS, INT8_BLOCK, NVFP4_BLOCK
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _USUAL_TILE = (128, 128)
@@ -85,7 +77,7 @@ class Catalog:
         weight = self._tensors.get(f"{module}.weight")
         if isinstance(weight, GgufTensor) and weight.kind:
             table = self._ggml(module, shape, weight, weight.kind)
-            return GgmlEmbedding(table.values, global_scale=table.global_scale, kind=table.kind)
+            return GgufEmbedding(table.values, global_scale=table.global_scale, kind=table.kind)
         return StoredMatrix(self.tensor(f"{module}.weight", *shape))
 
     def finish(self) -> None:
@@ -142,13 +134,13 @@ class Catalog:
 
     def _ggml(
         self, module: str, shape: tuple[int, ...], weight: GgufTensor, kind: str
-    ) -> GgmlMatrix:
+    ) -> GgufMatrix:
         if weight.weight_shape != shape:
             raise self._misshapen(weight, weight.weight_shape, shape)
         self.discard(f"{module}.weight")
-        scale = None if kind in K_QUANTS else self.optional(f"{module}.weight_scale_2")
+        scale = None if GGML_FORMATS[kind].kept else self.optional(f"{module}.weight_scale_2")
         input_scale = self.optional(f"{module}.input_scale")
-        return GgmlMatrix(
+        return GgufMatrix(
             weight,
             global_scale=scale,
             input_scale=input_scale if kind == "nvfp4" else None,

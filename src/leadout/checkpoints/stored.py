@@ -10,7 +10,8 @@ from torch import Tensor
 
 from leadout.checkpoints.tensors import MAPPED, Reading, StoredTensor
 from leadout.errors import CheckpointError
-from leadout.quant.matrices import INT8_BLOCK, BlockMatrix, Coding, FloatMatrix, Matrix
+from leadout.quant.formats import CODE_BITS, INT8_BLOCK, Precision
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 
 _E4M3_NAN = 0x7F
 
@@ -28,26 +29,26 @@ class StoredMatrix:
     input_scale: StoredTensor | None = None
 
     @property
-    def coding(self) -> Coding | None:
+    def precision(self) -> Precision | None:
         """What `read` gives, once widened. `None` is floating point."""
         return None if self.block_scales is None else "nvfp4"
 
     @property
     def type_name(self) -> str:
         """The format in memory, as a user would call it."""
-        return self.coding or str(self.values.dtype).removeprefix("torch.")
+        return self.precision or str(self.values.dtype).removeprefix("torch.")
 
     @property
     def is_quantized(self) -> bool:
-        return self.coding is not None
+        return self.precision is not None
 
     @property
     def is_four_bit(self) -> bool:
-        return self.coding in ("nvfp4", "int4")
+        return self.precision is not None and CODE_BITS[self.precision] == 4
 
     @property
     def is_nvfp4(self) -> bool:
-        return self.coding == "nvfp4"
+        return self.precision == "nvfp4"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -66,8 +67,13 @@ class StoredMatrix:
 
     @property
     def widened_bytes(self) -> int:
-        """The size on a back end that has no kernels for a `KQuantMatrix`."""
+        """The size on a back end that has no kernels for a `GgmlMatrix`."""
         return self.memory_bytes
+
+    @property
+    def stored_block(self) -> int:
+        """A part that does not end on a multiple of so many inputs is widened."""
+        return 1
 
     def rows(self, start: int, stop: int) -> Self:
         block_scales = self.block_scales and self.block_scales.rows(start, stop)
@@ -122,7 +128,7 @@ class _TiledMatrix(StoredMatrix):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Fp8Matrix(_TiledMatrix):
     @property
-    def coding(self) -> Coding:
+    def precision(self) -> Precision:
         return "fp8"
 
     @property
@@ -148,7 +154,7 @@ class IntegerMatrix(_TiledMatrix):
     bits: int
 
     @property
-    def coding(self) -> Coding:
+    def precision(self) -> Precision:
         return "int4" if self.bits == 4 else "8bit"
 
     @property
@@ -171,7 +177,7 @@ class IntegerMatrix(_TiledMatrix):
             scales /= scale
         if self.scales.dtype != torch.float32:
             scales = scales.half()
-        return BlockMatrix(self.coding, codes, self._spread(scales, INT8_BLOCK), scale)
+        return BlockMatrix(self.precision, codes, self._spread(scales, INT8_BLOCK), scale)
 
 
 def read_scale(stored: StoredTensor) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from leadout.backends.cpu.memory import MAPPING_BYTES
-from leadout.checkpoints.catalog import StoredMatrix
+from leadout.checkpoints.stored import StoredMatrix
 from leadout.models.layout import DrafterLayout, ModelLayout
 
 _HUGE_PAGE_BYTES = 2 * 2**20

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from leadout.backends.memory import ExpertsShape, LayerShape, MemoryModel
-from leadout.checkpoints.catalog import StoredMatrix
+from leadout.checkpoints.stored import StoredMatrix
 from leadout.models.layout import DrafterLayout, LayerLayout, ModelLayout
 from leadout.models.precision import Conversion, Kind, Role, matrices_by_kind
 
@@ -59,7 +59,7 @@ def weigh(
 
 def layer_shape(layer: LayerLayout, conversion: Conversion) -> LayerShape:
     def is_integer(matrix: StoredMatrix) -> bool:
-        return (conversion.target(matrix, "experts") or matrix.coding) not in (None, "fp8")
+        return (conversion.target(matrix, "experts") or matrix.precision) not in (None, "fp8")
 
     experts = None
     if layer.experts:

@@ -25,8 +25,8 @@ from leadout.backends.interface import (
     PagedCache,
     RowNorm,
 )
-from leadout.checkpoints.catalog import StoredMatrix, read_scale, read_vector
 from leadout.checkpoints.read_ahead import read_ahead
+from leadout.checkpoints.stored import StoredMatrix, read_scale, read_vector
 from leadout.checkpoints.tensors import Reading
 from leadout.errors import CheckpointError
 from leadout.models.cache_scales import bounding_scales

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from leadout.backends.interface import AttentionSettings, AttentionWeights
-from leadout.quant.matrices import E4M3_MAX, Matrix
+from leadout.quant.formats import E4M3_MAX
+from leadout.quant.matrices import Matrix
 
 
 def bounding_scales(

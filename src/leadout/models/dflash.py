@@ -5,7 +5,7 @@ from torch import Tensor
 
 from leadout.backends.batch import Batch
 from leadout.backends.interface import Block
-from leadout.checkpoints.catalog import read_vector
+from leadout.checkpoints.stored import read_vector
 from leadout.errors import CheckpointError
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder, Tap

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from leadout.backends.interface import AttentionSettings, Routing
-from leadout.checkpoints.catalog import StoredMatrix
+from leadout.checkpoints.stored import StoredMatrix
 from leadout.checkpoints.tensors import StoredTensor
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from leadout.backends.interface import AttentionSettings, Rotary
-from leadout.checkpoints.catalog import Catalog, StoredMatrix
+from leadout.checkpoints.catalog import Catalog
 from leadout.checkpoints.config import MAX_LAYERS, Config
+from leadout.checkpoints.stored import StoredMatrix
 from leadout.models.layout import (
     AttentionLayout,
     ExpertsLayout,

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from leadout.checkpoints.catalog import StoredMatrix
+from leadout.checkpoints.stored import StoredMatrix
+from leadout.config.engine import DensePrecision, Quantization
 from leadout.models.layout import DrafterLayout, ModelLayout
-from leadout.quant.matrices import INT8_BLOCK, Precision
+from leadout.quant.formats import FORMATS, INT8_BLOCK
 
 # "experts" are the routed experts, or a dense model's MLPs. "dense" is attention, the other MLPs
 # and the head. Routers, attention gates and embeddings are "kept".
@@ -14,22 +15,20 @@ Role = Literal["experts", "dense", "kept"]
 # What a matrix is for, as a memory plan shows it.
 Kind = Literal["experts", "attention", "mlps", "routers", "embedding", "head"]
 
-_BYTES_PER_WEIGHT = {"nvfp4": 1 / 2 + 1 / 16, "8bit": 1 + 2 / 32}
-
 
 @dataclass(frozen=True)
 class Conversion:
     """`None` leaves a role as stored."""
 
-    experts: Precision | None = None
-    dense: Precision | None = None
+    experts: Quantization | None = None
+    dense: Quantization | None = None
 
     @classmethod
     def choose(
         cls,
         layout: ModelLayout,
-        quantization: Precision | None,
-        dense_precision: Precision | Literal["auto", "checkpoint"],
+        quantization: Quantization | None,
+        dense_precision: DensePrecision,
     ) -> "Conversion":
         if dense_precision != "auto":
             return cls(quantization, None if dense_precision == "checkpoint" else dense_precision)
@@ -40,15 +39,15 @@ class Conversion:
         four_bit = quantization == "nvfp4" or any(mlp.up.is_four_bit for mlp in mlps)
         return cls(quantization, "8bit" if four_bit else None)
 
-    def target(self, matrix: StoredMatrix, role: Role) -> Precision | None:
+    def target(self, matrix: StoredMatrix, role: Role) -> Quantization | None:
         """What this matrix becomes. Quantised ones are never quantised again."""
         if role == "kept" or matrix.is_quantized or matrix.shape[1] % INT8_BLOCK:
             return None
         return self.experts if role == "experts" else self.dense
 
     def converted_bytes(self, matrix: StoredMatrix, role: Role) -> int | None:
-        if precision := self.target(matrix, role):
-            return int(matrix.shape[0] * matrix.shape[1] * _BYTES_PER_WEIGHT[precision])
+        if target := self.target(matrix, role):
+            return FORMATS[target].widened_bytes(matrix.shape[0] * matrix.shape[1])
         return None
 
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from leadout.backends.interface import AttentionWeights, Block, Mlp
 from leadout.errors import OptionError
 from leadout.models.layout import ModelLayout
-from leadout.quant.matrices import INT8_BLOCK, Matrix
+from leadout.quant.formats import INT8_BLOCK
+from leadout.quant.matrices import Matrix
 
 _ALL = slice(None)
 

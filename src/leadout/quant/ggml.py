@@ -1,45 +1,13 @@
-"""ggml's blocks, taken apart into the codes, scales and offsets of `formats.BlockMatrix`."""
+"""Decoders of ggml's blocks into the codes, scales and offsets of a `BlockMatrix`.
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Literal
+Each takes uint8 [blocks, their bytes], on any device.
+"""
 
 import torch
 from torch import Tensor
 
-# Rows are unpacked this many bytes at a time, so that the temporaries stay in the cache.
-_CHUNK_BYTES = 2**19
-
 # The codes, the scales and perhaps the offsets.
 Parts = tuple[Tensor, ...]
-
-
-@dataclass(frozen=True)
-class BlockType:
-    weights: int
-    nbytes: int
-    coding: Literal["nvfp4", "8bit", "int4"]
-    unpacked_bytes: int
-    # Where in a block its FP16 factors stand.
-    factors: slice
-    _unpack: Callable[[Tensor], Parts]
-
-    def unpack(self, rows: Tensor) -> Parts:
-        """`rows` is uint8 [outputs, blocks * nbytes], on any device."""
-        step, wholes = max(_CHUNK_BYTES // rows.shape[1], 1), list[Tensor]()
-        for start in range(0, len(rows), step):
-            chunk = rows[start : start + step]
-            parts = [
-                p.reshape(len(chunk), -1) for p in self._unpack(chunk.reshape(-1, self.nbytes))
-            ]
-            wholes = wholes or [part.new_empty(len(rows), part.shape[1]) for part in parts]
-            for whole, part in zip(wholes, parts, strict=True):
-                whole[start : start + step] = part
-        return tuple(wholes)
-
-    def is_finite(self, rows: Tensor) -> bool:
-        factors = rows.numpy().reshape(-1, self.nbytes)[:, self.factors]
-        return not (factors[:, 1::2] & 0x7C == 0x7C).any()  # an FP16 exponent of all ones
 
 
 def _halves(blocks: Tensor, start: int) -> Tensor:
@@ -80,40 +48,30 @@ def _scales_and_offsets(blocks: Tensor, centre: int) -> Parts:
     return scales, centre * scales - _halves(blocks, 2).float() * minima
 
 
-def _q4_0(blocks: Tensor) -> Parts:
+def q4_0(blocks: Tensor) -> Parts:
     return _paired(blocks[:, 2:], 16), _halves(blocks, 0)
 
 
-def _q8_0(blocks: Tensor) -> Parts:
+def q8_0(blocks: Tensor) -> Parts:
     return blocks[:, 2:].view(torch.int8), _halves(blocks, 0)
 
 
-def _q4_k(blocks: Tensor) -> Parts:
+def q4_k(blocks: Tensor) -> Parts:
     return _paired(blocks[:, 16:], 32), *_scales_and_offsets(blocks, 8)
 
 
-def _q5_k(blocks: Tensor) -> Parts:
+def q5_k(blocks: Tensor) -> Parts:
     codes = _fields(blocks[:, 48:], 32, 4) | _fields(blocks[:, 16:48], 32, 1) << 4
     return codes.view(torch.int8) - 16, *_scales_and_offsets(blocks, 16)
 
 
-def _q6_k(blocks: Tensor) -> Parts:
+def q6_k(blocks: Tensor) -> Parts:
     codes = _fields(blocks[:, :128], 64, 4) | _fields(blocks[:, 128:192], 32, 2) << 4
     scales = _halves(blocks, 208).float() * blocks[:, 192:208].view(torch.int8)
     return codes.view(torch.int8) - 32, scales
 
 
-def _nvfp4(blocks: Tensor) -> Parts:
+def nvfp4(blocks: Tensor) -> Parts:
     scales = (blocks.view(torch.int32)[:, :1] & 0x7F7F7F7F).view(torch.uint8)  # they are unsigned
     scales *= scales != 0x7F  # ggml reads E4M3's NaN as 0
     return _paired(blocks[:, 4:], 8), scales.view(torch.float8_e4m3fn)
-
-
-BLOCK_TYPES: Mapping[str, BlockType] = {
-    "q8_0": BlockType(32, 34, "8bit", 34, slice(0, 2), _q8_0),
-    "q4_0": BlockType(32, 18, "int4", 18, slice(0, 2), _q4_0),
-    "q4_k": BlockType(256, 144, "int4", 192, slice(0, 4), _q4_k),
-    "q5_k": BlockType(256, 176, "8bit", 320, slice(0, 4), _q5_k),
-    "q6_k": BlockType(256, 210, "8bit", 320, slice(208, 210), _q6_k),
-    "nvfp4": BlockType(64, 36, "nvfp4", 36, slice(0, 0), _nvfp4),
-}

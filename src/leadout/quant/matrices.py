@@ -2,23 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from leadout.quant.ggml import BLOCK_TYPES
+from leadout.quant.formats import CODE_BITS, E2M1_VALUES, GGML_FORMATS, Precision
 
-NVFP4_BLOCK = 16
-INT8_BLOCK = 32
-E4M3_MAX = 448.0
-E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-
-# What a floating-point matrix can be converted to.
-Precision = Literal["nvfp4", "8bit"]
-Coding = Literal["nvfp4", "8bit", "int4", "fp8"]
-KQuant = Literal["q4_k", "q5_k", "q6_k"]
-K_QUANTS: tuple[KQuant, ...] = ("q4_k", "q5_k", "q6_k")
+# Rows are widened this many bytes at a time, so that the temporaries stay in the cache.
+_CHUNK_BYTES = 2**19
 
 
 @dataclass(frozen=True)
@@ -50,14 +41,14 @@ class BlockMatrix:
     Two 4-bit codes share a byte, the earlier in the low nibble. A block is consecutive weights of
     one row; its length follows from the shapes.
 
-    | Coding | Value of a code | Scales | Block | Offsets |
+    | Precision | Value of a code | Scales | Block | Offsets |
     | nvfp4 | E2M1 | E4M3 | 16 | no |
     | 8bit | int8 | FP16 or FP32 | 16 or 32 | optional |
     | int4 | the nibble less 8 | FP16 or FP32 | 32 | optional |
     | fp8 | E4M3 | FP32 | a multiple of 32 | no |
     """
 
-    precision: Coding
+    precision: Precision
     codes: Tensor
     block_scales: Tensor
     scale: float = 1.0
@@ -80,7 +71,7 @@ class BlockMatrix:
 
     @property
     def _per_byte(self) -> int:
-        return 2 if self.precision in ("nvfp4", "int4") else 1
+        return 8 // CODE_BITS[self.precision]
 
     def part(self, outputs: slice, inputs: slice) -> "BlockMatrix":
         """`inputs` must begin and end on a multiple of 32, or on a block's edge."""
@@ -123,41 +114,49 @@ class BlockMatrix:
 
 
 @dataclass(frozen=True)
-class KQuantMatrix:
-    """ggml's super-blocks of 256 weights, byte for byte. Widened, they are up to 82% larger."""
+class GgmlMatrix:
+    """ggml's blocks, byte for byte. Widened, they may be much larger."""
 
-    kind: KQuant
-    # uint8 [outputs, super-blocks * their bytes]. It may be strided.
+    # A key of `GGML_FORMATS`.
+    kind: str
+    # uint8 [outputs, blocks * their bytes]. It may be strided.
     blocks: Tensor
 
     @property
     def shape(self) -> tuple[int, int]:
-        block = BLOCK_TYPES[self.kind]
-        return self.blocks.shape[0], self.blocks.shape[1] // block.nbytes * block.weights
+        return self.blocks.shape[0], GGML_FORMATS[self.kind].weights_in(self.blocks.shape[1])
 
     @property
     def nbytes(self) -> int:
         return self.blocks.nbytes
 
     def widened(self) -> BlockMatrix:
-        """The same weights with FP32 scales, on the same device."""
-        block = BLOCK_TYPES[self.kind]
-        codes, scales, *offsets = block.unpack(self.blocks)
-        return BlockMatrix(block.coding, codes, scales, offsets=offsets[0] if offsets else None)
+        """The same weights, on the same device."""
+        format, rows = GGML_FORMATS[self.kind], self.blocks
+        step, wholes = max(_CHUNK_BYTES // rows.shape[1], 1), list[Tensor]()
+        for start in range(0, len(rows), step):
+            chunk = rows[start : start + step]
+            decoded = format.decode(chunk.reshape(-1, format.stored_bytes))
+            parts = [part.reshape(len(chunk), -1) for part in decoded]
+            wholes = wholes or [part.new_empty(len(rows), part.shape[1]) for part in parts]
+            for whole, part in zip(wholes, parts, strict=True):
+                whole[start : start + step] = part
+        offsets = wholes[2] if format.offsets else None
+        return BlockMatrix(format.precision, wholes[0], wholes[1], offsets=offsets)
 
-    def part(self, outputs: slice, inputs: slice) -> "KQuantMatrix | BlockMatrix":
-        block = BLOCK_TYPES[self.kind]
+    def part(self, outputs: slice, inputs: slice) -> "GgmlMatrix | BlockMatrix":
+        format = GGML_FORMATS[self.kind]
         start, stop, _ = inputs.indices(self.shape[1])
-        if start % block.weights or stop % block.weights:
+        if start % format.stored_weights or stop % format.stored_weights:
             return self.widened().part(outputs, inputs)
-        first, last = (edge // block.weights * block.nbytes for edge in (start, stop))
-        return KQuantMatrix(self.kind, self.blocks[outputs, first:last])
+        first, last = (at // format.stored_weights * format.stored_bytes for at in (start, stop))
+        return GgmlMatrix(self.kind, self.blocks[outputs, first:last])
 
-    def copy_to(self, device: torch.device) -> "KQuantMatrix":
-        return KQuantMatrix(self.kind, self.blocks.to(device, copy=True))
+    def copy_to(self, device: torch.device) -> "GgmlMatrix":
+        return GgmlMatrix(self.kind, self.blocks.to(device, copy=True))
 
     def dequantize(self) -> Tensor:
         return self.widened().dequantize()
 
 
-Matrix = FloatMatrix | BlockMatrix | KQuantMatrix
+Matrix = FloatMatrix | BlockMatrix | GgmlMatrix

@@ -7,7 +7,8 @@ import math
 
 import torch
 
-from leadout.quant.matrices import E4M3_MAX, INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix
+from leadout.quant.formats import E4M3_MAX, INT8_BLOCK, NVFP4_BLOCK
+from leadout.quant.matrices import BlockMatrix, FloatMatrix
 
 _E2M1_MAX = 6.0
 # Halfway between neighbouring E2M1 values; a tie goes to the even code.

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from leadout.checkpoints.catalog import read_vector
+from leadout.checkpoints.stored import read_vector
 from leadout.models.layout import ModelLayout
 
 FINGERPRINT_KEY = "leadout_target_fingerprint"

@@ -115,8 +115,8 @@ def _is_laguna_s(layout: ModelLayout) -> bool:
 
 
 def _suffix(layout: ModelLayout) -> str:
-    codings = (layer.experts.mlps[0].up.coding for layer in layout.layers if layer.experts)
-    return next((_SUFFIXES[coding] for coding in codings if coding in _SUFFIXES), "")
+    stored = (layer.experts.mlps[0].up.precision for layer in layout.layers if layer.experts)
+    return next((_SUFFIXES[precision] for precision in stored if precision in _SUFFIXES), "")
 
 
 def _release(source: Source, layout: ModelLayout) -> TargetRelease | None:

@@ -22,13 +22,12 @@ namespace {
 using Floats = std::vector<float>;
 using SharedRuntime = std::shared_ptr<Runtime>;
 
-constexpr const char* kFormatNames[kFormats] = {
-    "NVFP4", "INT4",      "INT8",       "affine INT4", "affine INT8", "Q4_K", "Q5_K",
-    "Q6_K",  "FP8 by 32", "FP8 by 128", "BF16",        "FP16",        "FP32"};
 // Past the tallest tile, so that every height is used and some rows are split between tiles.
 constexpr int kMostRows = kMaxTileRows + 3;
 
-bool rounds_inputs(Format format) { return format < Format::kFp8By32; }
+bool rounds_inputs(Format format) {
+  return !is_plain(format) && format != Format::kFp8By32 && format != Format::kFp8By128;
+}
 
 // One kernel set on one thread and on several, and the portable set to judge it by.
 struct Subject {

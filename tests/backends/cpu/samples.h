@@ -58,9 +58,27 @@ struct Weights {
 
   // It brings the weights near 1.
   float scale() const {
-    constexpr float kScales[kFormats] = {7e-4f, 0.1f,  7e-3f, 0.1f, 7e-3f, 1e-3f, 5e-4f,
-                                         3e-4f, 3e-3f, 3e-3f, 0.7f, 0.7f,  0.7f};
-    return kScales[int(format)];
+    switch (format) {
+      case Format::kNvfp4:
+        return 7e-4f;
+      case Format::kInt4:
+      case Format::kAffineInt4:
+        return 0.1f;
+      case Format::kInt8:
+      case Format::kAffineInt8:
+        return 7e-3f;
+      case Format::kQ4K:
+        return 1e-3f;
+      case Format::kQ5K:
+        return 5e-4f;
+      case Format::kQ6K:
+        return 3e-4f;
+      case Format::kFp8By32:
+      case Format::kFp8By128:
+        return 3e-3f;
+      default:
+        return 0.7f;
+    }
   }
 
   Matrix pack(Runtime& runtime) const {

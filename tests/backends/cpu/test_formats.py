@@ -7,8 +7,10 @@ import torch
 from leadout.backends.cpu.backend import CpuBackend, supported_kernels
 from leadout.backends.interface import Experts, Mlp, Norm, Routing
 from leadout.backends.reference.backend import ReferenceBackend
-from leadout.quant.matrices import K_QUANTS, BlockMatrix, FloatMatrix, KQuantMatrix
+from leadout.quant.formats import GGML_FORMATS
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, GgmlMatrix
 
+K_QUANTS = [name for name, format in GGML_FORMATS.items() if format.kept]
 # Coding, type of the scales, block, and whether there are offsets.
 CODINGS = [
     *(
@@ -41,7 +43,7 @@ def random_matrix(coding, outputs, inputs):
         blocks = random_bytes(outputs, inputs // 256, size)
         halves = blocks.view(torch.float16)[..., slice(-1, None) if coding == "q6_k" else slice(2)]
         halves.copy_(torch.randn(halves.shape) * 4e-5)
-        return KQuantMatrix(coding, blocks.flatten(1))
+        return GgmlMatrix(coding, blocks.flatten(1))
     name, dtype, block, has_offsets = coding
     codes = random_bytes(outputs, inputs // 2 if name == "int4" else inputs)
     if name == "fp8":

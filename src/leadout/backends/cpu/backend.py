@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Final, cast
 
 import numpy as np
 import torch
@@ -29,13 +30,14 @@ from leadout.backends.interface import (
 )
 from leadout.backends.logprobs import finish_pick
 from leadout.errors import OptionError
-from leadout.quant.matrices import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
+from leadout.quant.formats import INT8_BLOCK, NVFP4_BLOCK
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 
 MAX_THREADS = 1024
 
 _CONVERTED_FORMATS = {"nvfp4": _native.Format.NVFP4, "8bit": _native.Format.INT8}
-# The kernel takes the fields of a pick that come before this one.
-_NATIVE_PICK_FIELDS = Pick._fields.index("forced")
+# The kernel takes a pick's fields before `forced`. A literal lets mypy check them against the stub.
+_NATIVE_PICK_FIELDS: Final = 9
 
 
 def supported_kernels() -> list[str]:
@@ -150,8 +152,9 @@ class CpuBackend(TensorInputs):
     def context_writer(
         self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
     ) -> ContextWriter:
+        attentions = cast(list[_native.Attention], _natives(layers))
         writer = _native.ContextWriter(
-            self._runtime, self._pack(fuse), _norm(norm), _natives(layers), through_input_norms
+            self._runtime, self._pack(fuse), _norm(norm), attentions, through_input_norms
         )
         return ops.ContextWriter(writer)
 

@@ -2,7 +2,7 @@
 
 from leadout.backends.interface import PAGE_TOKENS
 from leadout.backends.memory import LayerShape, RoundShape
-from leadout.checkpoints.catalog import StoredMatrix
+from leadout.checkpoints.stored import StoredMatrix
 
 # A CPU is limited by its arithmetic long before a chunk has repaid reading every expert.
 PREFILL_CHUNKS: tuple[int, ...] = (512, 128)
@@ -10,11 +10,10 @@ HOST_BYTES = 0
 # Weights and temporaries are handed out from mappings of this size.
 MAPPING_BYTES = 256 * 2**20
 _FLOAT_BYTES = 4
-_K_QUANT_BLOCK = 256
 
 
 def matrix_bytes(matrix: StoredMatrix, converted_bytes: int | None, shares: int) -> int:
-    cuts_blocks = shares > 1 and matrix.shape[1] // shares % _K_QUANT_BLOCK
+    cuts_blocks = shares > 1 and matrix.shape[1] // shares % matrix.stored_block
     return converted_bytes or (matrix.widened_bytes if cuts_blocks else matrix.memory_bytes)
 
 

@@ -7,17 +7,12 @@ from torch import Tensor
 
 from leadout.backends.cpu import _native
 from leadout.errors import OptionError
-from leadout.quant.matrices import BlockMatrix, FloatMatrix, KQuantMatrix, Matrix
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, GgmlMatrix, Matrix
 
 _FLOAT_FORMATS = {
     torch.bfloat16: _native.Format.BFLOAT16,
     torch.float16: _native.Format.FLOAT16,
     torch.float32: _native.Format.FLOAT32,
-}
-_K_QUANT_FORMATS = {
-    "q4_k": _native.Format.Q4_K,
-    "q5_k": _native.Format.Q5_K,
-    "q6_k": _native.Format.Q6_K,
 }
 # For FP16 scales without offsets, and for all other scales with the block that these then have.
 _INTEGER_FORMATS = {
@@ -29,9 +24,9 @@ _INTEGER_FORMATS = {
 def pack(runtime: _native.Runtime, matrix: Matrix) -> _native.Matrix:
     if isinstance(matrix, FloatMatrix):
         return _native.pack(runtime, *float_rows(matrix), None, 1.0)
-    if isinstance(matrix, KQuantMatrix):
+    if isinstance(matrix, GgmlMatrix):
         blocks = as_bytes(matrix.blocks)
-        return _native.pack(runtime, _K_QUANT_FORMATS[matrix.kind], blocks, None, 1.0)
+        return _native.pack(runtime, _native.Format[matrix.kind.upper()], blocks, None, 1.0)
     check_width(matrix.shape[1])
     chosen, scales = _format_and_scales(matrix)
     return _native.pack(runtime, chosen, as_bytes(matrix.codes), as_bytes(scales), matrix.scale)

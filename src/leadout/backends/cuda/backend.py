@@ -32,7 +32,8 @@ from leadout.backends.interface import (
     RowNorm,
 )
 from leadout.backends.transfers import Uploader
-from leadout.quant.matrices import INT8_BLOCK, NVFP4_BLOCK, BlockMatrix, FloatMatrix, Matrix
+from leadout.quant.formats import INT8_BLOCK, NVFP4_BLOCK
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 
 _CONVERTED_BLOCKS = 128
 

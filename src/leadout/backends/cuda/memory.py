@@ -7,7 +7,7 @@ import math
 
 from leadout.backends.memory import LayerShape, RoundShape
 from leadout.backends.transfers import PINNED_PIECE_BYTES
-from leadout.checkpoints.catalog import StoredMatrix
+from leadout.checkpoints.stored import StoredMatrix
 
 # A chunk reads every expert, which is what limits a GPU.
 PREFILL_CHUNKS: tuple[int, ...] = (8192, 2048, 512)

@@ -16,7 +16,8 @@ from leadout.backends.cuda.kernels.product import product
 from leadout.backends.cuda.kernels.quantize import inputs_to_nvfp4
 from leadout.backends.cuda.kernels.rows import MOST_SEGMENTS
 from leadout.backends.cuda.weights import PANEL, STEP, Packed, pack, padded, side_by_side
-from leadout.quant.matrices import NVFP4_BLOCK, BlockMatrix, Matrix
+from leadout.quant.formats import NVFP4_BLOCK
+from leadout.quant.matrices import BlockMatrix, Matrix
 
 
 class Groups(NamedTuple):

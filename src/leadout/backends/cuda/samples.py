@@ -7,6 +7,7 @@ import torch
 
 from leadout.backends.cuda.weights import Coding
 from leadout.backends.interface import Mlp, Norm
+from leadout.quant.formats import CODE_BITS
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 
 # About the root mean square of a coding's random values.
@@ -41,7 +42,7 @@ class Samples:
         if coding.kind == "fp8":
             codes = (self.normal(outputs, inputs) * size).clamp(-448, 448).to(torch.float8_e4m3fn)
         else:
-            shape = outputs, inputs // (1 if coding.kind == "8bit" else 2)
+            shape = outputs, inputs * CODE_BITS[coding.kind] // 8
             codes = torch.empty(shape, dtype=torch.uint8, device=self._device)
             codes.random_(generator=self._generator)
         offsets = (self.normal(*blocks) * size / 4).to(coding.scale_type)

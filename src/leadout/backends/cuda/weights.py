@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from leadout.backends.cuda.kernels import dequantize
-from leadout.quant import matrices
-from leadout.quant.matrices import BlockMatrix, FloatMatrix, KQuantMatrix, Matrix
+from leadout.quant.formats import CODE_BITS, GGML_FORMATS, Precision
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, GgmlMatrix, Matrix
 
 PANEL: int = dequantize.PANEL.value
 STEP: int = dequantize.STEP.value
@@ -26,7 +26,7 @@ STEP: int = dequantize.STEP.value
 class Coding(NamedTuple):
     """All that decides which kernel reads a matrix."""
 
-    kind: matrices.Coding | Literal["bf16"]
+    kind: Precision | Literal["bf16"]
     block: int = STEP
     scale_type: torch.dtype = torch.float32
     offsets: bool = False
@@ -39,7 +39,7 @@ class Coding(NamedTuple):
         if self.kind == "bf16":
             return 2 * STEP
         scales = STEP // self.block * self.scale_type.itemsize * (1 + self.offsets)
-        return scales + STEP // (2 if self.kind in ("nvfp4", "int4") else 1)
+        return scales + STEP * CODE_BITS[self.kind] // 8
 
 
 class Tensors(NamedTuple):
@@ -118,8 +118,9 @@ def padded(width: int) -> int:
 def coding_of(matrix: Matrix) -> Coding:
     if isinstance(matrix, FloatMatrix):
         return Coding("bf16")
-    if isinstance(matrix, KQuantMatrix):
-        return coding_of(replace(matrix, blocks=matrix.blocks[:1]).widened())
+    if isinstance(matrix, GgmlMatrix):
+        format = GGML_FORMATS[matrix.kind]
+        return Coding(format.precision, format.block, format.scale_type, format.offsets)
     return Coding(
         matrix.precision,
         math.gcd(matrix.block, STEP),
@@ -131,7 +132,7 @@ def coding_of(matrix: Matrix) -> Coding:
 
 def pack(matrix: Matrix, place: torch.device, run: int) -> Packed:
     """`run` is how many consecutive inputs a lane holds in this compiler's products."""
-    if isinstance(matrix, KQuantMatrix):
+    if isinstance(matrix, GgmlMatrix):
         matrix = replace(matrix, blocks=matrix.blocks.to(place)).widened()
     coding, panels = coding_of(matrix), padded(matrix.shape[0]) // PANEL
     if isinstance(matrix, FloatMatrix):
@@ -194,6 +195,6 @@ def _words(matrix: BlockMatrix, place: torch.device, run: int) -> Tensor:
         nibbles = codes.reshape(-1, 2, 2, 2).permute(0, 3, 1, 2)
         codes = nibbles[..., 0] | nibbles[..., 1] << 4
     words = codes.contiguous().view(shape).view(torch.int32)
-    # A lane has every fourth word of two outputs that are 8 apart; see `decode.by_output`.
+    # A lane has every fourth word of two outputs that are 8 apart; see `by_output`.
     lanes = words.view(-1, 2, 8, words.shape[3] // 8, 2, 4).permute(0, 3, 2, 5, 4, 1)
     return lanes.contiguous().view(words.shape)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from leadout.backends.interface import AttentionSettings, Mlp, Norm, Rotary, Routing
-from leadout.quant.matrices import E2M1_VALUES, E4M3_MAX, NVFP4_BLOCK, BlockMatrix, Matrix
+from leadout.quant.formats import E2M1_VALUES, E4M3_MAX, NVFP4_BLOCK
+from leadout.quant.matrices import BlockMatrix, Matrix
 
 _OUTPUTS_AT_ONCE = 1024
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from leadout.checkpoints.stored import StoredMatrix, damaged, read_scale
 from leadout.checkpoints.tensors import MAPPED, Reading, StoredTensor
-from leadout.quant.ggml import BLOCK_TYPES, BlockType
-from leadout.quant.matrices import K_QUANTS, BlockMatrix, Coding, FloatMatrix, KQuantMatrix, Matrix
+from leadout.quant.formats import GGML_FORMATS, GgmlFormat, Precision
+from leadout.quant.matrices import FloatMatrix, GgmlMatrix, Matrix
 
 _EMBEDDING_ROWS = 1024
 
@@ -18,7 +18,7 @@ _EMBEDDING_ROWS = 1024
 class GgufTensor(StoredTensor):
     """A quantised one is bytes, and its last dimension counts them."""
 
-    # A key of `BLOCK_TYPES`.
+    # A key of `GGML_FORMATS`.
     kind: str | None = None
     # The head size, where the converter has put each rotary pair's rows side by side.
     interleaved: int | None = None
@@ -27,8 +27,7 @@ class GgufTensor(StoredTensor):
     def weight_shape(self) -> tuple[int, ...]:
         if self.kind is None:
             return self.shape
-        block = BLOCK_TYPES[self.kind]
-        return *self.shape[:-1], self.shape[-1] // block.nbytes * block.weights
+        return *self.shape[:-1], GGML_FORMATS[self.kind].weights_in(self.shape[-1])
 
     def read(self, reading: Reading = MAPPED) -> Tensor:
         rows = StoredTensor.read(self, reading)
@@ -47,12 +46,12 @@ class TokenMap(StoredTensor):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class GgmlMatrix(StoredMatrix):
+class GgufMatrix(StoredMatrix):
     kind: str
 
     @property
-    def coding(self) -> Coding | None:
-        return self._type.coding
+    def precision(self) -> Precision | None:
+        return self._format.precision
 
     @property
     def type_name(self) -> str:
@@ -61,33 +60,37 @@ class GgmlMatrix(StoredMatrix):
     @property
     def shape(self) -> tuple[int, int]:
         *rows, width = self.values.shape
-        return math.prod(rows), width // self._type.nbytes * self._type.weights
+        return math.prod(rows), self._format.weights_in(width)
 
     @property
     def widened_bytes(self) -> int:
-        return self.nbytes // self._type.nbytes * self._type.unpacked_bytes
+        return self._format.widened_bytes(math.prod(self.shape))
 
     @property
-    def _type(self) -> BlockType:
-        return BLOCK_TYPES[self.kind]
+    def stored_block(self) -> int:
+        return self._format.stored_weights
+
+    @property
+    def _format(self) -> GgmlFormat:
+        return GGML_FORMATS[self.kind]
 
     def read(self, reading: Reading = MAPPED) -> Matrix:
         rows = self.values.read(reading)
-        if not self._type.is_finite(rows):
+        if not self._format.is_finite(rows):
             raise damaged(self.values, "holds a scale that is not finite")
-        if kind := next((kind for kind in K_QUANTS if kind == self.kind), None):
-            return KQuantMatrix(kind, rows)
-        codes, scales = self._type.unpack(rows)
+        matrix = GgmlMatrix(self.kind, rows)
+        if self._format.kept:
+            return matrix
         scale = read_scale(self.global_scale) if self.global_scale else 1.0
-        return BlockMatrix(self._type.coding, codes, scales, scale)
+        return replace(matrix.widened(), scale=scale)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class GgmlEmbedding(GgmlMatrix):
+class GgufEmbedding(GgufMatrix):
     """Rows are looked up in floating point, and only FP32 holds them without loss."""
 
     @property
-    def coding(self) -> None:
+    def precision(self) -> None:
         return None
 
     @property
@@ -107,5 +110,5 @@ class GgmlEmbedding(GgmlMatrix):
         for start in range(0, len(table), _EMBEDDING_ROWS):
             stop = min(start + _EMBEDDING_ROWS, len(table))
             part = replace(self, values=self.values.rows(start, stop))
-            table[start:stop] = GgmlMatrix.read(part, reading).dequantize()
+            table[start:stop] = GgufMatrix.read(part, reading).dequantize()
         return FloatMatrix(table)

@@ -12,7 +12,7 @@ from leadout.checkpoints.gguf.container import GgufFile, TensorInfo
 from leadout.checkpoints.gguf.matrices import GgufTensor, TokenMap
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
-from leadout.quant.ggml import BLOCK_TYPES
+from leadout.quant.formats import GGML_FORMATS
 
 TAP_NORMS = "enc.aux_norm.weight"
 # The config holds this one.
@@ -56,7 +56,7 @@ Named = Iterator[tuple[str, StoredTensor]]
 
 def stored_tensors(file: GgufFile, config: Config) -> dict[str, StoredTensor]:
     """One that has no counterpart keeps its own name, which nothing will claim."""
-    readable = [*_FLOATS, *map(str.upper, BLOCK_TYPES)]
+    readable = [*_FLOATS, *map(str.upper, GGML_FORMATS)]
     if others := [t for t in file.tensors.values() if t.kind not in readable and not _is_map(t)]:
         raise CheckpointError(
             f"{file.path} holds tensors in {' and '.join(sorted({t.kind for t in others}))}, such "

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from leadout.backends.interface import Backend, Norm
 from leadout.backends.reference import ops
-from leadout.checkpoints.catalog import StoredMatrix, read_vector
+from leadout.checkpoints.stored import StoredMatrix, read_vector
 from leadout.errors import CheckpointError
 from leadout.models.layout import AttentionLayout, LayerLayout, MlpLayout, ModelLayout, NormLayout
-from leadout.quant.matrices import E2M1_VALUES, E4M3_MAX
+from leadout.quant.formats import E2M1_VALUES, E4M3_MAX
 from leadout.tools.convert.scales import Wanted, cache_scale_names, input_scale_name
 from leadout.tools.convert.sweep import Progress, Sweep
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from leadout.backends.interface import Backend
 from leadout.checkpoints.source import Source
+from leadout.config.engine import DensePrecision, Quantization
 from leadout.errors import CheckpointError, OptionError
 from leadout.models.describe import describe_model
 from leadout.models.layout import ModelLayout
 from leadout.models.precision import Conversion, matrices
-from leadout.quant.matrices import Precision
 from leadout.tools.convert.sweep import Display, Sweep
 from leadout.tools.convert.text import DEFAULT_CONTEXT, Text
 
@@ -31,8 +31,8 @@ class Side:
     """A checkpoint, and what is done to it at load. By default that is nothing."""
 
     source: Source
-    quantization: Precision | None = None
-    dense_precision: Precision | Literal["auto", "checkpoint"] = "checkpoint"
+    quantization: Quantization | None = None
+    dense_precision: DensePrecision = "checkpoint"
     kv_cache_dtype: Literal["bfloat16", "fp8"] = "bfloat16"
 
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from leadout.backends.interface import Backend
-from leadout.checkpoints.catalog import StoredMatrix
+from leadout.checkpoints.stored import StoredMatrix
 from leadout.errors import CheckpointError
-from leadout.quant.matrices import NVFP4_BLOCK, FloatMatrix
+from leadout.quant.formats import NVFP4_BLOCK
+from leadout.quant.matrices import FloatMatrix
 from leadout.quant.quantize import nvfp4_global_scale, to_fp8
 from leadout.tools.convert.scheme import Format
 from leadout.tools.convert.selection import Expert

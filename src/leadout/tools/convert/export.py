@@ -19,7 +19,7 @@ from leadout.checkpoints.tensors import INDEX, StoredTensor
 from leadout.errors import CheckpointError, OptionError
 from leadout.models.describe import describe_model
 from leadout.models.layout import ModelLayout
-from leadout.quant.matrices import INT8_BLOCK
+from leadout.quant.formats import INT8_BLOCK
 from leadout.tools.convert import origin, scheme
 from leadout.tools.convert.calibration import calibrate
 from leadout.tools.convert.destination import RECORD, RECORD_VERSION, Destination, File

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from leadout.checkpoints.catalog import read_scale
 from leadout.checkpoints.remote import is_remote, peek_headers, read_range
 from leadout.checkpoints.source import Source
+from leadout.checkpoints.stored import read_scale
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from leadout.checkpoints.catalog import StoredMatrix
+from leadout.checkpoints.stored import StoredMatrix
 from leadout.errors import CheckpointError, OptionError
 from leadout.models.layout import LayerLayout, MlpLayout, ModelLayout
 from leadout.models.precision import matrices

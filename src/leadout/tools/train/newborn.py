@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leadout.checkpoints.catalog import Catalog, read_vector
+from leadout.checkpoints.catalog import Catalog
 from leadout.checkpoints.config import Config
+from leadout.checkpoints.stored import read_vector
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.models.families import dflash
 from leadout.models.layout import ModelLayout

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from leadout.backends.batch import Batch
 from leadout.backends.interface import Norm, PagedCache
-from leadout.checkpoints.catalog import StoredMatrix, read_vector
+from leadout.checkpoints.stored import StoredMatrix, read_vector
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Rounding weights at load, to the bytes of `checkpoints.quantize`, and W4A4's inputs."""
+"""Rounding weights at load, to the bytes of `quant.quantize`, and W4A4's inputs."""
 
 import triton
 import triton.language as tl

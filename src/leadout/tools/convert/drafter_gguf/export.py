@@ -29,7 +29,7 @@ from leadout.errors import CheckpointError
 from leadout.models.describe import describe_lone_drafter, drafter_config
 from leadout.models.families.dflash_gguf_keys import drafter_keys
 from leadout.models.layout import DrafterLayout, NormLayout
-from leadout.quant.matrices import INT8_BLOCK
+from leadout.quant.formats import INT8_BLOCK
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,39 @@
+// The weight formats that the kernels multiply. This list makes the enum, its Python names and each
+// instruction set's table.
+#pragma once
+
+// Each row is an enumerator, its name, and its class in kernels/. One of ggml's types that stays as
+// the file has it is found by its name in `leadout.quant.formats`, in capitals.
+#define LEADOUT_FORMATS(X)                        \
+  X(kNvfp4, "NVFP4", Nvfp4)                       \
+  X(kInt4, "INT4", Int4)                          \
+  X(kInt8, "INT8", Int8)                          \
+  X(kAffineInt4, "AFFINE_INT4", AffineInt4)       \
+  X(kAffineInt8, "AFFINE_INT8", AffineInt8)       \
+  X(kQ4K, "Q4_K", Q4K)                            \
+  X(kQ5K, "Q5_K", Q5K)                            \
+  X(kQ6K, "Q6_K", Q6K)                            \
+  X(kFp8By32, "FP8_BY_32", Fp8<32>)               \
+  X(kFp8By128, "FP8_BY_128", Fp8<128>)            \
+  X(kBfloat16, "BFLOAT16", Floating<BfloatPairs>) \
+  X(kFloat16, "FLOAT16", Floating<Halves>)        \
+  X(kFloat32, "FLOAT32", Floating<Singles>)
+
+namespace leadout {
+
+#define LEADOUT_ENUMERATOR(enumerator, name, Weights) enumerator,
+enum class Format : int { LEADOUT_FORMATS(LEADOUT_ENUMERATOR) };
+#undef LEADOUT_ENUMERATOR
+
+#define LEADOUT_NAME(enumerator, name, Weights) name,
+constexpr const char* kFormatNames[] = {LEADOUT_FORMATS(LEADOUT_NAME)};
+#undef LEADOUT_NAME
+
+constexpr int kFormats = sizeof(kFormatNames) / sizeof(*kFormatNames);
+
+// Whether a format is plain floating-point values, with no scales.
+constexpr bool is_plain(Format format) {
+  return format == Format::kBfloat16 || format == Format::kFloat16 || format == Format::kFloat32;
+}
+
+}  // namespace leadout
