@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(leadout LANGUAGES CXX)
 
 option(LEADOUT_NATIVE_CHECK "Build the standalone check of the kernels, and no Python module" OFF)
+option(LEADOUT_STUB "Write the module's type stub into the source tree, as editable builds do" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -49,3 +50,10 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native csrc/module.cpp)
 target_link_libraries(_native PRIVATE leadout_cpu)
 install(TARGETS _native LIBRARY DESTINATION leadout/backends/cpu)
+
+# mypy reads the source tree, which any other build leaves untouched.
+if(LEADOUT_STUB OR SKBUILD_STATE STREQUAL "editable")
+  nanobind_add_stub(_native_stub MODULE _native DEPENDS _native
+    PYTHON_PATH $<TARGET_FILE_DIR:_native>
+    OUTPUT "${PROJECT_SOURCE_DIR}/src/leadout/backends/cpu/_native.pyi")
+endif()
