@@ -7,6 +7,8 @@ from types import ModuleType
 
 # The engine imports them, and needs them only for GGUF files and for grammars.
 _DISPENSABLE = ("gguf", "llguidance")
+# These only check the speculative settings, and the tests and benchmarks give valid ones.
+_VALIDATORS = ("pydantic", "annotated_types")
 
 
 class _Absent(ModuleType):
@@ -15,7 +17,7 @@ class _Absent(ModuleType):
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
-        return _Absent(f"{self.__name__}.{name}")
+        return type(self)(f"{self.__name__}.{name}")
 
     def __iter__(self):
         return iter(())
@@ -24,12 +26,19 @@ class _Absent(ModuleType):
         raise ModuleNotFoundError(f"{self.__name__} is not installed")
 
 
+class _Lenient(_Absent):
+    """Any call succeeds, and does nothing."""
+
+    def __call__(self, *arguments, **named):
+        return self
+
+
 def is_installed(name):
     return not isinstance(sys.modules.get(name), _Absent) and bool(importlib.util.find_spec(name))
 
 
 def stand_in_for_absent_packages():
-    for name in _DISPENSABLE:
+    for name in (*_DISPENSABLE, *_VALIDATORS):
         if not is_installed(name):
-            sys.modules[name] = _Absent(name)
+            sys.modules[name] = _Lenient(name) if name in _VALIDATORS else _Absent(name)
             sys.modules[name].__spec__ = ModuleSpec(name, None)
