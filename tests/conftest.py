@@ -46,6 +46,12 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def stored():
+    """Files that a release wrote, which tests must not change."""
+    return Path(__file__).parent / "stored"
+
+
+@pytest.fixture(scope="session")
 def laguna_data():
     folder = Path(__file__).parents[2] / "shared" / "data" / "laguna"
     if not folder.is_dir():

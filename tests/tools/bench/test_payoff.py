@@ -13,7 +13,6 @@ SWITCHES = {"leadout": ("speculation", False), "llama.cpp": ("speculative.n_max"
 DRAFTING = Turn(window=6, accepts=(4, 0, 2))
 PLAIN = Turn()
 WORDS = ("spec", URL, "--prompts", "code", "--depth", 0, "--max-tokens", 37)
-STORED = Path(__file__).with_name("stored-spec-v1.json")
 
 
 @pytest.fixture(autouse=True)
@@ -168,14 +167,15 @@ def test_drafters_counts_that_cannot_be_true_cost_no_others(counts):
     assert (counted.by_drafter, counted.accepted) == (None, 24)
 
 
-def test_a_result_from_before_the_speed_up_opens_whole(bench, server):
+def test_a_result_from_before_the_speed_up_opens_whole(bench, server, stored):
     """Release b5c76c8 wrote the file."""
-    stored = json.loads(Path(shutil.copy(STORED, "old.json")).read_text())
+    copy = shutil.copy(stored / "bench" / "spec-simulated.json", "old.json")
+    released = json.loads(Path(copy).read_text())
     obey(server)
     bench(*WORDS, "-o", "new.json")
     old, new = bench("compare", "old.json", "new.json", "--json").result["runs"]
-    for written, read in zip(stored["rows"], old["rows"], strict=True):
+    for written, read in zip(released["rows"], old["rows"], strict=True):
         assert written.items() <= read.items() and read["speed_up"] is None
     assert new["rows"][0]["speed_up"] == pytest.approx(3)
     shown = bench("compare", "old.json", "new.json", "--html", "report.html").out
-    assert stored["findings"] and all(finding in shown for finding in stored["findings"])
+    assert released["findings"] and all(finding in shown for finding in released["findings"])
