@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leadout.chat.conversation import Tool, ToolCall
-from leadout.chat.parser import ReplyParser, thinking_after
+from leadout.chat.parser import ReplyParser
 from leadout.chat.parser_choice import TOOL_CALL_PARSERS
 from leadout.chat.parts import Part, joined
+from leadout.chat.reasoning import thinking_after
 from support.chat_models import FORMATS, call, function
 from support.replies import Reply, parse, parts_of, syntax, written
 

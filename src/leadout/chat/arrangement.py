@@ -8,32 +8,11 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from leadout.chat.conversation import Message, ToolCall
-from leadout.chat.parser import THINK_CLOSE, THINK_OPEN
 from leadout.errors import RequestError
 
 WriteCalls = Callable[[Sequence[ToolCall]], str]
 
 _JOINT = "\n\n"
-
-
-def with_reasoning_apart(message: Message) -> Message:
-    """Many clients keep a turn's reasoning in its content, between tags."""
-    text = message.content.lstrip()
-    if message.role != "assistant" or not text.startswith(THINK_OPEN):
-        return message
-    reasoning, _, content = text.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
-    if message.reasoning and message.reasoning.strip() != reasoning.strip():
-        return message  # an answer that happens to begin with the tag
-    return replace(message, reasoning=message.reasoning or reasoning or None, content=content)
-
-
-def leaves_reasoning_open(message: Message) -> bool:
-    """Whether a model that continues this message is still thinking."""
-    if message.role != "assistant" or message.calls:
-        return False
-    if not message.content:
-        return bool(message.reasoning)
-    return not with_reasoning_apart(message).content and THINK_CLOSE not in message.content
 
 
 def with_context_first(messages: Sequence[Message]) -> list[Message]:

@@ -2,22 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from leadout.chat.conversation import Tool
 from leadout.chat.markdown import MarkdownCode
 from leadout.chat.parts import Part
+from leadout.chat.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from leadout.chat.scanner import Reading, Scanner
 from leadout.chat.tools.base import CallFormat
 from leadout.chat.tools.calls import Calls
 from leadout.chat.tools.schema import Parameters
 from leadout.engine.interface import Token
-
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
-
-# Where the prompt leaves the model: inside its reasoning, free to begin it, or past it.
-Thinking = Literal["open", "optional", "closed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,14 +27,6 @@ class ReplySyntax:
     parallel_calls: bool = True
     # The tags that are tokens of the vocabulary, by id. Spelt in other tokens, they are text.
     tag_tokens: Mapping[int, str] = field(default_factory=dict)
-
-
-def thinking_after(prompt: str) -> Thinking:
-    """Only the end of the prompt counts: tags in earlier turns say nothing of this one."""
-    tail = prompt.rstrip()
-    if tail.endswith(THINK_OPEN):
-        return "open"
-    return "closed" if tail.endswith(THINK_CLOSE) else "optional"
 
 
 class ReplyParser:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from leadout.chat.parser import THINK_CLOSE, THINK_OPEN
+from leadout.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from leadout.chat.tools.base import CallFormat
 from leadout.chat.tools.json_calls import GraniteFormat, HermesFormat
 from leadout.chat.tools.poolside import PoolsideFormat

@@ -9,18 +9,24 @@ from typing import Any, Self
 
 from leadout.chat.arrangement import (
     TemplateSupport,
-    leaves_reasoning_open,
     with_context_first,
-    with_reasoning_apart,
 )
 from leadout.chat.conversation import Conversation, Message, Tool
-from leadout.chat.parser import THINK_CLOSE, THINK_OPEN, ReplySyntax, Thinking, thinking_after
+from leadout.chat.parser import ReplySyntax
 from leadout.chat.parser_choice import (
     TOOL_CALL_PARSERS,
     choose_reasoning_parser,
     choose_tool_call_parser,
 )
 from leadout.chat.quoting import Quoting
+from leadout.chat.reasoning import (
+    THINK_CLOSE,
+    THINK_OPEN,
+    Thinking,
+    leaves_reasoning_open,
+    thinking_after,
+    with_reasoning_apart,
+)
 from leadout.chat.template import ChatTemplate
 from leadout.chat.tools.base import Rules
 from leadout.chat.tools.json_calls import HermesFormat

@@ -3,7 +3,6 @@
 import logging
 import sys
 import time
-from importlib import metadata
 
 import torch
 
@@ -14,6 +13,7 @@ from leadout.config.engine import EngineOptions
 from leadout.distributed.processes import RankProcesses
 from leadout.loader.page_cache import make_room_for_cuda
 from leadout.loader.resolve import ModelFiles
+from leadout.version import installed_version
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def rank_backend(options: EngineOptions, rank: int) -> Backend:
 def identity(options: EngineOptions, backend: Backend, files: ModelFiles) -> dict[str, object]:
     """By the names under which a difference is reported. Folders may lie at different paths."""
     return {
-        "Leadout's version": _version(),
+        "Leadout's version": installed_version(),
         "--tensor-parallel-size": options.tensor_parallel_size,
         "ranks on each machine": options.local_ranks,
         "the kind of device": backend.device.type,
@@ -69,10 +69,3 @@ def identity(options: EngineOptions, backend: Backend, files: ModelFiles) -> dic
         "the model's type": files.layout.model_type,
         "the model's bytes": files.checkpoint_bytes,
     }
-
-
-def _version() -> str | None:
-    try:
-        return metadata.version("leadout")
-    except metadata.PackageNotFoundError:
-        return None

@@ -1,4 +1,4 @@
-"""From a parsed request to engine requests: defaults, templating, tokenising and the checks on the result."""
+"""Preparing a parsed request: defaults, templating, tokenising and the checks on the result."""
 
 import logging
 from collections.abc import Iterator, Sequence

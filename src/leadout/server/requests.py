@@ -103,7 +103,7 @@ class ChoiceStep:
 
 @dataclass
 class Usage:
-    """Totals over a request's choices so far. A prompt counts once, however many choices share it."""
+    """Totals over the choices so far. A prompt counts once, however many of them share it."""
 
     prompt_tokens: int
     cached_tokens: int = 0

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from leadout.chat.parser import THINK_CLOSE, THINK_OPEN
 from leadout.chat.parser_choice import REASONING_PARSERS, TOOL_CALL_PARSERS
 from leadout.chat.prompt import HAND_OVER
+from leadout.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from leadout.engine.interface import GuardMode, GuardSettings
 from leadout.errors import OptionError, RequestError
 from leadout.sampling.params import NEUTRAL, SamplingParams

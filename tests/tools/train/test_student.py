@@ -6,7 +6,7 @@ import torch
 from leadout.checkpoints.source import locate
 from leadout.models.describe import describe_drafter, describe_model
 from leadout.speculation.fingerprint import FINGERPRINT_KEY, fingerprint, mismatch
-from leadout.tools.train.student import Lesson, Student
+from leadout.tools.train.student import Example, Student
 from leadout.tools.train.workspace import RecordedReply
 from support import judges, tiny
 from support.rig import relative_error
@@ -20,23 +20,23 @@ def test_many_blocks_in_one_pass_equal_the_references_drafts(tiny_model, tiny_dr
     source = locate(str(drafter.folder))
     sizes = torch.tensor([0.25, 8.0])
     student = Student(describe_drafter(source, target), target, sizes, torch.device("cpu"))
-    texts, lessons = [tiny.random_tokens(70, seed) for seed in range(2)], []
+    texts, examples = [tiny.random_tokens(70, seed) for seed in range(2)], []
     for tokens, anchors in zip(texts, ([1, 2, 30, 69], [45, 46]), strict=True):
         features = torch.cat(judges.target_features(judge, tokens[:-1]), -1)
-        lessons.append(
-            Lesson(RecordedReply(0, torch.tensor(tokens), features, 1), torch.tensor(anchors))
+        examples.append(
+            Example(RecordedReply(0, torch.tensor(tokens), features, 1), torch.tensor(anchors))
         )
 
     expected = [
         drafter.logits(judge, tokens[:anchor], tokens[anchor])
-        for tokens, lesson in zip(texts, lessons, strict=True)
-        for anchor in lesson.anchors.tolist()
+        for tokens, example in zip(texts, examples, strict=True)
+        for anchor in example.anchors.tolist()
     ]
-    assert relative_error(student.logits(lessons, 7), torch.stack(expected)) < 1e-4
+    assert relative_error(student.logits(examples, 7), torch.stack(expected)) < 1e-4
 
     taught = judge(torch.tensor(texts[1:])).logits[0, 45:48].softmax(-1)
-    assert torch.allclose(student.teachings(lessons[1:], 3)[0], taught, atol=1e-4)
-    assert student.labels(lessons[1:], 3)[0].tolist() == texts[1][46:49]
+    assert torch.allclose(student.soft_labels(examples[1:], 3)[0], taught, atol=1e-4)
+    assert student.labels(examples[1:], 3)[0].tolist() == texts[1][46:49]
     stored = {name: each.read().bfloat16() for name, each in source.headers().items()}
     assert stored.keys() == student.tensors().keys()
     assert all(torch.equal(stored[name], each) for name, each in student.tensors().items())

@@ -25,7 +25,7 @@ class Killed(BaseException):
     pass
 
 
-def train(model, prompts, folder, ticks, *, killed_at=None, **recipe):
+def train(model, prompts, folder, ticks, *, killed_at=None, **changes):
     counter = itertools.count()
 
     def clock():
@@ -34,8 +34,10 @@ def train(model, prompts, folder, ticks, *, killed_at=None, **recipe):
         return now
 
     options = EngineOptions(model=str(model), threads=1, max_num_seqs=1)
-    recipe = TrainingSettings(minutes=ticks / 60, **{"max_tokens": REPLY} | recipe)
-    return train_drafter(options, PromptFile.read(prompts), folder, recipe, clock=clock)["results"]
+    settings = TrainingSettings(minutes=ticks / 60, **{"max_tokens": REPLY} | changes)
+    return train_drafter(options, PromptFile.read(prompts), folder, settings, clock=clock)[
+        "results"
+    ]
 
 
 def served(model, drafter, prompts):
@@ -128,24 +130,24 @@ def test_a_rotated_target_is_noticed_and_adapted_to(pair, speaker, prompts, tmp_
 def test_a_killed_run_resumes(tiny_model, prompts, tmp_path, monkeypatch, caplog):
     caplog.set_level("INFO")
     monkeypatch.setattr(trainer, "_SAVE_SECONDS", 5)
-    model, folder, recipe = tiny_model("llama"), tmp_path / "out", {"draft_vocab_size": 64}
+    model, folder, changes = tiny_model("llama"), tmp_path / "out", {"draft_vocab_size": 64}
     with pytest.raises(Killed):
-        train(model, prompts, folder, 80, killed_at=12, **recipe)
+        train(model, prompts, folder, 80, killed_at=12, **changes)
     written = {path: path.stat().st_mtime_ns for path in folder.glob("*/[0-9]*")}
     with pytest.raises(OptionError, match="other settings"):
-        train(model, prompts, folder, 80, layers=2, **recipe)
+        train(model, prompts, folder, 80, layers=2, **changes)
     with pytest.raises(Killed):
-        train(model, prompts, folder, 80, killed_at=60, **recipe)
+        train(model, prompts, folder, 80, killed_at=60, **changes)
     assert written
     assert all(path.stat().st_mtime_ns == time for path, time in written.items())
     assert not (folder / "config.json").exists()
 
     caplog.clear()
-    results = train(model, prompts, folder, 80, **recipe)
+    results = train(model, prompts, folder, 80, **changes)
     assert "Resuming at step" in caplog.text
     assert "Running on" not in caplog.text
     assert results["minutes"] == pytest.approx(80 / 60, rel=0.1)
-    assert train(model, prompts, folder, 80, **recipe) == results
+    assert train(model, prompts, folder, 80, **changes) == results
     assert served(model, folder, [[5, 6, 7]]) >= 1
 
 

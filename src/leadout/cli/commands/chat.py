@@ -100,25 +100,25 @@ def _answer(dialogue: Dialogue, text: str) -> None:
         open_line = part.kind
 
     try:
-        reply = dialogue.ask(text, show)
+        answer = dialogue.ask(text, show)
     finally:
         if open_line:
             write(open_line, "\n")
-    for event in reply.loop_guard:
+    for event in answer.loop_guard:
         log.warning("%s", event)
-    aside.out(_figures(reply))
+    aside.out(_figures(answer))
 
 
-def _figures(reply: Answer) -> str:
-    rate = f" at {reply.tokens_per_second:.1f} tok/s" if reply.tokens_per_second else ""
+def _figures(answer: Answer) -> str:
+    rate = f" at {answer.tokens_per_second:.1f} tok/s" if answer.tokens_per_second else ""
     figures = [
-        f"{reply.completion_tokens} tokens{rate}",
-        f"{reply.prompt_tokens} prompt tokens ({reply.cached_tokens} cached) "
-        f"in {reply.seconds_to_first_token:.2f} s",
+        f"{answer.completion_tokens} tokens{rate}",
+        f"{answer.prompt_tokens} prompt tokens ({answer.cached_tokens} cached) "
+        f"in {answer.seconds_to_first_token:.2f} s",
     ]
-    if reply.drafted_tokens:
-        figures.append(f"{reply.accepted_tokens} of {reply.drafted_tokens} drafts accepted")
-    stopped = any(event.action == "stopped" for event in reply.loop_guard)
-    if reply.finish_reason == "length" and not stopped:
+    if answer.drafted_tokens:
+        figures.append(f"{answer.accepted_tokens} of {answer.drafted_tokens} drafts accepted")
+    stopped = any(event.action == "stopped" for event in answer.loop_guard)
+    if answer.finish_reason == "length" and not stopped:
         figures.append("stopped at the length limit")
     return f"[{'; '.join(figures)}]"

@@ -77,11 +77,11 @@ def run(words: Sequence[str]) -> None:
     from leadout.tools.train.run import TrainingSettings, train_drafter
 
     names = ("max_tokens", "start", "start_revision", *_SHAPE)
-    recipe = replace(
+    settings = replace(
         TrainingSettings(minutes=given["minutes"]), **{n: given[n] for n in names if n in given}
     )
     with loading_progress(Console(stderr=True)) as progress:
-        record = train_drafter(launch.engine, prompts, Path(given["out"]), recipe, progress)
+        record = train_drafter(launch.engine, prompts, Path(given["out"]), settings, progress)
     if given.get("json"):
         print(json.dumps(record, indent=2))
         return

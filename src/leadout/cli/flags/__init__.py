@@ -1,1 +1,1 @@
-"""From launch commands, configuration files and recipes to settings. Imports no torch."""
+"""From flags, configuration files and recipes to settings. Imports no torch."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from leadout.chat.parser import THINK_CLOSE, THINK_OPEN
+from leadout.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from leadout.cli.flags.parser import Arguments
 from leadout.errors import OptionError
 

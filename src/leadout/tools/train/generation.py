@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from leadout.errors import LeadoutError
 from leadout.sampling.params import SamplingParams
-from leadout.tools.train.recording import Writers
+from leadout.tools.train.recording import RunningRequests
 from leadout.tools.train.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _MOST_EMPTY_REPLIES = 256
 
 
 @dataclass(frozen=True)
-class Syllabus:
+class PromptSchedule:
     """Requests by number. The held-out prompts come first, once; the others go round."""
 
     # Where each prompt stands in its file.
@@ -43,8 +43,8 @@ class Syllabus:
 
 
 def generate(
-    writers: Writers,
-    syllabus: Syllabus,
+    requests: RunningRequests,
+    schedule: PromptSchedule,
     workspace: Workspace,
     *,
     at_once: int,
@@ -55,28 +55,28 @@ def generate(
     """It outlasts `until` as far as it must, for the held-out replies and one to train on."""
     written = set(workspace.reply_numbers())
     numbers = (number for number in itertools.count() if number not in written)
-    owed = set(range(syllabus.held_out)) - written
-    useful = any(number >= syllabus.held_out for number in written)
+    owed = set(range(schedule.held_out)) - written
+    useful = any(number >= schedule.held_out for number in written)
     tokens, empty, reported, full = 0, 0, clock(), False
     while True:
         now = clock()
         if not full and (full := workspace.free_bytes < spare_bytes):
             log.warning("The disk is nearly full, so the drafter trains on fewer replies.")
         if (now >= until or full) and useful and not owed:
-            writers.hurry()
-            if not writers.running:
+            requests.hurry()
+            if not requests.running:
                 break
         else:
-            while writers.running < at_once:
+            while requests.running < at_once:
                 number = next(numbers)
-                writers.start(number, *syllabus.request(number))
-        for number, reply in writers.finished(1.0):
+                requests.start(number, *schedule.request(number))
+        for number, reply in requests.finished(1.0):
             owed.discard(number)
             empty = 0 if reply.anchors else empty + 1
             if reply.anchors:
                 workspace.write_reply(number, reply)
                 tokens += len(reply.anchors)
-                useful |= number >= syllabus.held_out
+                useful |= number >= schedule.held_out
         if empty > _MOST_EMPTY_REPLIES:
             raise LeadoutError("the model ends every reply at once; check the prompts' format")
         if now - reported >= _REPORT_SECONDS:

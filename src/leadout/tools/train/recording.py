@@ -90,7 +90,7 @@ class _TappedDecoder(Decoder):
 
 
 @dataclass
-class Writers:
+class RunningRequests:
     """The requests that are under way. Each ends as a `RecordedReply`, under its number."""
 
     engine: Engine

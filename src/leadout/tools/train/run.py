@@ -29,12 +29,12 @@ from leadout.models.precision import matrices
 from leadout.speculation.fingerprint import FINGERPRINT_KEY, fingerprint
 from leadout.tools.convert.destination import RECORD, RECORD_VERSION, Destination, File
 from leadout.tools.convert.origin import identify
-from leadout.tools.train.generation import Syllabus, generate
-from leadout.tools.train.newborn import DrafterShape, new_config, new_tensors
+from leadout.tools.train.generation import PromptSchedule, generate
+from leadout.tools.train.initialization import DrafterShape, new_config, new_tensors
 from leadout.tools.train.prompts import PromptFile
-from leadout.tools.train.recording import Recorder, Writers
+from leadout.tools.train.recording import Recorder, RunningRequests
+from leadout.tools.train.statistics import MOST_WINDOW, reply_statistics
 from leadout.tools.train.student import Student
-from leadout.tools.train.survey import MOST_WINDOW, survey_replies
 from leadout.tools.train.trainer import Trainer
 from leadout.tools.train.workspace import Workspace, tensor_file
 
@@ -79,7 +79,7 @@ def train_drafter(
     options: EngineOptions,
     prompts: PromptFile,
     folder: Path,
-    recipe: TrainingSettings,
+    settings: TrainingSettings,
     progress: Progress | None = None,
     clock: Callable[[], float] = time.monotonic,
 ) -> dict[str, Any]:
@@ -88,22 +88,22 @@ def train_drafter(
     options = replace(options, speculative=plain, enable_prefix_caching=False)
     files = resolve(options)
     target, device = files.layout, _device(options)
-    syllabus = _syllabus(prompts, files, options, recipe.max_tokens)
-    start = locate(recipe.start, recipe.start_revision) if recipe.start else None
+    schedule = _schedule(prompts, files, options, settings.max_tokens)
+    start = locate(settings.start, settings.start_revision) if settings.start else None
     destination = Destination(folder, [each.folder for each in (files.source, start) if each])
     if start:
         layout = _adaptable(start, target)
         windows = {layer.attention.settings.window for layer in layout.layers}
         taps, window = layout.taps, None if None in windows else max(filter(None, windows))
     else:
-        shape = _shape(recipe, target, device)
+        shape = _shape(settings, target, device)
         taps, window = shape.taps(target), MOST_WINDOW
         # The defaults depend on the device, which may differ when the run resumes.
-        recipe = replace(recipe, **asdict(shape))
+        settings = replace(settings, **asdict(shape))
 
     fetch_weights(files.source)
-    watch, budget = _Stopwatch(clock), 60 * recipe.minutes
-    record = _record(options, files, syllabus, recipe, start)
+    watch, budget = _Stopwatch(clock), 60 * settings.minutes
+    record = _record(options, files, schedule, settings, start)
     workspace = Workspace(destination)
     with destination.claimed():
         destination.pending(record, [])
@@ -115,15 +115,15 @@ def train_drafter(
 
         if not workspace.has_state:
             watch.resume_at(workspace.read_generation_seconds())
-            longest = max(map(len, syllabus.prompts)) + recipe.max_tokens
+            longest = max(map(len, schedule.prompts)) + settings.max_tokens
             length = options.max_model_len or min(longest, target.max_positions)
-            recorder = Recorder(taps, window, recipe.max_tokens)
+            recorder = Recorder(taps, window, settings.max_tokens)
             options = replace(options, max_model_len=length)
             engine = load_engine(options, progress, recorder.decoder, files)
             with closing(engine):
                 generate(
-                    Writers(engine, recorder),
-                    syllabus,
+                    RunningRequests(engine, recorder),
+                    schedule,
                     workspace,
                     at_once=options.max_num_seqs,
                     clock=watch,
@@ -132,14 +132,14 @@ def train_drafter(
                 )
             recorder.clear()
 
-        survey = survey_replies(workspace, syllabus.held_out, target.vocab_size, len(taps))
+        statistics = reply_statistics(workspace, schedule.held_out, target.vocab_size, len(taps))
         if not start and not workspace.has_start:
-            config = new_config(target, shape, survey)
-            workspace.write_start(config, new_tensors(config, target, survey))
+            config = new_config(target, shape, statistics)
+            workspace.write_start(config, new_tensors(config, target, statistics))
         origin = start or locate(str(workspace.folder))
         layout = describe_drafter(origin, target)
-        student = Student(layout, target, survey.tap_sizes, device)
-        trainer = Trainer(student, workspace, syllabus.held_out, watch)
+        student = Student(layout, target, statistics.tap_sizes, device)
+        trainer = Trainer(student, workspace, schedule.held_out, watch)
         before = trainer.measure(layout.block_size - 1) if start else None
         if workspace.has_state:
             trainer.restore()
@@ -153,7 +153,7 @@ def train_drafter(
             "tokens_per_round": trainer.measure(block_size - 1),
             "tokens_per_round_before": before,
             "block_size": block_size,
-            "held_out_lines": sorted(syllabus.lines[: syllabus.held_out]),
+            "held_out_lines": sorted(schedule.lines[: schedule.held_out]),
             "training_tokens": trainer.tokens,
             "steps": trainer.steps,
             "minutes": watch() / 60,
@@ -170,9 +170,9 @@ def _device(options: EngineOptions) -> torch.device:
     return torch.device("cuda" if options.backend != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def _syllabus(
+def _schedule(
     prompts: PromptFile, files: ModelFiles, options: EngineOptions, max_tokens: int
-) -> Syllabus:
+) -> PromptSchedule:
     template, config = ChatTemplate.load(files.source.folder), files.generation_config
     encoded = prompts.encode(
         files.tokenizer,
@@ -183,16 +183,16 @@ def _syllabus(
     )
     lines = list(encoded)
     random.Random(0).shuffle(lines)
-    return Syllabus(lines, [encoded[line] for line in lines], max_tokens)
+    return PromptSchedule(lines, [encoded[line] for line in lines], max_tokens)
 
 
-def _shape(recipe: TrainingSettings, target: ModelLayout, device: torch.device) -> DrafterShape:
+def _shape(settings: TrainingSettings, target: ModelLayout, device: torch.device) -> DrafterShape:
     # vLLM takes no reduced head on Laguna's kind of drafter.
     whole = device.type == "cuda" or target.model_type == "laguna"
-    vocabulary = recipe.draft_vocab_size or (target.vocab_size if whole else _CPU_VOCABULARY)
+    vocabulary = settings.draft_vocab_size or (target.vocab_size if whole else _CPU_VOCABULARY)
     return DrafterShape(
-        layers=recipe.layers or (5 if device.type == "cuda" else 1),
-        block_size=recipe.block_size or 16,
+        layers=settings.layers or (5 if device.type == "cuda" else 1),
+        block_size=settings.block_size or 16,
         draft_vocab_size=min(vocabulary, target.vocab_size),
     )
 
@@ -207,20 +207,20 @@ def _adaptable(start: Source, target: ModelLayout) -> DrafterLayout:
 def _record(
     options: EngineOptions,
     files: ModelFiles,
-    syllabus: Syllabus,
-    recipe: TrainingSettings,
+    schedule: PromptSchedule,
+    settings: TrainingSettings,
     start: Source | None,
 ) -> dict[str, Any]:
     """A run resumes only where this is unchanged. Its minutes may differ."""
     digest = hashlib.sha256()
-    for prompt in syllabus.prompts:
+    for prompt in schedule.prompts:
         digest.update(array("i", [*prompt, -1]))
     precisions = ("quantization", "dense_precision", "activation_precision", "kv_cache_dtype")
-    settings = asdict(recipe) | {name: getattr(options, name) for name in precisions}
-    del settings["minutes"], settings["start_revision"]
-    settings |= {"start": start and identify(start), "prompts_sha256": digest.hexdigest()}
+    pinned = asdict(settings) | {name: getattr(options, name) for name in precisions}
+    del pinned["minutes"], pinned["start_revision"]
+    pinned |= {"start": start and identify(start), "prompts_sha256": digest.hexdigest()}
     source = identify(files.source) | {"fingerprint": fingerprint(files.layout)}
-    return {"version": RECORD_VERSION, "source": source, "recipe": settings}
+    return {"version": RECORD_VERSION, "source": source, "recipe": pinned}
 
 
 def _state_bytes(target: ModelLayout) -> int:

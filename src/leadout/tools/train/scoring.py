@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from leadout.tools.train.student import NO_LABEL, Lesson, Student
+from leadout.tools.train.student import NO_LABEL, Example, Student
 from leadout.tools.train.workspace import RecordedReply
 
 # The rest of the loss is against the target's whole distribution, which says more than one token.
@@ -13,14 +13,16 @@ _TOKEN_SHARE = 0.3
 _ROWS_AT_ONCE = 1024
 
 
-def loss_and_hits(student: Student, lessons: Sequence[Lesson], depth: int) -> tuple[Tensor, Tensor]:
+def loss_and_hits(
+    student: Student, examples: Sequence[Example], depth: int
+) -> tuple[Tensor, Tensor]:
     """The loss, and for each place the share of blocks that are right up to it."""
-    logits, labels = student.logits(lessons, depth).float(), student.labels(lessons, depth)
+    logits, labels = student.logits(examples, depth).float(), student.labels(examples, depth)
     with torch.no_grad():
         # A token outside a reduced head matches no column.
         wanted = (labels[..., None] == student.tokens).float()
-        if (teachings := student.teachings(lessons, depth)) is not None:
-            wanted.lerp_(teachings.float(), 1 - _TOKEN_SHARE)
+        if (soft_labels := student.soft_labels(examples, depth)) is not None:
+            wanted.lerp_(soft_labels.float(), 1 - _TOKEN_SHARE)
         # A later token counts only if those before it are right, so it weighs less.
         places = torch.arange(depth, device=student.device)
         weights = torch.exp(-places / ((depth + 1) / 2)) * (labels != NO_LABEL)
@@ -37,8 +39,8 @@ def tokens_per_round(student: Student, replies: Iterable[RecordedReply], depth: 
     for reply in replies:
         accepted: list[int] = []
         for anchors in torch.split(torch.tensor(reply.anchors), _ROWS_AT_ONCE // (depth + 1)):
-            lessons = [Lesson(reply, anchors)]
-            logits, labels = student.logits(lessons, depth), student.labels(lessons, depth)
+            examples = [Example(reply, anchors)]
+            logits, labels = student.logits(examples, depth), student.labels(examples, depth)
             accepted += _right(student, logits, labels).sum(1).tolist()
         anchor = 0
         while anchor < len(accepted):

@@ -23,7 +23,7 @@ from leadout.tools.train.workspace import RecordedReply
 NO_LABEL = -1
 
 
-class Lesson(NamedTuple):
+class Example(NamedTuple):
     reply: RecordedReply
     # Indices in the reply's tokens, rising.
     anchors: Tensor
@@ -92,12 +92,12 @@ class Student:
     def causal(self) -> bool:
         return self._model.causal
 
-    def logits(self, lessons: Sequence[Lesson], depth: int) -> Tensor:
-        """[anchors of all lessons, depth, columns], as the server would draft them."""
-        self._write_context(lessons)
+    def logits(self, examples: Sequence[Example], depth: int) -> Tensor:
+        """[anchors of all examples, depth, columns], as the server would draft them."""
+        self._write_context(examples)
         blocks = [
             (slot, reply.first_position + anchor, int(reply.tokens[anchor]))
-            for slot, (reply, anchors) in enumerate(lessons)
+            for slot, (reply, anchors) in enumerate(examples)
             for anchor in anchors.tolist()
         ]
         size = depth + 1
@@ -110,25 +110,25 @@ class Student:
         )
         return self._model(batch).view(len(blocks), depth, -1)
 
-    def labels(self, lessons: Sequence[Lesson], depth: int) -> Tensor:
+    def labels(self, examples: Sequence[Example], depth: int) -> Tensor:
         """[anchors, depth]: the tokens that followed."""
         ahead = torch.arange(1, depth + 1)
         padded = (
-            nn.functional.pad(each.reply.tokens, (0, depth), value=NO_LABEL) for each in lessons
+            nn.functional.pad(each.reply.tokens, (0, depth), value=NO_LABEL) for each in examples
         )
         parts = [
             tokens[each.anchors[:, None] + ahead]
-            for tokens, each in zip(padded, lessons, strict=True)
+            for tokens, each in zip(padded, examples, strict=True)
         ]
         return torch.cat(parts).to(self.device)
 
-    def teachings(self, lessons: Sequence[Lesson], depth: int) -> Tensor | None:
+    def soft_labels(self, examples: Sequence[Example], depth: int) -> Tensor | None:
         """The target's own probabilities of those tokens, if its last layer is tapped."""
         target, taps = self._target, list(self.layout.taps)
         if (last := len(target.layers) - 1) not in taps:
             return None
         parts = []
-        for reply, anchors in lessons:
+        for reply, anchors in examples:
             wanted = (anchors[:, None] + torch.arange(depth)).clamp(max=len(reply.features) - 1)
             rows, places = torch.unique(wanted, return_inverse=True)
             hidden = reply.features[rows].chunk(len(taps), 1)[taps.index(last)]
@@ -152,12 +152,12 @@ class Student:
         frozen = {stored.values.name: values.bfloat16() for stored, values in copies if stored}
         return {name: torch.cat(each) for name, each in parts.items()} | frozen
 
-    def _write_context(self, lessons: Sequence[Lesson]) -> None:
+    def _write_context(self, examples: Sequence[Example]) -> None:
         windows = [layer.attention.settings.window for layer in self.layout.layers]
         reach = max(window or 2**31 for window in windows)
         parts: list[Tensor] = []
         spans = []
-        for slot, (reply, anchors) in enumerate(lessons):
+        for slot, (reply, anchors) in enumerate(examples):
             first, end = max(int(anchors[0]) - reach, 0), int(anchors[-1])
             spans.append((sum(map(len, parts)), end - first, reply.first_position + first, slot))
             parts.append(reply.features[first:end])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from leadout.errors import LeadoutError
 from leadout.tools.train.scoring import loss_and_hits, tokens_per_round
-from leadout.tools.train.student import Lesson, Student
+from leadout.tools.train.student import Example, Student
 from leadout.tools.train.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class Trainer:
     def _step(self, rate_share: float) -> float:
         depth = self.depth
         with self._precision():
-            loss, hits = loss_and_hits(self._student, self._lessons(depth), depth)
+            loss, hits = loss_and_hits(self._student, self._examples(depth), depth)
         if not loss.isfinite():
             raise LeadoutError("the loss is not finite; the weights may be damaged")
         torch.autograd.backward(loss)
@@ -135,16 +135,16 @@ class Trainer:
         self._hits.lerp_(seen, 1 / min(self.steps, _HITS_MEMORY))
         return loss.item()
 
-    def _lessons(self, depth: int) -> Sequence[Lesson]:
-        chance, lessons = random.Random(self.steps), []
+    def _examples(self, depth: int) -> Sequence[Example]:
+        chance, examples = random.Random(self.steps), []
         for number in chance.choices(self._numbers, self._lengths, k=_REPLIES_A_STEP):
             reply = self._workspace.read_reply(number)
             # Stretches are cut at the ends, so that the first and last tokens get their share.
             middle = chance.randrange(len(reply.anchors))
             stretch = reply.anchors[max(middle - _STRETCH // 2, 0) : middle + _STRETCH // 2]
             count = min(len(stretch), max(self._rows_a_reply // (depth + 1), 1))
-            lessons.append(Lesson(reply, torch.tensor(sorted(chance.sample(stretch, count)))))
-        return lessons
+            examples.append(Example(reply, torch.tensor(sorted(chance.sample(stretch, count)))))
+        return examples
 
     def _precision(self) -> torch.autocast:
         kind = self._student.device.type

@@ -14,7 +14,7 @@ _SAMPLED_REPLIES = 8
 
 
 @dataclass(frozen=True)
-class Survey:
+class ReplyStatistics:
     """What the replies say about the drafter that suits them."""
 
     # How often each token occurs.
@@ -35,7 +35,9 @@ class Survey:
         return len(self.counts) - 1 - int(self.counts.flip(0).argmin())
 
 
-def survey_replies(workspace: Workspace, held_out: int, vocab_size: int, taps: int) -> Survey:
+def reply_statistics(
+    workspace: Workspace, held_out: int, vocab_size: int, taps: int
+) -> ReplyStatistics:
     counts, contexts, sizes = torch.zeros(vocab_size, dtype=torch.int64), [], []
     for number in (number for number in workspace.reply_numbers() if number >= held_out):
         reply = workspace.read_reply(number)
@@ -45,4 +47,4 @@ def survey_replies(workspace: Workspace, held_out: int, vocab_size: int, taps: i
             rows = reply.features[reply.start :].float()
             sizes.append(rows.view(len(rows), taps, -1).square().mean(-1).sqrt())
     tap_sizes = torch.cat(sizes).median(0).values.clamp(min=1e-6)
-    return Survey(counts, int(torch.cat(contexts).median()), tap_sizes)
+    return ReplyStatistics(counts, int(torch.cat(contexts).median()), tap_sizes)

@@ -15,7 +15,7 @@ from leadout.checkpoints.tensors import StoredTensor
 from leadout.models.families import dflash
 from leadout.models.layout import ModelLayout
 from leadout.models.parts import Parts
-from leadout.tools.train.survey import Survey
+from leadout.tools.train.statistics import ReplyStatistics
 
 _MOST_TAPS = 6
 # The kernels work on multiples of this.
@@ -35,7 +35,9 @@ class DrafterShape:
         return sorted({last - (last - first) * i // max(count - 1, 1) for i in range(count)})
 
 
-def new_config(target: ModelLayout, shape: DrafterShape, survey: Survey) -> dict[str, Any]:
+def new_config(
+    target: ModelLayout, shape: DrafterShape, statistics: ReplyStatistics
+) -> dict[str, Any]:
     """Laguna's own kind for Laguna, and the generic kind for the rest.
 
     Every layer slides and is causal, so acceptance holds at any length and any depth is valid.
@@ -75,14 +77,14 @@ def new_config(target: ModelLayout, shape: DrafterShape, survey: Survey) -> dict
         "attention_bias": False,
         "rms_norm_eps": 1e-6,
         "layer_types": ["sliding_attention"] * shape.layers,
-        "sliding_window": max(survey.window, shape.block_size),
+        "sliding_window": max(statistics.window, shape.block_size),
         "rope_theta": 10000.0,
         "max_position_embeddings": target.max_positions,
         "vocab_size": target.vocab_size,
         "draft_vocab_size": shape.draft_vocab_size,
         "dflash_config": {
             "block_size": shape.block_size,
-            "mask_token_id": survey.mask_token,
+            "mask_token_id": statistics.mask_token,
             "num_target_layers": len(target.layers),
             "target_layer_ids": taps,
             "causal": True,
@@ -90,7 +92,9 @@ def new_config(target: ModelLayout, shape: DrafterShape, survey: Survey) -> dict
     }
 
 
-def new_tensors(config: dict[str, Any], target: ModelLayout, survey: Survey) -> dict[str, Tensor]:
+def new_tensors(
+    config: dict[str, Any], target: ModelLayout, statistics: ReplyStatistics
+) -> dict[str, Tensor]:
     """A reduced head is for the commonest tokens."""
     catalog = _Inventory(fused=config["model_type"] == "laguna")
     dflash.describe(Parts(Config(config, "the new drafter"), catalog, root=""), target)
@@ -104,14 +108,14 @@ def new_tensors(config: dict[str, Any], target: ModelLayout, survey: Survey) -> 
             noise = torch.randn(stored.shape, generator=generator)
             tensors[name] = noise * gain / math.sqrt(stored.shape[1])
     if "aux_hidden_norms.0.weight" not in tensors:
-        tensors["fc.weight"] /= survey.tap_sizes.repeat_interleave(target.hidden_size)
+        tensors["fc.weight"] /= statistics.tap_sizes.repeat_interleave(target.hidden_size)
     # Logits of about unit spread, whatever the size of the head's weights.
     spread = target.head.rows(0, min(target.vocab_size, 256)).read().dequantize().norm(dim=1).mean()
     own = read_vector(target.final_norm.weight).abs().mean() * target.logit_scale
     tensors["norm.weight"] *= min(2 / float(spread), float(own))
     tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
     if "d2t" in tensors:
-        size, counts = len(tensors["d2t"]), survey.counts
+        size, counts = len(tensors["d2t"]), statistics.counts
         kept = counts.argsort(descending=True, stable=True)[:size].sort().values
         tensors["d2t"] = kept - torch.arange(size)
         tensors["t2d"] = torch.zeros(len(counts), dtype=torch.bool).index_fill_(0, kept, True)
