@@ -12,21 +12,14 @@ from pathlib import Path
 
 import httpx
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+from support.request_bodies import CHAT, HI, SMALL, TEXT, properties
+
 CONTEXT = 2**20
 SLOWEST_SECONDS, MOST_GROWTH_MB = 1.0, 300
-SMALL = {"prompt": "hi", "max_tokens": 4}
-HI = {"messages": [{"role": "user", "content": "hi"}]}
 
 
 def encoded(body):
     return json.dumps(body, separators=(",", ":")).encode()
-
-
-def properties(count, *, required):
-    names = [f"p{index}" for index in range(count)]
-    schema = {"type": "object", "properties": {name: {"type": "null"} for name in names}}
-    return schema | {"required": names * required}
 
 
 def posting(path, body, status, *, copies=1, patience=None):

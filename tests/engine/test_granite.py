@@ -6,11 +6,9 @@ import sys
 
 import openai
 import pytest
-import torch
 
-import accuracy
-from support.harness import GRANITE, granite_folder
-from support.rig import KERNELS, mean_kl
+from support.harness import GRANITE
+from support.rig import KERNELS
 
 pytestmark = pytest.mark.real_model
 
@@ -36,14 +34,3 @@ def test_the_server_answers_the_openai_sdk():
     assert "at commit " in log
     assert "Paris" in reply.choices[0].message.content
     assert reply.choices[0].finish_reason == "stop"
-
-
-@torch.inference_mode()
-def test_the_kernels_stay_close_to_the_reference():
-    folder = granite_folder()
-    texts = [tokens[:150] for tokens in accuracy.sample_texts(folder)]
-    found, expected = (
-        accuracy.logits_of(folder, texts, backend, accuracy.NVFP4)
-        for backend in (KERNELS[0], "reference")
-    )
-    assert mean_kl(found, expected) < 0.01

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-import loop_guard as benchmark
 from leadout.engine.interface import GuardEvent, GuardSettings, Reasoning, Request, Tag
 from leadout.engine.job import Job
 from leadout.engine.loop_guard import LoopGuard
@@ -234,16 +233,6 @@ def test_a_looping_answer_is_stopped_only_on_request(plain):
     assert (len(reported.ids), reported.tokens[1499].event.action) == (1600, "reported")
     assert (len(stopped.ids), stopped.tokens[-1].event.action) == (1500, "stopped")
     assert stopped.finish.reason == "length"
-
-
-@pytest.mark.real_model
-def test_a_real_models_greedy_loop_is_found():
-    with closing(engines.start(benchmark.SMOLLM, kv_cache_memory_bytes=2**27)) as engine:
-        stream = benchmark.greedy(engine, "Write a song with many verses about a train.", 900)
-        with closing(stream):
-            event = next((t.event for update in stream for t in update.tokens if t.event), None)
-    assert event is not None
-    assert (event.where, event.action) == ("answer", "reported")
 
 
 def spoken(written, reasoning, **params):

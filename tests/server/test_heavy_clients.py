@@ -16,8 +16,8 @@ from leadout.errors import OverloadedError
 from leadout.sampling import grammar
 from leadout.server import generation
 from leadout.server.intake import Lane
-from soak_heavy import CHAT, HI, SMALL, TEXT, properties
 from support import engines
+from support.request_bodies import CHAT, HI, SMALL, TEXT, properties
 from support.scripted import serving, wait_until
 
 

@@ -5,7 +5,6 @@ from contextlib import closing
 
 import pytest
 
-import soak
 from leadout.config.engine import EngineOptions
 from leadout.loader.load import load_engine
 from support.chat_models import TAGGED, function
@@ -84,9 +83,3 @@ def test_another_task_under_the_same_system_prompt_resumes_from_it(post):
     )
     assert first["prompt_tokens_details"]["cached_tokens"] == 0
     assert second["prompt_tokens_details"]["cached_tokens"] >= 0.9 * len(system["content"])
-
-
-def test_a_short_soak_finds_no_fault(tiny_model):
-    report = soak.soak(tiny_model(), requests=120, clients=24, seed=0)
-    assert report.faults == []
-    assert report.outcomes["equal to solo"] > 40

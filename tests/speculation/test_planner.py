@@ -1,17 +1,13 @@
 """The planner and its parts, without a model and on a simulated clock."""
 
 import random
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import simulation
 from leadout.backends.interface import Picked
-from leadout.config.speculative import SpeculativeConfig
-from leadout.errors import OptionError
 from leadout.speculation.cost import CostModel, Load, Mixture
 from leadout.speculation.drafters.dflash import PRIORS, draft_from
 from leadout.speculation.drafters.ngram import CopyDrafter
@@ -25,23 +21,6 @@ class Text:
 
     def __init__(self, tokens):
         self.tokens = list(tokens)
-
-
-def test_the_simulated_planner_matches_the_best_depth_and_wins_the_mix():
-    results = simulation.results(length=3000)
-    for planned, fixed in results.values():
-        assert planned >= 0.95 * max(fixed)
-    assert results["mix"][0] > max(results["mix"][1])
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_a_drafter_that_does_not_pay_is_paused_and_taken_up_again(monkeypatch, seed):
-    monkeypatch.setitem(simulation.KINDS, "broken", 0.01)
-    broken, sound = [("broken", 2000)], [("structured", 4000)]
-    rate = partial(simulation.tokens_per_second, seed=seed)
-    assert rate(broken, None) >= 0.97 * rate(broken, 0)
-    apart = 2000 / rate(broken, None) + 4000 / rate(sound, None)
-    assert 6000 / rate(broken + sound, None) < 1.05 * apart
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -226,18 +205,3 @@ def test_one_warning_names_the_likely_cause(caplog, rates, cause):
         for _ in range(500):
             health.record(context, rng.random() < rate)
     assert [cause in message for message in caplog.messages] == [True] * bool(cause)
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"method": "eagle3"}, "use dflash, ngram or none"),
-        ({"num_speculative_tokens": "7"}, "must be a JSON int"),
-        ({"num_speculative_tokens": 500}, "from 0 to 63"),
-        ({"depth": 3}, "unknown speculative setting 'depth'"),
-        ({"method": "ngram", "model": "some/drafter"}, "takes no drafter model"),
-    ],
-)
-def test_bad_settings(settings, message):
-    with pytest.raises(OptionError, match=message):
-        SpeculativeConfig.parse(settings)

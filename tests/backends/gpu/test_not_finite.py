@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 from leadout.errors import LeadoutError
 from support import engines, tiny
-from tests.backends.gpu.test_blocks import BF16, FP8, NVFP4, WIDTH, added, attention
+from support.gpu_blocks import BF16, FP8, NVFP4, WIDTH, added, attention
 
 on_each_cache = pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=["bf16", "fp8"])
 

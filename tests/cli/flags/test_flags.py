@@ -213,7 +213,7 @@ def test_any_words_resolve_or_are_refused_with_a_message():
 
 
 def test_every_flag_in_the_help_is_documented():
-    manual = (Path(__file__).parents[2] / "docs" / "launching.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs" / "launching.md").read_text(encoding="utf-8")
     listed = [line.split()[0] for line in serve.parser().help().splitlines() if line[:4] == "  --"]
     assert len(listed) > 30
     assert [name for name in listed if f"`{name}" not in manual] == []

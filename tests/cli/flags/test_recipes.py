@@ -10,7 +10,7 @@ from leadout.cli.flags import shell, sources
 from leadout.cli.flags.settings import resolve
 from leadout.errors import OptionError
 
-PUBLISHED = Path(__file__).parents[3] / "shared" / "data" / "recipes"
+PUBLISHED = Path(__file__).parents[4] / "shared" / "data" / "recipes"
 needs_published = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="no published recipes here")
 quick = settings(max_examples=300)
 
