@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
+from gguf import MODEL_ARCH, get_tensor_name_map
 
 from leadout.checkpoints.config import MAX_LAYERS, Config
 from leadout.checkpoints.gguf.container import GgufFile, TensorInfo
@@ -18,40 +19,36 @@ TAP_NORMS = "enc.aux_norm.weight"
 # The config holds this one.
 ROTARY_DIVISORS = "rope_freqs.weight"
 
+
+def _by_gguf_name(parent: str, *modules: str) -> dict[str, str]:
+    # `gguf` knows neither Laguna nor DFlash, but Step-3.5 has every module of our families.
+    names = get_tensor_name_map(MODEL_ARCH.STEP35, 1)
+    return {names[parent + module].removeprefix("blk.0."): module for module in modules}
+
+
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_TARGET = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_DRAFTER = {
-    "token_embd": "embed_tokens",
-    "output_norm": "norm",
-    "output": "lm_head",
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_TARGET = _by_gguf_name("", "model.embed_tokens", "model.norm", "lm_head")
+_DRAFTER = {name: module.removeprefix("model.") for name, module in _TARGET.items()} | {
     "enc.output_norm": "hidden_norm",
     "fc": "fc",
 }
-_LAYER = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_gate": "self_attn.g_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
-    "ffn_up_shexp": "mlp.shared_expert.up_proj",
-    "ffn_down_shexp": "mlp.shared_expert.down_proj",
-}
-_STACKS = {"ffn_gate_exps": "gate_proj", "ffn_up_exps": "up_proj", "ffn_down_exps": "down_proj"}
+_LAYER = _by_gguf_name(
+    "model.layers.0.",
+    "input_layernorm",
+    "post_attention_layernorm",
+    *(f"self_attn.{letter}_proj" for letter in "qkvog"),
+    *(f"self_attn.{letter}_norm" for letter in "qk"),
+    *(f"{mlp}.{name}" for mlp in ("mlp", "mlp.shared_expert") for name in _PROJECTIONS),
+)
+_STACKS = _by_gguf_name("model.layers.0.mlp.experts.", *_PROJECTIONS)
 # The module of the experts, and its router.
 _MIXTURES = {"laguna": ("mlp", "gate"), "granitemoe": ("block_sparse_moe", "router.layer")}
 # NVFP4's sibling tensors follow ModelOpt's convention.
 _SUFFIXES = {"scale": "weight_scale_2"}
 _NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(.+)\.(weight|bias|scale|input_scale|[kv]_scale)")
 
-Named = Iterator[tuple[str, StoredTensor]]
+_Entries = Iterator[tuple[str, StoredTensor]]
 
 
 def stored_tensors(file: GgufFile, config: Config) -> dict[str, StoredTensor]:
@@ -85,7 +82,7 @@ class _Names:
         self._root = "" if drafter else "model."
         self._experts = config.count("num_experts", config.values.get("num_local_experts", 1))
 
-    def of(self, info: TensorInfo) -> Named:
+    def of(self, info: TensorInfo) -> _Entries:
         if _is_map(info):
             yield info.name, TokenMap(info.name, info.path, torch.int64, info.shape, info.offset)
             return
@@ -102,7 +99,7 @@ class _Names:
         elif info.name != ROTARY_DIVISORS:
             yield info.name, tensor
 
-    def _in_layer(self, module: str, suffix: str, tensor: GgufTensor) -> Named:
+    def _in_layer(self, module: str, suffix: str, tensor: GgufTensor) -> _Entries:
         suffix = _SUFFIXES.get(suffix, suffix)
         mixture, router = _MIXTURES.get(self._architecture, ("", ""))
         if mixture and module in _STACKS:
