@@ -1,7 +1,7 @@
 """The start of a text file, as sequences of tokens."""
 
-import codecs
 import io
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,10 +26,12 @@ class Text:
         if not 2 <= max_tokens <= MAX_TOKENS:
             raise OptionError(f"--max-tokens must be from 2 to {MAX_TOKENS}, not {max_tokens}")
         try:
-            with path.open("rb") as file:
-                wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-                with io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig") as reader:
-                    content = reader.read(max_tokens * _CHARACTERS_PER_TOKEN)
+            # A large file is not read to its end, as `decode_text` would need.
+            with (
+                path.open("rb") as file,
+                io.TextIOWrapper(file, json.detect_encoding(file.peek(4))) as reader,
+            ):
+                content = reader.read(max_tokens * _CHARACTERS_PER_TOKEN)
         except OSError as error:
             raise OptionError(f"cannot read {path}: {error.strerror}") from None
         except UnicodeError:
