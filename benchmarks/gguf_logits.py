@@ -13,7 +13,7 @@ import llama_cpp
 import torch
 
 from accuracy import compare
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from peer import prepare
 from support.harness import WORK_FOLDER, code, granite_folder, print_table, prose
 from support.rig import KERNELS, Rig

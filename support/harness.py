@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from leadout.checkpoints.source import fetch_weights, locate
+from leadout.checkpoints.locate import locate
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.config.engine import EngineOptions
 from leadout.config.speculative import SpeculativeConfig
@@ -31,7 +31,7 @@ WORK_FOLDER = Path("build/benchmarks")
 
 def granite_folder():
     source = locate(GRANITE)
-    fetch_weights(source)
+    source.fetch_weights()
     return source.folder
 
 

@@ -11,7 +11,7 @@ from leadout.backends.batch import BatchBuffer, Segment
 from leadout.backends.interface import PAGE_TOKENS, PagedCache
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.backends.select import create_backend
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder
 from leadout.models.describe import describe_drafter, describe_model

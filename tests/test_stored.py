@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from leadout.cli.main import main
 from leadout.tools.convert.origin import describe_origin
 from support import engines

@@ -6,7 +6,7 @@ import torch
 
 from leadout.backends.batch import BatchBuffer, Segment
 from leadout.backends.interface import PAGE_TOKENS
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from leadout.models.decoder import Decoder
 from leadout.models.describe import describe_model
 from support import laguna_files, tiny

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from leadout.checkpoints.source import locate
-from leadout.checkpoints.tensors import Reading, read_headers
+from leadout.checkpoints.locate import locate
+from leadout.checkpoints.safetensors.headers import read_headers
+from leadout.checkpoints.tensors import Reading
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model
 from support import tiny

@@ -10,8 +10,8 @@ from compressed_tensors.quantization.lifecycle.forward import dequantize, quanti
 from safetensors.torch import save_file
 
 from leadout.checkpoints.catalog import Catalog
-from leadout.checkpoints.source import locate
-from leadout.checkpoints.tensors import read_headers
+from leadout.checkpoints.locate import locate
+from leadout.checkpoints.safetensors.headers import read_headers
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model
 from support import tiny

@@ -14,7 +14,7 @@ from leadout.chat.template import ChatTemplate
 from leadout.checkpoints.catalog import Catalog
 from leadout.checkpoints.gguf.container import read_gguf
 from leadout.checkpoints.gguf.names import stored_tensor
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model
 from leadout.models.precision import matrices

@@ -11,7 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from leadout.chat.template import ChatTemplate
 from leadout.checkpoints.gguf.vocabulary import SPLITTINGS, splitting_name
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from leadout.errors import CheckpointError, RequestError
 from leadout.sampling.grammar import GrammarCompiler
 from leadout.sampling.params import Grammar

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from huggingface_hub import constants, snapshot_download
 
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from leadout.errors import CheckpointError
 from support import mock_hub
 from support.engines import ask, request, start

@@ -8,9 +8,9 @@ import huggingface_hub
 import pytest
 import torch
 
-from leadout.checkpoints import remote
-from leadout.checkpoints.source import locate
-from leadout.checkpoints.tensors import read_headers
+from leadout.checkpoints.locate import locate
+from leadout.checkpoints.safetensors import remote
+from leadout.checkpoints.safetensors.headers import read_headers
 from leadout.cli.main import main
 from leadout.errors import CheckpointError, OptionError
 from support import mock_hub, tiny

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.files import read_json
 from leadout.checkpoints.gguf.container import read_gguf
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from leadout.cli.main import main
 from leadout.models.families.dflash_gguf_keys import drafter_keys, key_faults
 from support import ggufs, judges, tiny

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from leadout.backends.interface import Mlp, Norm
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from leadout.errors import OptionError
 from leadout.models.describe import describe_model
 from leadout.models.precision import Conversion

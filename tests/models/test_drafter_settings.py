@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from leadout.cli.main import main
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_lone_drafter

@@ -11,8 +11,9 @@ import memory_peak
 from leadout.backends.interface import Experts, Mlp, Norm, Routing
 from leadout.backends.reference import ops
 from leadout.checkpoints.config import Config
-from leadout.checkpoints.source import Source, locate
-from leadout.checkpoints.tensors import read_headers
+from leadout.checkpoints.locate import locate
+from leadout.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
+from leadout.checkpoints.safetensors.headers import read_headers
 from leadout.models.describe import describe_drafter, describe_model
 from leadout.models.rotary import read_rotary
 from leadout.quant.matrices import BlockMatrix, FloatMatrix
@@ -115,9 +116,9 @@ def test_full_size_layouts_resolve(
     named = {"speculative_config": {"method": "dflash", "model": "poolside/Laguna-S-2.1-DFlash"}}
     name, commit = paired_drafter(source, layout, named)
     assert (name, commit[:8]) == ("poolside/Laguna-S-2.1-DFlash-NVFP4", drafter_revision)
-    warn_of_bad_pair(source, layout, Source(name, tmp_path, commit))
+    warn_of_bad_pair(source, layout, SafetensorsCheckpoint(name, tmp_path, commit))
     assert not caplog.records
-    warn_of_bad_pair(source, layout, Source(name, tmp_path, "72379475"))
+    warn_of_bad_pair(source, layout, SafetensorsCheckpoint(name, tmp_path, "72379475"))
     assert "trained for other weights" in caplog.text
 
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from leadout.checkpoints.gguf.matrices import GgufEmbedding, GgufMatrix, GgufTensor
-from leadout.checkpoints.stored import Fp8Matrix, IntegerMatrix, StoredMatrix
+from leadout.checkpoints.safetensors.matrices import Fp8Matrix, IntegerMatrix
+from leadout.checkpoints.stored import StoredMatrix
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
 from leadout.quant.formats import GGML_FORMATS, INT8_BLOCK, NVFP4_BLOCK

@@ -2,19 +2,34 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import constants
 
-from leadout.checkpoints.tensors import shard_names
+from leadout.checkpoints.safetensors.index import shard_names
 from leadout.errors import CheckpointError
 
 _COMMIT_START = re.compile("[0-9a-fA-F]{4,40}")
+_PREFIX = "models--"
+
+
+class Snapshot(NamedTuple):
+    repository: str
+    commit: str
+
+
+def snapshot_at(folder: Path) -> Snapshot | None:
+    """The cache keeps a commit in models--OWNER--NAME/snapshots/COMMIT."""
+    repository = folder.parent.parent.name
+    if folder.parent.name != "snapshots" or not repository.startswith(_PREFIX):
+        return None
+    return Snapshot(repository.removeprefix(_PREFIX).replace("--", "/"), folder.name)
 
 
 class CachedRepository:
     def __init__(self, name: str) -> None:
         cache = Path(constants.HF_HUB_CACHE).expanduser()
-        self._folder = cache / f"models--{name.replace('/', '--')}"
+        self._folder = cache / (_PREFIX + name.replace("/", "--"))
         try:
             configs = sorted(self._folder.glob("snapshots/*/config.json"))
         except (OSError, ValueError):  # no repository can have this name

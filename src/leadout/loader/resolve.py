@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.hub_cache import CachedRepository
-from leadout.checkpoints.remote import peek_headers
-from leadout.checkpoints.source import Source, locate
+from leadout.checkpoints.locate import locate
+from leadout.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.config.engine import EngineOptions
 from leadout.config.speculative import SpeculativeConfig
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class DrafterFiles:
-    source: Source
+    source: Checkpoint
     layout: DrafterLayout
 
 
@@ -33,7 +34,7 @@ class DrafterFiles:
 class ModelFiles:
     """What the checkpoints say. No option about memory or precision changes it."""
 
-    source: Source
+    source: Checkpoint
     layout: ModelLayout
     drafter: DrafterFiles | None
     tokenizer: Tokenizer
@@ -59,7 +60,7 @@ def resolve(options: EngineOptions) -> ModelFiles:
         raise OptionError(
             f"max_model_len is {options.max_model_len}, but this model has {positions} positions"
         )
-    headers = peek_headers(source)
+    headers = source.peek_headers()
     layout = describe_model(source, headers)
     return ModelFiles(
         source=source,
@@ -80,7 +81,7 @@ def drafter_is_optional(config: SpeculativeConfig) -> bool:
     return not (config.model or config.method or config.revision)
 
 
-def checked_generation_config(source: Source) -> Config:
+def checked_generation_config(source: Checkpoint) -> Config:
     config = source.generation_config()
     try:
         SamplingParams().with_defaults(config.values)
@@ -97,7 +98,7 @@ def end_tokens(config: Config, vocab_size: int) -> frozenset[int]:
     return frozenset(tokens)
 
 
-def named_end_token(source: Source, tokenizer: Tokenizer) -> frozenset[int]:
+def named_end_token(source: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
     """Some fine-tunes name the end of their turn only in the tokenizer's config."""
     named = source.tokenizer_config().get("eos_token")
     text = named.get("content") if isinstance(named, dict) else named
@@ -106,7 +107,7 @@ def named_end_token(source: Source, tokenizer: Tokenizer) -> frozenset[int]:
 
 
 def _drafter(
-    config: SpeculativeConfig, target: Source, layout: ModelLayout, generation_config: Config
+    config: SpeculativeConfig, target: Checkpoint, layout: ModelLayout, generation_config: Config
 ) -> DrafterFiles | None:
     if config.method in ("ngram", "none") or config.num_speculative_tokens == 0:
         return None
@@ -121,7 +122,7 @@ def _drafter(
             source = _locate_paired(name, revision, target, layout)
         else:
             source = locate(name, config.revision)
-        drafter = describe_drafter(source, layout, peek_headers(source))
+        drafter = describe_drafter(source, layout, source.peek_headers())
     except CheckpointError as error:
         if not drafter_is_optional(config):
             raise
@@ -132,13 +133,13 @@ def _drafter(
     return DrafterFiles(source, drafter)
 
 
-def _locate_paired(name: str, commit: str, target: Source, layout: ModelLayout) -> Source:
+def _locate_paired(name: str, commit: str, target: Checkpoint, layout: ModelLayout) -> Checkpoint:
     """Where the paired commit cannot be had, the cache may hold another that fits as well."""
     try:
         return locate(name, commit)
     except CheckpointError:
         for folder in CachedRepository(name).candidates(None):
-            if not better_drafter(target, layout, Source(name, folder, folder.name)):
+            if not better_drafter(target, layout, SafetensorsCheckpoint(name, folder, folder.name)):
                 log.warning("The drafter's commit %s is out of reach, so another is used.", commit)
                 return locate(name, folder.name)
         raise

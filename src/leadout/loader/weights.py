@@ -7,7 +7,7 @@ from typing import NamedTuple
 from leadout.backends.memory import ExpertsShape, LayerShape, MemoryModel
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.models.layout import DrafterLayout, LayerLayout, ModelLayout
-from leadout.models.precision import Conversion, Kind, Role, matrices_by_kind
+from leadout.models.precision import Conversion, MatrixKind, Role, matrices_by_kind
 
 # Tensor parallelism divides these. Every rank that needs one of the others holds all of it.
 _DIVIDED = ("experts", "attention", "mlps")
@@ -18,12 +18,12 @@ class Alike(NamedTuple):
 
     example: StoredMatrix
     role: Role
-    kind: Kind
+    kind: MatrixKind
     copies: int
 
 
 class Weights(NamedTuple):
-    kind: Kind
+    kind: MatrixKind
     stored_as: str
     loaded_as: str
     stored_bytes: int
@@ -47,7 +47,7 @@ def weigh(
     groups: Iterable[Alike], conversion: Conversion, backend: MemoryModel, ranks: int = 1
 ) -> Sequence[Weights]:
     """The first rank's share, largest first."""
-    stored, loaded = Counter[tuple[Kind, str, str]](), Counter[tuple[Kind, str, str]]()
+    stored, loaded = Counter[tuple[MatrixKind, str, str]](), Counter[tuple[MatrixKind, str, str]]()
     for matrix, role, kind, copies in groups:
         key = kind, matrix.type_name, conversion.target(matrix, role) or matrix.type_name
         shares = ranks if kind in _DIVIDED else 1

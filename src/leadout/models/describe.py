@@ -4,8 +4,10 @@ import logging
 from collections.abc import Callable, Mapping
 
 from leadout.checkpoints.catalog import Catalog
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.config import Config
-from leadout.checkpoints.source import MASK_EMBEDDING, Source
+from leadout.checkpoints.gguf.checkpoint import GgufCheckpoint
+from leadout.checkpoints.hub import MASK_EMBEDDING
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
 from leadout.models.families import dflash, granitemoe, laguna, llama, qwen3
@@ -46,7 +48,7 @@ def check_model(config: Config) -> None:
         )
 
 
-def describe_model(source: Source, headers: Headers | None = None) -> ModelLayout:
+def describe_model(source: Checkpoint, headers: Headers | None = None) -> ModelLayout:
     """With `headers` that were read elsewhere, no weights are fetched or opened."""
     config = source.config()
     check_model(config)
@@ -58,20 +60,20 @@ def describe_model(source: Source, headers: Headers | None = None) -> ModelLayou
 
 
 def describe_drafter(
-    source: Source, target: ModelLayout, headers: Headers | None = None
+    source: Checkpoint, target: ModelLayout, headers: Headers | None = None
 ) -> DrafterLayout:
     config = _checked_config(source)
     dflash.check_config(config, target)
     return _drafter(source, config, target, headers)
 
 
-def describe_lone_drafter(source: Source) -> DrafterLayout:
+def describe_lone_drafter(source: Checkpoint) -> DrafterLayout:
     config = _checked_config(source)
     dflash.check_kind(config)
     return _drafter(source, config, None, None)
 
 
-def drafter_config(source: Source) -> Config:
+def drafter_config(source: Checkpoint) -> Config:
     """In its plain form. It refuses whatever would be lost on the way to the drafts."""
     config = dflash.plain_config(source.config())
     if (source.folder / MASK_EMBEDDING).exists():
@@ -82,9 +84,9 @@ def drafter_config(source: Source) -> Config:
     return config
 
 
-def _checked_config(source: Source) -> Config:
-    is_file = source.is_gguf and source.gguf.architecture == "dflash"
-    if is_file and (faults := key_faults(source.gguf)):
+def _checked_config(source: Checkpoint) -> Config:
+    file = source.gguf if isinstance(source, GgufCheckpoint) else None
+    if file and file.architecture == "dflash" and (faults := key_faults(file)):
         log.warning(
             "%s lacks keys, so its drafts may be poor: %s. Mend it with `leadout gguf repair`.",
             source,
@@ -94,7 +96,7 @@ def _checked_config(source: Source) -> Config:
 
 
 def _drafter(
-    source: Source, config: Config, target: ModelLayout | None, headers: Headers | None
+    source: Checkpoint, config: Config, target: ModelLayout | None, headers: Headers | None
 ) -> DrafterLayout:
     catalog = _catalog(source, config, headers)
     layout = dflash.describe(Parts(config, catalog, root=""), target)
@@ -102,7 +104,7 @@ def _drafter(
     return layout
 
 
-def _catalog(source: Source, config: Config, headers: Headers | None) -> Catalog:
+def _catalog(source: Checkpoint, config: Config, headers: Headers | None) -> Catalog:
     tiles = _tiles(config.section("quantization_config"))
     return Catalog(source.name, source.headers() if headers is None else headers, tiles)
 

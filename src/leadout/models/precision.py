@@ -13,7 +13,7 @@ from leadout.quant.formats import FORMATS, INT8_BLOCK
 # and the head. Routers, attention gates and embeddings are "kept".
 Role = Literal["experts", "dense", "kept"]
 # What a matrix is for, as a memory plan shows it.
-Kind = Literal["experts", "attention", "mlps", "routers", "embedding", "head"]
+MatrixKind = Literal["experts", "attention", "mlps", "routers", "embedding", "head"]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def matrices(layout: ModelLayout | DrafterLayout) -> Iterator[tuple[StoredMatrix
 
 def matrices_by_kind(
     layout: ModelLayout | DrafterLayout,
-) -> Iterator[tuple[StoredMatrix, Role, Kind]]:
+) -> Iterator[tuple[StoredMatrix, Role, MatrixKind]]:
     if layout.embedding:
         yield layout.embedding, "kept", "embedding"
     if layout.head:

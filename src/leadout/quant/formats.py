@@ -38,7 +38,7 @@ class Format:
 class GgmlFormat(Format):
     """One of ggml's types, whose name it has in lower case."""
 
-    decode: Callable[[Tensor], ggml.Parts]
+    decode: Callable[[Tensor], ggml.Decoded]
     # The bytes of a stored block that are FP16 factors.
     factors: slice
     # Whether it is read as a `GgmlMatrix`, which needs CPU kernels of its name, or widened at once.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # The codes, the scales and perhaps the offsets.
-Parts = tuple[Tensor, ...]
+Decoded = tuple[Tensor, ...]
 
 
 def _halves(blocks: Tensor, start: int) -> Tensor:
@@ -39,7 +39,7 @@ def _fields(packed: Tensor, run: int, bits: int) -> Tensor:
     return torch.cat(fields, 1).view(len(packed), -1)
 
 
-def _scales_and_offsets(blocks: Tensor, centre: int) -> Parts:
+def _scales_and_offsets(blocks: Tensor, centre: int) -> Decoded:
     """Q4_K and Q5_K have eight 6-bit scales and minima. Our codes count from `centre`."""
     first, second, rest = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
     steps = torch.cat([first & 63, rest & 15 | first >> 6 << 4], 1)
@@ -48,30 +48,30 @@ def _scales_and_offsets(blocks: Tensor, centre: int) -> Parts:
     return scales, centre * scales - _halves(blocks, 2).float() * minima
 
 
-def q4_0(blocks: Tensor) -> Parts:
+def q4_0(blocks: Tensor) -> Decoded:
     return _paired(blocks[:, 2:], 16), _halves(blocks, 0)
 
 
-def q8_0(blocks: Tensor) -> Parts:
+def q8_0(blocks: Tensor) -> Decoded:
     return blocks[:, 2:].view(torch.int8), _halves(blocks, 0)
 
 
-def q4_k(blocks: Tensor) -> Parts:
+def q4_k(blocks: Tensor) -> Decoded:
     return _paired(blocks[:, 16:], 32), *_scales_and_offsets(blocks, 8)
 
 
-def q5_k(blocks: Tensor) -> Parts:
+def q5_k(blocks: Tensor) -> Decoded:
     codes = _fields(blocks[:, 48:], 32, 4) | _fields(blocks[:, 16:48], 32, 1) << 4
     return codes.view(torch.int8) - 16, *_scales_and_offsets(blocks, 16)
 
 
-def q6_k(blocks: Tensor) -> Parts:
+def q6_k(blocks: Tensor) -> Decoded:
     codes = _fields(blocks[:, :128], 64, 4) | _fields(blocks[:, 128:192], 32, 2) << 4
     scales = _halves(blocks, 208).float() * blocks[:, 192:208].view(torch.int8)
     return codes.view(torch.int8) - 32, scales
 
 
-def nvfp4(blocks: Tensor) -> Parts:
+def nvfp4(blocks: Tensor) -> Decoded:
     scales = (blocks.view(torch.int32)[:, :1] & 0x7F7F7F7F).view(torch.uint8)  # they are unsigned
     scales *= scales != 0x7F  # ggml reads E4M3's NaN as 0
     return _paired(blocks[:, 4:], 8), scales.view(torch.float8_e4m3fn)

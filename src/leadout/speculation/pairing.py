@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from leadout.checkpoints import releases
+from leadout.checkpoints.checkpoint import Checkpoint
+from leadout.checkpoints.hub_cache import snapshot_at
 from leadout.checkpoints.releases import BF16_DRAFTER, NVFP4_DRAFTER, TargetRelease
-from leadout.checkpoints.source import Source
 from leadout.models.families.dflash import rope_theta
 from leadout.models.layout import ModelLayout
 
@@ -35,7 +36,7 @@ class Release(NamedTuple):
 
 
 def paired_drafter(
-    source: Source, layout: ModelLayout, generation_config: Mapping[str, Any]
+    source: Checkpoint, layout: ModelLayout, generation_config: Mapping[str, Any]
 ) -> tuple[str, str | None] | None:
     """The name and revision of the checkpoint's own drafter, if it names one."""
     if (name := named_drafter(generation_config)) is None:
@@ -53,15 +54,14 @@ def named_drafter(generation_config: Mapping[str, Any]) -> str | None:
     return name if isinstance(name := named.get("model"), str) else None
 
 
-def published_as(source: Source) -> Release:
+def published_as(source: Checkpoint) -> Release:
     """A folder of the Hub's cache still tells its repository and commit."""
-    repository, snapshots, commit = ("", "", "", *source.folder.absolute().parts)[-3:]
-    if not source.commit and snapshots == "snapshots" and repository.startswith("models--"):
-        return Release(repository.removeprefix("models--").replace("--", "/"), commit)
+    if not source.commit and (snapshot := snapshot_at(source.folder.absolute())):
+        return Release(*snapshot)
     return Release(source.name, source.commit or "")
 
 
-def identify_drafter(drafter: Source, *, read_weights: bool = False) -> Release:
+def identify_drafter(drafter: Checkpoint, *, read_weights: bool = False) -> Release:
     """A copy of one of Laguna-S's drafters is known under whatever name or commit."""
     published, path = published_as(drafter), drafter.folder / "model.safetensors"
     if not path.is_file() or path.stat().st_size != releases.DRAFTER_FILE_BYTES:
@@ -77,12 +77,12 @@ def identify_drafter(drafter: Source, *, read_weights: bool = False) -> Release:
 
 
 def better_drafter(
-    target: Source, layout: ModelLayout, drafter: Source, identity: Release | None = None
+    target: Checkpoint, layout: ModelLayout, drafter: Checkpoint, identity: Release | None = None
 ) -> Release | None:
     """The target's own drafter, if this one is known to be for other weights."""
     identity = identity or identify_drafter(drafter)
-    # A GGUF file does not tell which release it was made from.
-    if target.is_gguf or not _is_laguna_s(layout) or not identity.name.startswith(BF16_DRAFTER):
+    is_known = target.has_original_config and _is_laguna_s(layout)
+    if not is_known or not identity.name.startswith(BF16_DRAFTER):
         return None
     if (release := _release(target, layout)) is None:
         name = BF16_DRAFTER + _suffix(layout)
@@ -95,15 +95,15 @@ def better_drafter(
     return None if fits else Release(own.name, own.commit)
 
 
-def drafter_theta(target: Source, layout: ModelLayout) -> float | None:
+def drafter_theta(target: Checkpoint, layout: ModelLayout) -> float | None:
     """The rotary base of the target's own drafter, where that is known."""
     if not _is_laguna_s(layout):
         return None
-    release = releases.TARGETS[-1] if target.is_gguf else _release(target, layout)
+    release = _release(target, layout) if target.has_original_config else releases.TARGETS[-1]
     return release.drafter.rope_theta if release else None
 
 
-def warn_of_bad_pair(target: Source, layout: ModelLayout, drafter: Source) -> None:
+def warn_of_bad_pair(target: Checkpoint, layout: ModelLayout, drafter: Checkpoint) -> None:
     if own := better_drafter(target, layout, drafter):
         log.warning(
             "%s was trained for other weights than %s. Its own drafter is %s.", drafter, target, own
@@ -119,13 +119,13 @@ def _suffix(layout: ModelLayout) -> str:
     return next((_SUFFIXES[precision] for precision in stored if precision in _SUFFIXES), "")
 
 
-def _release(source: Source, layout: ModelLayout) -> TargetRelease | None:
+def _release(source: Checkpoint, layout: ModelLayout) -> TargetRelease | None:
     """The release of Laguna-S in NVFP4 that this is, or else that its contents are like."""
     published = published_as(source)
     for release in releases.TARGETS:
         if published.is_at(releases.TARGET, release.commit):
             return release
-    if source.is_gguf or not _is_laguna_s(layout) or _suffix(layout) != "-NVFP4":
+    if not source.has_original_config or not _is_laguna_s(layout) or _suffix(layout) != "-NVFP4":
         return None
     quantization = source.config().section("quantization_config")
     rotated = bool(quantization.section("transform_config").section("config_groups").values)

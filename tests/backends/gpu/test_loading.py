@@ -11,9 +11,9 @@ pytest.importorskip("triton")
 
 from leadout.backends import transfers
 from leadout.backends.device_memory import DeviceMemory
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
+from leadout.checkpoints.safetensors.headers import read_headers
 from leadout.checkpoints.stored import StoredMatrix
-from leadout.checkpoints.tensors import read_headers
 from leadout.errors import CheckpointError, LeadoutError
 from leadout.models.decoder import Decoder
 from leadout.models.describe import describe_model
@@ -75,7 +75,7 @@ def test_unified_memory_is_freed_before_a_weight_is_read(tiny_model, monkeypatch
     memory, asked = DeviceMemory(2**35, 2**35, kind), []
     monkeypatch.setattr("leadout.loader.load.device_memory", lambda *arguments: memory)
     monkeypatch.setattr("leadout.loader.binding.make_room", lambda *call: asked.append(call))
-    monkeypatch.setattr("leadout.loader.load._bind", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("leadout.loader.binding.Binder", lambda **fields: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         start(tiny_model())
     weights = tiny_model() / "model.safetensors"

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from leadout.models.precision import Conversion
 from support import exports, tiny
 from support.exports import PROJECTIONS, same_bytes, tensors_of

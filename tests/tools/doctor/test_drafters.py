@@ -7,7 +7,7 @@ import re
 import pytest
 from gguf import GGMLQuantizationType, TokenType
 
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from leadout.cli.main import main
 from leadout.models.describe import describe_model
 from leadout.speculation.fingerprint import FINGERPRINT_KEY, fingerprint

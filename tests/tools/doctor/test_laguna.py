@@ -11,7 +11,8 @@ import torch
 from leadout.chat.template import ChatTemplate
 from leadout.checkpoints import releases
 from leadout.checkpoints.config import Config
-from leadout.checkpoints.source import Source, locate
+from leadout.checkpoints.locate import locate
+from leadout.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.config.engine import EngineOptions
 from leadout.loader.resolve import resolve
@@ -138,8 +139,8 @@ def test_a_cached_pair_resolves_offline(hub, monkeypatch, caplog, target, drafte
 def test_another_cached_drafter_is_used_only_if_it_fits(hub, monkeypatch, cached, used):
     commit = releases.DRAFTERS[cached].commit
     cache_offline(hub, monkeypatch, releases.TARGETS[1].commit, commit)
-    source = resolve(EngineOptions(model=releases.TARGET)).drafter.source
-    assert (source and source.commit) == (commit if used else None)
+    drafter = resolve(EngineOptions(model=releases.TARGET)).drafter
+    assert (drafter and drafter.source.commit) == (commit if used else None)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,9 @@ def test_unknown_commits_are_judged_by_their_contents(hub, caplog, rotated, posi
     _, commit = pairing.paired_drafter(target, layout, target.generation_config().values)
     assert commit.startswith(own) and len(commit) == 40
 
-    drafter = Source(releases.NVFP4_DRAFTER, hub.folders[releases.NVFP4_DRAFTER], mock_hub.COMMIT)
+    drafter = SafetensorsCheckpoint(
+        releases.NVFP4_DRAFTER, hub.folders[releases.NVFP4_DRAFTER], mock_hub.COMMIT
+    )
     for theta in (1e4, 5e5):
         caplog.clear()
         tiny.edit_config(drafter.folder, rope_theta=theta)
@@ -168,7 +171,10 @@ def test_a_cached_drafter_is_known_by_the_name_of_its_blob(narrow, tmp_path):
     with (blob := tmp_path / "af206f7d".ljust(64, "0")).open("wb") as file:
         file.truncate(releases.DRAFTER_FILE_BYTES)
     (tmp_path / "model.safetensors").symlink_to(blob)
-    target, drafter = locate(str(narrow / "model")), Source("a/copy", tmp_path, mock_hub.COMMIT)
+    target, drafter = (
+        locate(str(narrow / "model")),
+        SafetensorsCheckpoint("a/copy", tmp_path, mock_hub.COMMIT),
+    )
     own = pairing.better_drafter(target, describe_model(target), drafter)
     assert own.commit.startswith("4cdcc6e9")
 
@@ -203,11 +209,11 @@ def test_the_real_int4_config_describes_its_tensors(laguna_data):
 
 
 def test_the_real_template_and_drafter(laguna_data, tmp_path):
-    source, chart = Source("S", laguna_data / "S-2.1", None), Chart("model")
+    source, chart = SafetensorsCheckpoint("S", laguna_data / "S-2.1", None), Chart("model")
     config, generation = source.config(), source.generation_config()
     prompts.check_thinking(source, config, generation, ChatTemplate.load(source.folder), chart)
     assert "--default-chat-template-kwargs" in chart.notes[0]
     drafter = laguna_files.write_sparse_drafter(tmp_path / "drafter")
     shutil.copy(laguna_data / "S-2.1-DFlash-NVFP4/config.b3b5921a.json", drafter / "config.json")
-    examine_drafter(Source("D", drafter, None), Target(source, config), chart)
+    examine_drafter(SafetensorsCheckpoint("D", drafter, None), Target(source, config), chart)
     assert not chart.findings

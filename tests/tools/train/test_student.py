@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from leadout.checkpoints.source import locate
+from leadout.checkpoints.locate import locate
 from leadout.models.describe import describe_drafter, describe_model
 from leadout.speculation.fingerprint import FINGERPRINT_KEY, fingerprint, mismatch
 from leadout.tools.train.student import Example, Student

@@ -76,8 +76,7 @@ def run(words: Sequence[str]) -> None:
 def _compare(given: Mapping[str, Any], text: Text | None) -> dict[str, Any]:
     # Imported late: they bring in torch, which --help should not wait for.
     from leadout.backends.select import create_backend
-    from leadout.checkpoints.remote import peek_headers
-    from leadout.checkpoints.source import locate
+    from leadout.checkpoints.locate import locate
     from leadout.tools.convert.differences import compare_settings, compare_tensors
     from leadout.tools.convert.divergence import Side, measure
 
@@ -93,7 +92,7 @@ def _compare(given: Mapping[str, Any], text: Text | None) -> dict[str, Any]:
         context = given.get("max_model_len")
         predictions = measure(Side(a, **ours), Side(b, **theirs), text, context, backend, display)
     whole = not given.get("headers_only")
-    first, second = (source.headers() if whole else peek_headers(source) for source in (a, b))
+    first, second = (source.headers() if whole else source.peek_headers() for source in (a, b))
     with display("Comparing") as progress:
         tensors, same = compare_tensors(first, second, progress, values=whole)
     return {

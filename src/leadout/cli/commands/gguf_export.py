@@ -38,7 +38,7 @@ def parser() -> Parser:
 
 def run(words: Sequence[str]) -> None:
     given = parser().parse(words).settings()
-    from leadout.checkpoints.source import locate
+    from leadout.checkpoints.locate import locate
     from leadout.tools.convert.drafter_gguf.export import export
 
     drafter, output = locate(given["drafter"], given.get("revision")), Path(given["out"])

@@ -69,7 +69,7 @@ def run(words: Sequence[str]) -> None:
 def _given(name: str) -> "Config":
     from leadout.checkpoints.config import Config
     from leadout.checkpoints.files import read_json
-    from leadout.checkpoints.source import locate
+    from leadout.checkpoints.locate import locate
 
     path = Path(name)
     if path.is_dir() or (not path.exists() and path.suffix != ".json" and "/" in name):

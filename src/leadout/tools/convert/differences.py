@@ -12,8 +12,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from leadout.checkpoints.checkpoint import Checkpoint
+from leadout.checkpoints.gguf.checkpoint import GgufCheckpoint
 from leadout.checkpoints.gguf.matrices import GgufTensor
-from leadout.checkpoints.source import Source
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.tools.convert.patterns import generalize, ranges
 from leadout.tools.convert.shards import CHUNK_BYTES, DTYPE_NAMES, bytes_of
@@ -51,15 +52,18 @@ class TensorGroup:
     relative_difference: float | None
 
 
-def compare_settings(a: Source, b: Source) -> list[Setting]:
+def compare_settings(a: Checkpoint, b: Checkpoint) -> list[Setting]:
     """A GGUF file beside a folder is compared by the config that its keys amount to."""
-    ours, theirs = (dict(_keys(s) if a.is_gguf and b.is_gguf else _settings(s)) for s in (a, b))
+    if isinstance(a, GgufCheckpoint) and isinstance(b, GgufCheckpoint):
+        ours, theirs = dict(_keys(a)), dict(_keys(b))
+    else:
+        ours, theirs = dict(_settings(a)), dict(_settings(b))
     keys = sorted(ours.keys() | theirs.keys())
     pairs = (Setting(key, ours.get(key), theirs.get(key)) for key in keys)
     return [pair for pair in pairs if pair.a != pair.b]
 
 
-def _keys(source: Source) -> Iterator[tuple[str, Any]]:
+def _keys(source: GgufCheckpoint) -> Iterator[tuple[str, Any]]:
     for key, encoded in source.gguf.encoded.items():
         if len(encoded) > _MAX_VALUE_BYTES:
             yield key, _digest(encoded)
@@ -67,7 +71,7 @@ def _keys(source: Source) -> Iterator[tuple[str, Any]]:
             yield from _flatten(key, source.gguf.values.get(key))
 
 
-def _settings(source: Source) -> Iterator[tuple[str, Any]]:
+def _settings(source: Checkpoint) -> Iterator[tuple[str, Any]]:
     yield from _flatten("config", source.config().values)
     yield from _flatten("generation_config", source.generation_config().values)
     tokenizer_config = dict(source.tokenizer_config())

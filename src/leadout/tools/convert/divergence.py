@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from leadout.backends.interface import Backend
-from leadout.checkpoints.source import Source
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.config.engine import DensePrecision, Quantization
 from leadout.errors import CheckpointError, OptionError
 from leadout.models.describe import describe_model
@@ -30,7 +30,7 @@ _MAX_LOSS = 700
 class Side:
     """A checkpoint, and what is done to it at load. By default that is nothing."""
 
-    source: Source
+    source: Checkpoint
     quantization: Quantization | None = None
     dense_precision: DensePrecision = "checkpoint"
     kv_cache_dtype: Literal["bfloat16", "fp8"] = "bfloat16"
@@ -105,7 +105,7 @@ def _run(
 
 
 def _sequences(
-    a: Source, b: Source, layouts: Sequence[ModelLayout], text: Text, context: int | None
+    a: Checkpoint, b: Checkpoint, layouts: Sequence[ModelLayout], text: Text, context: int | None
 ) -> list[list[int]]:
     positions = min(layout.max_positions for layout in layouts)
     if context is not None and not 2 <= context <= positions:

@@ -13,7 +13,7 @@ from leadout.errors import CheckpointError
 from leadout.quant.formats import NVFP4_BLOCK
 from leadout.quant.matrices import FloatMatrix
 from leadout.quant.quantize import nvfp4_global_scale, to_fp8
-from leadout.tools.convert.scheme import Format
+from leadout.tools.convert.scheme import ExportFormat
 from leadout.tools.convert.selection import Expert
 from leadout.tools.convert.shards import Bytes, Entry, bytes_of
 
@@ -21,7 +21,7 @@ from leadout.tools.convert.shards import Bytes, Entry, bytes_of
 @dataclass(frozen=True)
 class QuantizedExpert:
     expert: Expert
-    format: Format
+    format: ExportFormat
     backend: Backend
 
     def entries(self) -> list[Entry]:

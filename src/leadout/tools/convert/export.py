@@ -12,10 +12,12 @@ import torch
 from leadout.backends.interface import Backend
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.backends.select import create_backend
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import read_json
-from leadout.checkpoints.remote import peek_headers
-from leadout.checkpoints.source import Source, fetch_weights, locate
-from leadout.checkpoints.tensors import INDEX, StoredTensor
+from leadout.checkpoints.locate import locate
+from leadout.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
+from leadout.checkpoints.safetensors.index import INDEX
+from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError, OptionError
 from leadout.models.describe import describe_model
 from leadout.models.layout import ModelLayout
@@ -36,16 +38,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
-    format: scheme.Format = "nvfp4"
+    format: scheme.ExportFormat = "nvfp4"
     layers: Collection[int] | None = None
     # Activation and KV scales come from one of these two, or are left out.
-    scales_from: Source | None = None
+    scales_from: Checkpoint | None = None
     calibration: Text | None = None
     backend: str = "auto"
 
 
-def locate_safetensors(model: str, revision: str | None) -> Source:
-    if model.lower().endswith(".gguf") or (source := locate(model, revision)).is_gguf:
+def locate_safetensors(model: str, revision: str | None) -> SafetensorsCheckpoint:
+    source = None if model.lower().endswith(".gguf") else locate(model, revision)
+    if not isinstance(source, SafetensorsCheckpoint):
         raise OptionError(
             f"{model} is GGUF, and quantize works on safetensors; give the folder or Hub id "
             "that it was made from, or use llama.cpp's llama-quantize"
@@ -54,7 +57,7 @@ def locate_safetensors(model: str, revision: str | None) -> Source:
 
 
 def export(
-    source: Source, folder: Path, recipe: ExportSettings, display: Display
+    source: Checkpoint, folder: Path, recipe: ExportSettings, display: Display
 ) -> dict[str, Any]:
     """Returns the provenance record. All that can be refused is, before weights are downloaded."""
     lender = recipe.scales_from
@@ -62,7 +65,7 @@ def export(
     old = source.config().section("quantization_config")
     scheme.check_extensible(old)
     origin.fetch_companions(source)
-    headers = peek_headers(source)
+    headers = source.peek_headers()
     layout = describe_model(source, headers)
     selection = select(layout, recipe.layers)
     scales, scales_origin = _scales(source, layout, selection, recipe, display)
@@ -113,14 +116,14 @@ def export(
 
 
 def _write(
-    source: Source,
+    source: Checkpoint,
     destination: Destination,
     record: Mapping[str, Any],
     files: Sequence[File],
     display: Display,
 ) -> None:
     destination.pending(record, files)
-    fetch_weights(source)
+    source.fetch_weights()
     with destination.claimed():
         # Once more: the download may have taken the room, or another run the folder.
         pending = destination.pending(record, files)
@@ -141,7 +144,7 @@ def _write(
 
 
 def _scales(
-    source: Source,
+    source: Checkpoint,
     layout: ModelLayout,
     selection: Selection,
     recipe: ExportSettings,
@@ -224,7 +227,7 @@ def _index(shards: Mapping[str, ShardFile], total_bytes: int) -> list[File]:
 
 
 def _announce(
-    source: Source,
+    source: Checkpoint,
     layout: ModelLayout,
     quantization: Mapping[str, Any],
     selection: Selection,

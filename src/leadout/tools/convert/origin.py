@@ -8,9 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import read_json
-from leadout.checkpoints.source import Source, download
-from leadout.checkpoints.tensors import shard_names
+from leadout.checkpoints.hub import download
+from leadout.checkpoints.hub_cache import snapshot_at
+from leadout.checkpoints.safetensors.index import shard_names
 from leadout.errors import CheckpointError
 from leadout.tools.convert.destination import RECORD, File
 from leadout.tools.convert.shards import copy_chunks
@@ -24,7 +26,6 @@ _COMPANION_FOLDERS = ("additional_chat_templates",)
 _STALE = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|sig|sha256)(\.index\.json)?"
 )
-_SNAPSHOT = re.compile(r"models--(.+)/snapshots/([0-9a-f]{40})$")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -32,13 +33,13 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def identify(source: Source) -> dict[str, Any]:
+def identify(source: Checkpoint) -> dict[str, Any]:
     """Its name and commit as far as they can be told, and no path of this machine."""
     if source.commit:
         return {"name": source.name, "commit": source.commit}
     folder = source.folder.resolve()
-    if snapshot := _SNAPSHOT.search(folder.as_posix()):
-        return {"name": snapshot[1].replace("--", "/"), "commit": snapshot[2]}
+    if snapshot := snapshot_at(folder):
+        return {"name": snapshot.repository, "commit": snapshot.commit}
     try:  # `hf download --local-dir` leaves this
         note = (folder / ".cache/huggingface/download/config.json.metadata").read_text("ascii")
     except (OSError, ValueError):
@@ -46,7 +47,7 @@ def identify(source: Source) -> dict[str, Any]:
     return {"name": folder.name, "commit": match[0] if (match := _COMMIT.match(note)) else None}
 
 
-def describe_origin(source: Source) -> dict[str, Any]:
+def describe_origin(source: Checkpoint) -> dict[str, Any]:
     """It changes whenever the source may have. Hashing a folder's weights would take minutes."""
     origin = identify(source)
     if source.commit is None:
@@ -58,7 +59,7 @@ def describe_origin(source: Source) -> dict[str, Any]:
     return origin
 
 
-def fetch_companions(source: Source) -> None:
+def fetch_companions(source: Checkpoint) -> None:
     if source.commit is not None:
         try:
             download(source.name, source.commit, _COMPANIONS)
@@ -66,7 +67,7 @@ def fetch_companions(source: Source) -> None:
             log.warning("Its licence and code are copied only if they are cached: %s.", error)
 
 
-def companions(source: Source) -> list[File]:
+def companions(source: Checkpoint) -> list[File]:
     """Their contents: the links of a Hub snapshot would dangle elsewhere."""
     files, left_out = [], []
     replaced = {"config.json", RECORD, *shard_names(source.folder)}

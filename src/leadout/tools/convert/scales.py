@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from leadout.checkpoints.remote import is_remote, peek_headers, read_range
-from leadout.checkpoints.source import Source
+from leadout.checkpoints.checkpoint import Checkpoint
+from leadout.checkpoints.safetensors.remote import is_remote, read_range
 from leadout.checkpoints.stored import read_scale
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
@@ -61,10 +61,10 @@ def cache_scale_names(layer: LayerLayout) -> tuple[str, str]:
 
 
 def borrow(
-    source: Source, layout: ModelLayout, wanted: Wanted, lender: Source
+    source: Checkpoint, layout: ModelLayout, wanted: Wanted, lender: Checkpoint
 ) -> tuple[Wanted, dict[str, float]]:
     """What `lender` has of the wanted scales. Of a Hub repository, only they are downloaded."""
-    theirs = describe_model(lender, peek_headers(lender))
+    theirs = describe_model(lender, lender.peek_headers())
     if _shapes(theirs) != _shapes(layout):
         raise CheckpointError(
             f"{lender} has other layers or sizes than {source}, so its scales are of no use; "
@@ -120,12 +120,12 @@ def _shapes(layout: ModelLayout) -> object:
     )
 
 
-def _rotation(source: Source) -> object:
+def _rotation(source: Checkpoint) -> object:
     transform = source.config().section("quantization_config").section("transform_config")
     return transform.section("config_groups").values
 
 
-def _read_scales(lender: Source, stored: Mapping[str, StoredTensor]) -> dict[str, float]:
+def _read_scales(lender: Checkpoint, stored: Mapping[str, StoredTensor]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         fetched: dict[str, StoredTensor] = {}
         for number, run in enumerate(_runs(stored.values())):

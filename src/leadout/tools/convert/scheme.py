@@ -12,7 +12,7 @@ from typing import Any, Literal
 from leadout.checkpoints.config import Config
 from leadout.tools.convert.patterns import patterns_for
 
-Format = Literal["nvfp4", "fp8"]
+ExportFormat = Literal["nvfp4", "fp8"]
 # Modules, as a set that keeps its order.
 _Names = dict[str, None]
 
@@ -23,7 +23,7 @@ _NVFP4 = _STATIC_FLOAT | {"num_bits": 4, "strategy": "tensor_group", "group_size
 _FP8 = _STATIC_FLOAT | {"num_bits": 8}
 
 
-def _scheme(format: Format, input_scales: bool) -> dict[str, Any]:
+def _scheme(format: ExportFormat, input_scales: bool) -> dict[str, Any]:
     if format == "fp8":
         # vLLM has no weight-only FP8 experts. These activations need no stored scale.
         return {
@@ -51,7 +51,7 @@ def quantization_config(
     old: Config,
     modules: Mapping[str, bool],
     converted: Iterable[str],
-    format: Format,
+    format: ExportFormat,
     *,
     input_scales: bool,
     cache_scales: bool,

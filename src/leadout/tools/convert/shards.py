@@ -11,7 +11,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from leadout.checkpoints.tensors import DTYPES, StoredTensor
+from leadout.checkpoints.safetensors.headers import DTYPES
+from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
 
 CHUNK_BYTES = 16 * 2**20

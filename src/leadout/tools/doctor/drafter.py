@@ -2,17 +2,23 @@
 
 import shlex
 
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.config import Config
-from leadout.checkpoints.source import Source
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_drafter, drafter_config
 from leadout.models.families.dflash import is_drafter, rope_theta, rotary_table
 from leadout.models.layout import ModelLayout
 from leadout.speculation import pairing
 from leadout.speculation.fingerprint import mismatch
-from leadout.tools.doctor.findings import DOWNLOAD_AGAIN, Chart
+from leadout.tools.doctor.findings import Chart
 from leadout.tools.doctor.gguf_keys import check_drafter_keys
-from leadout.tools.doctor.target import LAYOUT_FAULTS, RESTORE, Target, examine_weights
+from leadout.tools.doctor.target import (
+    LAYOUT_FAULTS,
+    RESTORE,
+    Target,
+    examine_config,
+    examine_weights,
+)
 
 _OWN_DRAFTER = "use the drafter that was trained for this model"
 _ORIGINAL = (
@@ -24,14 +30,9 @@ _INPUT_TAPS = ("eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids")
 _SETTING_FAULTS = ("drafter_shape", "vocabulary", "taps", "rotary", "config")
 
 
-def examine_drafter(source: Source, target: Target, chart: Chart) -> None:
-    config = None
-    if source.is_gguf:
-        with chart.checking("shard_damaged", DOWNLOAD_AGAIN):
-            check_drafter_keys(source.gguf, chart)
-    with chart.checking("config", RESTORE):
-        config = source.config()
-    if config is None and source.is_gguf:  # all the rest is in the same header
+def examine_drafter(source: Checkpoint, target: Target, chart: Chart) -> None:
+    config, goes_on = examine_config(source, check_drafter_keys, chart)
+    if not goes_on:
         return
     tensors = examine_weights(source, config, chart)
     if config is None:
@@ -150,7 +151,7 @@ def _check_rotary(settings: Config, target: Target, chart: Chart) -> None:
 
 
 def _check_pair(
-    source: Source, config: Config, target: Source, layout: ModelLayout, chart: Chart
+    source: Checkpoint, config: Config, target: Checkpoint, layout: ModelLayout, chart: Chart
 ) -> None:
     theta, wanted = rope_theta(config), pairing.drafter_theta(target, layout)
     release = pairing.identify_drafter(source, read_weights=True)
@@ -167,7 +168,7 @@ def _check_pair(
 
 
 def _check_fingerprint(
-    source: Source, config: Config, target: Source, layout: ModelLayout, chart: Chart
+    source: Checkpoint, config: Config, target: Checkpoint, layout: ModelLayout, chart: Chart
 ) -> None:
     try:
         how = mismatch(config.values, layout)

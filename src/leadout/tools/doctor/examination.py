@@ -7,7 +7,8 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from leadout.checkpoints.source import Source, locate
+from leadout.checkpoints.checkpoint import Checkpoint
+from leadout.checkpoints.locate import locate
 from leadout.config.engine import EngineOptions
 from leadout.config.speculative import SpeculativeConfig
 from leadout.engine.interface import Engine
@@ -35,8 +36,8 @@ _HARMLESS = (
 
 @dataclass(frozen=True)
 class Examination:
-    model: Source
-    drafter: Source | None
+    model: Checkpoint
+    drafter: Checkpoint | None
     charts: Sequence[Chart]
     measurements: Sequence[probe.Measurement] | None
 
@@ -94,7 +95,7 @@ def examine(
     return Examination(source, drafter, charts, measurements)
 
 
-def _check_revision(source: Source, revision: str | None, flag: str, chart: Chart) -> None:
+def _check_revision(source: Checkpoint, revision: str | None, flag: str, chart: Chart) -> None:
     if not source.commit or re.fullmatch("[0-9a-f]{7,40}", revision or ""):
         return
     remedy = f"pin it with {flag} {source.commit}"
@@ -107,7 +108,7 @@ def _check_revision(source: Source, revision: str | None, flag: str, chart: Char
         chart.notes.append(f"The revision is not pinned, so it may change; {remedy}.")
 
 
-def _own_drafter(target: Target, revision: str | None, chart: Chart) -> Source | None:
+def _own_drafter(target: Target, revision: str | None, chart: Chart) -> Checkpoint | None:
     """The one that `serve` would take."""
     generation = target.generation.values if target.generation else {}
     paired = target.layout and pairing.paired_drafter(target.source, target.layout, generation)
@@ -127,7 +128,7 @@ def _own_drafter(target: Target, revision: str | None, chart: Chart) -> Source |
         return None
 
 
-def _probing(options: EngineOptions, positions: int, drafter: Source) -> EngineOptions:
+def _probing(options: EngineOptions, positions: int, drafter: Checkpoint) -> EngineOptions:
     depth = min(probe.DEPTH, block_size(drafter_config(drafter)) - 1)
     return replace(
         options,

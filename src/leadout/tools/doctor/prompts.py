@@ -1,11 +1,12 @@
 """Whether the tokenizer, the end tokens and the chat template agree."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from leadout.chat.template import ChatTemplate
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.config import Config
-from leadout.checkpoints.source import Source
+from leadout.checkpoints.gguf.checkpoint import GgufCheckpoint
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.loader.resolve import end_tokens, named_end_token
 from leadout.tools.doctor.findings import Chart
@@ -15,6 +16,29 @@ _ANSWER = {"role": "assistant", "content": "Goodbye"}
 _THINKING = "enable_thinking"
 # vLLM's parsers look for these in text from which special tokens have been removed.
 _MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+
+
+class _Advice(NamedTuple):
+    """For the files of a checkpoint, and for the engine that usually serves them."""
+
+    add_end_token: str
+    mark_special: str
+    template_flag: str
+    served_by_vllm: bool
+
+
+_FOR_SAFETENSORS = _Advice(
+    "add {} to eos_token_id in generation_config.json",
+    'set "special": true for it in tokenizer.json and tokenizer_config.json',
+    "--default-chat-template-kwargs",
+    served_by_vllm=True,
+)
+_FOR_GGUF = _Advice(
+    "set tokenizer.ggml.eot_token_id to {}, or convert the file again",
+    "convert the file again from a later revision, so that its token type is CONTROL",
+    "--chat-template-kwargs",
+    served_by_vllm=False,
+)
 
 
 def check_vocabulary(config: Config, tokenizer: Tokenizer, chart: Chart) -> None:
@@ -37,7 +61,7 @@ def check_vocabulary(config: Config, tokenizer: Tokenizer, chart: Chart) -> None
 
 
 def check_end_tokens(
-    source: Source, config: Config, generation: Config, tokenizer: Tokenizer, chart: Chart
+    source: Checkpoint, config: Config, generation: Config, tokenizer: Tokenizer, chart: Chart
 ) -> frozenset[int]:
     """Returns those at which every engine stops: vLLM reads config.json's only as a fallback."""
     size = config.count("vocab_size")
@@ -48,14 +72,14 @@ def check_end_tokens(
         chart.fault(
             "end_token_missing",
             "no end token is named, so a reply ends only at its length limit",
-            _how_to_add(source, "the id of the token that ends a turn"),
+            _advice(source).add_end_token.format("the id of the token that ends a turn"),
         )
     elif lost := sorted(stated - effective):
         chart.fault(
             "end_token_missing",
             f"config.json ends a reply at {_spelled(lost, tokenizer)}, but generation_config.json, "
             "which overrides it, does not",
-            _how_to_add(source, ", ".join(map(str, lost))),
+            _advice(source).add_end_token.format(", ".join(map(str, lost))),
         )
     described = source.tokenizer_config().get("added_tokens_decoder")
     plain = [
@@ -68,15 +92,17 @@ def check_end_tokens(
             "end_token_not_special",
             f"{_spelled(plain, tokenizer)} ends a reply but is not marked special, so its text can "
             "show at the end of replies and pass into the history",
-            "convert the file again from a later revision, so that its token type is CONTROL"
-            if source.is_gguf
-            else 'set "special": true for it in tokenizer.json and tokenizer_config.json',
+            _advice(source).mark_special,
         )
     return stated | named
 
 
 def check_turn_end(
-    source: Source, template: ChatTemplate, tokenizer: Tokenizer, ends: frozenset[int], chart: Chart
+    source: Checkpoint,
+    template: ChatTemplate,
+    tokenizer: Tokenizer,
+    ends: frozenset[int],
+    chart: Chart,
 ) -> None:
     text = template.render([_QUESTION, _ANSWER], add_generation_prompt=False)
     closing = tokenizer.encode(text.rpartition(_ANSWER["content"])[2], add_special_tokens=False)
@@ -87,12 +113,12 @@ def check_turn_end(
             "end_token_missing",
             f"the chat template ends a turn with {_spelled(marks[:1], tokenizer)}, which is not an "
             "end token, so the model talks on past its answer",
-            _how_to_add(source, str(marks[0])),
+            _advice(source).add_end_token.format(str(marks[0])),
         )
 
 
 def check_thinking(
-    source: Source, config: Config, generation: Config, template: ChatTemplate, chart: Chart
+    source: Checkpoint, config: Config, generation: Config, template: ChatTemplate, chart: Chart
 ) -> None:
     stated = generation.section("default_chat_template_kwargs").values.get(_THINKING)
     default, on, off = (
@@ -108,8 +134,8 @@ def check_thinking(
             )
         return
     thinks, wanted = default == on, default == on if stated is None else bool(stated)
-    flag = "--chat-template-kwargs" if source.is_gguf else "--default-chat-template-kwargs"
-    remedy = f"""start with {flag} '{{"{_THINKING}": {str(wanted).lower()}}}'"""
+    advice = _advice(source)
+    remedy = f"""start with {advice.template_flag} '{{"{_THINKING}": {str(wanted).lower()}}}'"""
     leak = "vLLM's parser assumes that it is off, and puts the reasoning and </think> in content"
     if wanted != thinks:
         chart.warn(
@@ -118,7 +144,7 @@ def check_thinking(
             f"{_state(thinks)} in the chat template, so it depends on the engine",
             remedy,
         )
-    elif thinks and config.text("model_type", "") == "laguna" and not source.is_gguf:
+    elif thinks and config.text("model_type", "") == "laguna" and advice.served_by_vllm:
         if stated is None:
             problem = f"the chat template turns thinking on and nothing else says so: {leak}"
             chart.warn("thinking_default", problem, remedy)
@@ -132,10 +158,8 @@ def _denied(described: Any, token: int) -> bool:
     return isinstance(entry, Mapping) and entry.get("special") is False
 
 
-def _how_to_add(source: Source, what: str) -> str:
-    if source.is_gguf:
-        return f"set tokenizer.ggml.eot_token_id to {what}, or convert the file again"
-    return f"add {what} to eos_token_id in generation_config.json"
+def _advice(source: Checkpoint) -> _Advice:
+    return _FOR_GGUF if isinstance(source, GgufCheckpoint) else _FOR_SAFETENSORS
 
 
 def _spelled(tokens: list[int], tokenizer: Tokenizer) -> str:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.files import read_json
-from leadout.checkpoints.source import Source
 from leadout.checkpoints.tensors import StoredTensor
 
 _KINDS = {torch.uint8: "NVFP4", torch.float8_e4m3fn: "FP8", torch.int32: "integers"}
@@ -47,7 +47,7 @@ def stored_kinds(tensors: Mapping[str, StoredTensor]) -> dict[str, str | None]:
     return kinds
 
 
-def quantization_settings(source: Source, config: Config) -> Config:
+def quantization_settings(source: Checkpoint, config: Config) -> Config:
     """ModelOpt keeps them in a file of its own."""
     if (settings := config.section("quantization_config")).values:
         return settings

@@ -3,19 +3,18 @@
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import read_json
-from leadout.checkpoints.remote import CONNECTIONS, is_remote, peek_shard
-from leadout.checkpoints.source import Source
-from leadout.checkpoints.tensors import StoredTensor, shard_names
+from leadout.checkpoints.safetensors.index import INDEX, shard_names
+from leadout.checkpoints.safetensors.remote import CONNECTIONS, is_remote, peek_shard
+from leadout.checkpoints.tensors import StoredTensor
 from leadout.tools.doctor.findings import DOWNLOAD_AGAIN, Chart, examples
 
-_INDEX = "model.safetensors.index.json"
 
-
-def read_shards(source: Source, chart: Chart) -> tuple[dict[str, StoredTensor], bool]:
+def read_shards(source: Checkpoint, chart: Chart) -> tuple[dict[str, StoredTensor], bool]:
     """The tensors of the shards that can be read, and whether those are all."""
     names: list[str] = []
-    with chart.checking("index", f"restore {_INDEX} from the same revision as the shards"):
+    with chart.checking("index", f"restore {INDEX} from the same revision as the shards"):
         names = shard_names(source.folder)
     present = [n for n in names if is_remote(source, n) or (source.folder / n).exists()]
     if missing := [name for name in names if name not in present]:
@@ -42,7 +41,7 @@ def read_shards(source: Source, chart: Chart) -> tuple[dict[str, StoredTensor], 
                 f"the files come from different revisions, so {DOWNLOAD_AGAIN}, in a new folder",
             )
         tensors.update(shard)
-    if names and (source.folder / _INDEX).exists():
+    if names and (source.folder / INDEX).exists():
         _check_index(source, shards, chart)
     strays = sorted({path.name for path in source.folder.glob("model*.safetensors")} - set(names))
     if names and strays:
@@ -50,13 +49,13 @@ def read_shards(source: Source, chart: Chart) -> tuple[dict[str, StoredTensor], 
             "shard_stray",
             f"{examples(strays)} lie beside the weights, and no index names them; an engine that "
             "reads every file would mix two revisions",
-            f"move them out of the folder, or restore the {_INDEX} that belongs to them",
+            f"move them out of the folder, or restore the {INDEX} that belongs to them",
         )
     return tensors, bool(names) and len(shards) == len(names)
 
 
 def _check_coverage(
-    source: Source, name: str, shard: Mapping[str, StoredTensor], chart: Chart
+    source: Checkpoint, name: str, shard: Mapping[str, StoredTensor], chart: Chart
 ) -> None:
     """The safetensors library refuses a file with a gap, an overlap or bytes left over."""
     ordered = sorted(shard.values(), key=lambda tensor: (tensor.offset, tensor.nbytes))
@@ -73,9 +72,9 @@ def _check_coverage(
 
 
 def _check_index(
-    source: Source, shards: Mapping[str, Mapping[str, StoredTensor]], chart: Chart
+    source: Checkpoint, shards: Mapping[str, Mapping[str, StoredTensor]], chart: Chart
 ) -> None:
-    places = read_json(source.folder / _INDEX)["weight_map"]
+    places = read_json(source.folder / INDEX)["weight_map"]
     absent = [t for t, name in places.items() if name in shards and t not in shards[name]]
     unlisted = [tensor for shard in shards.values() for tensor in shard if tensor not in places]
     for tensors, problem in (
@@ -85,6 +84,6 @@ def _check_index(
         if tensors:
             chart.fault(
                 "index",
-                f"{_INDEX} {problem}: {examples(tensors)}",
+                f"{INDEX} {problem}: {examples(tensors)}",
                 "download the index and the shards from one revision, with --revision",
             )

@@ -1,11 +1,13 @@
 """Examining a target, with every check that its readable parts allow."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from leadout.chat.template import ChatTemplate
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.config import Config
-from leadout.checkpoints.source import Source
+from leadout.checkpoints.gguf.checkpoint import GgufCheckpoint
+from leadout.checkpoints.gguf.container import GgufFile
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.loader.resolve import checked_generation_config
@@ -27,28 +29,24 @@ LAYOUT_FAULTS = ("scale_missing", "rotation", "window", "unsupported")
 class Target:
     """`None` is a part that could not be read."""
 
-    source: Source
+    source: Checkpoint
     config: Config | None = None
     generation: Config | None = None
     tokenizer: Tokenizer | None = None
     layout: ModelLayout | None = None
 
 
-def examine_target(source: Source, chart: Chart) -> Target:
-    target = Target(source)
-    if source.is_gguf:
-        with chart.checking("shard_damaged", DOWNLOAD_AGAIN):
-            check_target_keys(source.gguf, chart)
-    with chart.checking("config", RESTORE):
-        target.config = source.config()
-    if target.config is None and source.is_gguf:  # all the rest is in the same header
+def examine_target(source: Checkpoint, chart: Chart) -> Target:
+    config, goes_on = examine_config(source, check_target_keys, chart)
+    target = Target(source, config)
+    if not goes_on:
         return target
     with chart.checking("config", RESTORE):
         target.generation = checked_generation_config(source)
     with chart.checking("tokenizer", RESTORE):
         target.tokenizer = source.tokenizer()
-    tensors = examine_weights(source, target.config, chart)
-    if (config := target.config) is None:
+    tensors = examine_weights(source, config, chart)
+    if config is None:
         return target
     with chart.checking("unsupported", "use a model that docs/models.md lists"):
         check_model(config)
@@ -64,21 +62,45 @@ def examine_target(source: Source, chart: Chart) -> Target:
     return target
 
 
+def examine_config(
+    source: Checkpoint, check_keys: Callable[[GgufFile, Chart], None], chart: Chart
+) -> tuple[Config | None, bool]:
+    """Also whether more can be read: in GGUF, all the rest is in the same header."""
+    config, has_other_files = None, True
+    if isinstance(source, GgufCheckpoint):
+        has_other_files = False
+        with chart.checking("shard_damaged", DOWNLOAD_AGAIN):
+            check_keys(source.gguf, chart)
+    with chart.checking("config", RESTORE):
+        config = source.config()
+    return config, config is not None or has_other_files
+
+
 def examine_weights(
-    source: Source, config: Config | None, chart: Chart
+    source: Checkpoint, config: Config | None, chart: Chart
 ) -> Mapping[str, StoredTensor] | None:
     """Returns the tensors if all could be found."""
-    tensors, complete = dict[str, StoredTensor](), False
-    if source.is_gguf:
-        with chart.checking("layout", DOWNLOAD_AGAIN):
-            tensors, complete = source.headers(), True
-    else:
-        tensors, complete = read_shards(source, chart)
+    if isinstance(source, GgufCheckpoint):
+        return _examine_gguf(source, chart)
+    return _examine_shards(source, config, chart)
+
+
+def _examine_gguf(source: Checkpoint, chart: Chart) -> Mapping[str, StoredTensor] | None:
+    tensors = None
+    with chart.checking("layout", DOWNLOAD_AGAIN):
+        tensors = source.headers()
     with chart.checking("shard_damaged", DOWNLOAD_AGAIN):
-        scales = check_values(source, tensors, chart)
-        if not source.is_gguf:
-            quantization.check_fused_scales(scales, chart)
-    if config and not source.is_gguf:
+        check_values(source, tensors or {}, chart)
+    return tensors
+
+
+def _examine_shards(
+    source: Checkpoint, config: Config | None, chart: Chart
+) -> Mapping[str, StoredTensor] | None:
+    tensors, complete = read_shards(source, chart)
+    with chart.checking("shard_damaged", DOWNLOAD_AGAIN):
+        quantization.check_fused_scales(check_values(source, tensors, chart), chart)
+    if config:
         with chart.checking("config", RESTORE):
             quantization.check_rotation(quantization_settings(source, config), chart)
         # A module's tensors may straddle two shards, so a lost shard would look like lost scales.

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from leadout.checkpoints.remote import CONNECTIONS, is_remote, read_range
-from leadout.checkpoints.source import Source
+from leadout.checkpoints.checkpoint import Checkpoint
+from leadout.checkpoints.safetensors.remote import CONNECTIONS, is_remote, read_range
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
 from leadout.tools.doctor.findings import DOWNLOAD_AGAIN, Chart, examples
@@ -28,11 +28,11 @@ _SPAN_BYTES = 2**24
 _MOST_REQUESTS = 256
 _LONG_READ_BYTES = 10**9
 
-Span = Sequence[tuple[str, StoredTensor]]
+_Neighbours = Sequence[tuple[str, StoredTensor]]
 
 
 def check_values(
-    source: Source, tensors: Mapping[str, StoredTensor], chart: Chart
+    source: Checkpoint, tensors: Mapping[str, StoredTensor], chart: Chart
 ) -> dict[str, float]:
     """Returns the scales that are single numbers, by name."""
     by_file = defaultdict[Path, list[tuple[str, StoredTensor]]](list)
@@ -40,7 +40,7 @@ def check_values(
         readable = tensor.dtype in (*_FLOATS, torch.float8_e4m3fn) and tensor.nbytes
         if readable and (_is_scale(name) or len(tensor.shape) == 1):
             by_file[tensor.path].append((name, tensor))
-    local, remote = list[Span](), list[Span]()
+    local, remote = list[_Neighbours](), list[_Neighbours]()
     for path, wanted in by_file.items():
         if _is_on_hub(source, path):
             remote += _spans(item for item in wanted if math.prod(item[1].shape) == 1)
@@ -74,11 +74,11 @@ def _is_scale(name: str) -> bool:
     return "_scale" in name.rpartition(".")[2]
 
 
-def _is_on_hub(source: Source, path: Path) -> bool:
+def _is_on_hub(source: Checkpoint, path: Path) -> bool:
     return source.commit is not None and is_remote(source, str(path.relative_to(source.folder)))
 
 
-def _spans(tensors: Iterable[tuple[str, StoredTensor]]) -> Iterator[Span]:
+def _spans(tensors: Iterable[tuple[str, StoredTensor]]) -> Iterator[_Neighbours]:
     span, end = list[tuple[str, StoredTensor]](), 0
     for name, tensor in sorted(tensors, key=lambda item: item[1].offset):
         if span and (tensor.offset - end > _GAP_BYTES or end - span[0][1].offset > _SPAN_BYTES):
@@ -90,7 +90,7 @@ def _spans(tensors: Iterable[tuple[str, StoredTensor]]) -> Iterator[Span]:
         yield span
 
 
-def _examine(source: Source, span: Span) -> list[tuple[str, bool, float | None]]:
+def _examine(source: Checkpoint, span: _Neighbours) -> list[tuple[str, bool, float | None]]:
     """Each tensor's name, whether it is sound, and its value if it is one scale."""
     path, start = span[0][1].path, span[0][1].offset
     size = max(tensor.offset + tensor.nbytes for _, tensor in span) - start

@@ -15,8 +15,10 @@ import torch
 
 from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import read_json
-from leadout.checkpoints.source import Source, fetch_weights, locate
+from leadout.checkpoints.locate import locate
+from leadout.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
 from leadout.config.engine import EngineOptions
 from leadout.config.speculative import SpeculativeConfig
 from leadout.errors import OptionError
@@ -101,7 +103,7 @@ def train_drafter(
         # The defaults depend on the device, which may differ when the run resumes.
         settings = replace(settings, **asdict(shape))
 
-    fetch_weights(files.source)
+    files.source.fetch_weights()
     watch, budget = _Stopwatch(clock), 60 * settings.minutes
     record = _record(options, files, schedule, settings, start)
     workspace = Workspace(destination)
@@ -197,8 +199,8 @@ def _shape(settings: TrainingSettings, target: ModelLayout, device: torch.device
     )
 
 
-def _adaptable(start: Source, target: ModelLayout) -> DrafterLayout:
-    layout = None if start.is_gguf else describe_drafter(start, target)
+def _adaptable(start: Checkpoint, target: ModelLayout) -> DrafterLayout:
+    layout = describe_drafter(start, target) if isinstance(start, SafetensorsCheckpoint) else None
     if not layout or any(matrix.is_quantized for matrix, _ in matrices(layout)):
         raise OptionError(f"--from needs a drafter in floating-point safetensors, not {start.name}")
     return layout
@@ -209,7 +211,7 @@ def _record(
     files: ModelFiles,
     schedule: PromptSchedule,
     settings: TrainingSettings,
-    start: Source | None,
+    start: Checkpoint | None,
 ) -> dict[str, Any]:
     """A run resumes only where this is unchanged. Its minutes may differ."""
     digest = hashlib.sha256()
@@ -228,7 +230,7 @@ def _state_bytes(target: ModelLayout) -> int:
     return 2 * 12 * 6 * 20 * target.hidden_size**2
 
 
-def _config(origin: Source, block_size: int, target: ModelLayout) -> dict[str, Any]:
+def _config(origin: Checkpoint, block_size: int, target: ModelLayout) -> dict[str, Any]:
     config = dict(origin.config().values) | {FINGERPRINT_KEY: fingerprint(target)}
     for level in (config, config.get("dflash_config", {})):
         if "block_size" in level:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from leadout.checkpoints.files import read_json
-from leadout.checkpoints.tensors import read_header
+from leadout.checkpoints.safetensors.headers import read_header
 from leadout.tools.convert.destination import Destination, File
 from leadout.tools.convert.shards import Bytes, Entry, NewShard, bytes_of
 

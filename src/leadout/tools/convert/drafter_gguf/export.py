@@ -17,12 +17,13 @@ from gguf import (
     quantize,
 )
 
+from leadout.checkpoints.checkpoint import Checkpoint
+from leadout.checkpoints.gguf.checkpoint import GgufCheckpoint
 from leadout.checkpoints.gguf.container import TensorInfo
 from leadout.checkpoints.gguf.names import TAP_NORMS
 from leadout.checkpoints.gguf.settings import FINGERPRINT, FINGERPRINT_IN_CONFIG
 from leadout.checkpoints.gguf.vocabulary import PREFIX, splitting_name
 from leadout.checkpoints.gguf.writer import Value, encode, encode_header, encode_table, write_file
-from leadout.checkpoints.source import Source
 from leadout.checkpoints.stored import StoredMatrix, damaged, read_vector
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
@@ -43,7 +44,7 @@ _Q8_0_MAX = 65504 * 127
 
 
 def export(
-    drafter: Source, output: Path, weight_type: WeightType, target: Source | None
+    drafter: Checkpoint, output: Path, weight_type: WeightType, target: Checkpoint | None
 ) -> list[TensorInfo]:
     """The tokenizer comes from `target`, or else from `drafter` if that has one."""
     config = drafter_config(drafter)
@@ -58,7 +59,8 @@ def export(
         keys[FINGERPRINT] = json.dumps(config.values[FINGERPRINT_IN_CONFIG])
     vocab_size = config.count("vocab_size")
     encoded = _vocabulary(target or drafter, vocab_size, required=target is not None)
-    if drafter.is_gguf:  # its name, its licence and whatever else its maker put there
+    if isinstance(drafter, GgufCheckpoint):
+        # Its name, its licence and whatever else its maker put there.
         own = drafter.gguf.encoded.items()
         replaced = ("split.", "tokenizer.", "general.alignment")
         encoded |= {key: value for key, value in own if not key.startswith(replaced)}
@@ -145,8 +147,8 @@ def _matrix_data(matrix: StoredMatrix, kind: str) -> Iterator[bytes]:
             yield quantize(weights.numpy(), GGMLQuantizationType.Q8_0).tobytes()
 
 
-def _vocabulary(source: Source, vocab_size: int, *, required: bool) -> dict[str, bytes]:
-    if source.is_gguf and f"{PREFIX}tokens" in source.gguf.values:
+def _vocabulary(source: Checkpoint, vocab_size: int, *, required: bool) -> dict[str, bytes]:
+    if isinstance(source, GgufCheckpoint) and f"{PREFIX}tokens" in source.gguf.values:
         count = len(source.gguf.keys.items(f"{PREFIX}tokens", str))
         keys = {k: v for k, v in source.gguf.encoded.items() if k.startswith("tokenizer.")}
     elif required or (source.folder / "tokenizer.json").is_file():
@@ -166,7 +168,7 @@ def _vocabulary(source: Source, vocab_size: int, *, required: bool) -> dict[str,
     return keys
 
 
-def _tokenizer_keys(source: Source, vocab_size: int) -> tuple[int, dict[str, Value]]:
+def _tokenizer_keys(source: Checkpoint, vocab_size: int) -> tuple[int, dict[str, Value]]:
     tokenizer = source.tokenizer()
     stored = json.loads(tokenizer.inner.to_str())
     if stored["model"]["type"] != "BPE" or (stored["decoder"] or {}).get("type") != "ByteLevel":

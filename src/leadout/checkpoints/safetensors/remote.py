@@ -1,4 +1,4 @@
-"""Reading a checkpoint's headers without downloading its weights."""
+"""Reading the headers of shards, and parts of them, without downloading them."""
 
 import gc
 from collections.abc import Iterator
@@ -13,9 +13,11 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     http_stream_backoff,
 )
 
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import MAX_JSON_BYTES
-from leadout.checkpoints.source import Source
-from leadout.checkpoints.tensors import StoredTensor, parse_header, read_header, shard_names
+from leadout.checkpoints.safetensors.headers import parse_header, read_header
+from leadout.checkpoints.safetensors.index import shard_names
+from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
 
 CONNECTIONS = 8
@@ -37,9 +39,8 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def peek_headers(source: Source) -> dict[str, StoredTensor]:
-    """Every tensor, at the path that it has or will have once `fetch_weights` has run."""
-    names = [] if source.is_gguf else shard_names(source.folder)
+def peek_headers(source: Checkpoint) -> dict[str, StoredTensor]:
+    names = shard_names(source.folder)
     if not any(is_remote(source, name) for name in names):
         return source.headers()
     tensors: dict[str, StoredTensor] = {}
@@ -54,11 +55,11 @@ def peek_headers(source: Source) -> dict[str, StoredTensor]:
     return tensors
 
 
-def is_remote(source: Source, name: str) -> bool:
+def is_remote(source: Checkpoint, name: str) -> bool:
     return source.commit is not None and not (source.folder / name).exists()
 
 
-def peek_shard(source: Source, name: str) -> dict[str, StoredTensor]:
+def peek_shard(source: Checkpoint, name: str) -> dict[str, StoredTensor]:
     if not is_remote(source, name):
         return read_header(source.folder / name)
     data, file_bytes = read_range(source, name, 0, _FIRST_BYTES)
@@ -76,7 +77,7 @@ def peek_shard(source: Source, name: str) -> dict[str, StoredTensor]:
     return tensors
 
 
-def read_range(source: Source, name: str, start: int, size: int) -> tuple[bytes, int]:
+def read_range(source: Checkpoint, name: str, start: int, size: int) -> tuple[bytes, int]:
     """Up to `size` bytes of a file on the Hub, and the length of the whole file."""
     url = huggingface_hub.hf_hub_url(source.name, name, revision=source.commit)
     wanted = {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}

@@ -1,0 +1,49 @@
+"""What every checkpoint gives, in the terms of a Hugging Face folder, whatever its form."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from leadout.checkpoints.config import Config
+from leadout.checkpoints.tensors import StoredTensor
+from leadout.checkpoints.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Checkpoint(ABC):
+    name: str
+    # A folder, or a GGUF file, which holds all that a folder does.
+    folder: Path
+    # `None` for a local path.
+    commit: str | None
+
+    # A converted config no longer tells which release it came from.
+    has_original_config: ClassVar[bool]
+
+    def __str__(self) -> str:
+        return f"{self.name} at commit {self.commit}" if self.commit else str(self.folder)
+
+    @abstractmethod
+    def config(self) -> Config: ...
+
+    @abstractmethod
+    def generation_config(self) -> Config: ...
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+    @abstractmethod
+    def tokenizer_config(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def peek_headers(self) -> dict[str, StoredTensor]:
+        """Every tensor, at the path that it has or will have once `fetch_weights` has run."""
+
+    @abstractmethod
+    def fetch_weights(self) -> None:
+        """Download those that are missing."""
+
+    @abstractmethod
+    def headers(self) -> dict[str, StoredTensor]:
+        """Every tensor, ready to be read. This downloads the weights that are missing."""

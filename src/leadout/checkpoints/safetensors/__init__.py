@@ -1,0 +1,1 @@
+"""Checkpoints in safetensors: a local folder, or a repository of the Hub."""
