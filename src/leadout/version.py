@@ -1,10 +1,10 @@
-"""The version of the installed package."""
+"""The version of an installed package."""
 
 from importlib import metadata
 
 
-def installed_version() -> str:
+def installed_version(package: str = "leadout") -> str:
     try:
-        return metadata.version("leadout")
-    except metadata.PackageNotFoundError:  # run from a checkout that was never installed
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # as in a checkout that was never installed
         return "unknown"

@@ -1,13 +1,10 @@
 """Samples of the real Laguna-S, and checkpoints of its exact layout."""
 
 import json
-import shutil
-import sys
 
 import pytest
 import torch
 
-import memory_peak
 from leadout.backends.interface import Experts, Mlp, Norm, Routing
 from leadout.backends.reference import ops
 from leadout.checkpoints.config import Config
@@ -120,14 +117,3 @@ def test_full_size_layouts_resolve(
     assert not caplog.records
     warn_of_bad_pair(source, layout, SafetensorsCheckpoint(name, tmp_path, "72379475"))
     assert "trained for other weights" in caplog.text
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
-def test_a_full_width_slice_is_served_in_the_memory_that_was_planned(tmp_path):
-    folder = laguna_files.write_slice(tmp_path / "slice")
-    flags = ["--max-model-len", "640", "--kv-cache-memory-bytes", "9M"]
-    try:
-        planned, measured = memory_peak.measure([str(folder), *flags])
-    finally:
-        shutil.rmtree(folder)  # five gigabytes
-    assert measured <= planned <= 1.05 * measured

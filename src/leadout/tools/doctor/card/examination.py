@@ -4,7 +4,6 @@ Nothing in the report names the machine or its owner.
 """
 
 import platform
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from leadout.backends.device_memory import device_memory
 from leadout.backends.select import require_triton
 from leadout.errors import OptionError
 from leadout.loader.page_cache import make_room_for_cuda
+from leadout.version import installed_version
 
 
 def examine_gpu() -> dict[str, Any]:
@@ -37,7 +37,7 @@ def examine_gpu() -> dict[str, Any]:
         "memory_bytes": memory.total_bytes,
         "unified_memory": memory.kind == "unified",
         "software": {
-            **{name: _version(name) for name in ("leadout", "torch", "triton")},
+            **{name: installed_version(name) for name in ("leadout", "torch", "triton")},
             "CUDA": torch.version.cuda,
             "Python": f"{platform.python_version()} on {platform.machine()}",
         },
@@ -49,10 +49,3 @@ def examine_gpu() -> dict[str, Any]:
     except OptionError as error:
         report |= {"ok": False, "fault": str(error)}
     return report
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "unknown"
