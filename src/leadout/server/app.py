@@ -12,6 +12,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
+from leadout.checkpoints.hub_cache import snapshot_at
 from leadout.engine.interface import Engine, GuardEvent
 from leadout.server.access_log import AccessLog
 from leadout.server.auth import CALLER, Authentication
@@ -195,17 +196,14 @@ class _Routes:
             self.page.note(event)
 
     def _card(self, name: str) -> dict[str, Any]:
-        # The Hub's cache keeps a commit in models--OWNER--NAME/snapshots/COMMIT.
-        folder = self._engine.info.folder
-        repository = folder.parent.parent.name
-        from_hub = folder.parent.name == "snapshots" and repository.startswith("models--")
+        snapshot = snapshot_at(self._engine.info.folder)
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "leadout",
-            "root": "/".join(repository.split("--")[1:]) if from_hub else self._names[0],
-            "revision": folder.name if from_hub else None,
+            "root": snapshot.repository if snapshot else self._names[0],
+            "revision": snapshot.commit if snapshot else None,
             "max_model_len": self._engine.info.max_model_len,
         }
 
