@@ -2,8 +2,8 @@
 
 It starts `leadout serve` on a tiny random model, runs each seeded case alone, and then runs them
 all in a crowd. It fails unless every finished reply equals its solo run, no 5xx but the overload
-reply appears, requests were preempted, the cache ends up free, and memory stays flat. Then come the
-clients of `soak_heavy.py`, on a server of their own.
+reply appears, requests were preempted, the cache ends up free, and memory stays flat. The same
+cases then meet the servers of `soak_disk.py`. Last come the clients of `soak_heavy.py`.
 """
 
 import argparse
@@ -11,13 +11,11 @@ import asyncio
 import json
 import random
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,8 +24,10 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+import soak_disk
 import soak_heavy
 from support import tiny
+from support.servers import server
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -80,6 +80,7 @@ class Report:
     resident_mib: list[float] = field(default_factory=list)
     preemptions: int = 0
     cached_tokens: int = 0
+    disk: Counter[str] = field(default_factory=Counter)
 
 
 def make_case(rng: random.Random) -> Case:
@@ -124,17 +125,36 @@ def read_reply(path: str, response: httpx.Response) -> tuple[str, int]:
 
 
 class Soak:
-    def __init__(self, http: httpx.AsyncClient, server: psutil.Process, seed: int) -> None:
+    def __init__(self, server: psutil.Process, clients: int, seed: int) -> None:
         self.report = Report()
-        self._http = http
+        self._clients = clients
         self._server = server
         self._rng = random.Random(seed)
         self._solo: list[tuple[Case, tuple[str, int]]] = []
 
-    async def run(self, requests: int, clients: int) -> Report:
+    async def run(self, url: str, requests: int) -> None:
+        async with self._connect(url) as http:
+            await self._run(http, requests)
+
+    async def crowd(self, url: str) -> None:
+        async def client() -> None:
+            while True:
+                self.report.disk[await self._one_request(http)] += 1
+
+        async with self._connect(url) as http, asyncio.TaskGroup() as clients:
+            for _ in range(max(self._clients // 4, 1)):
+                clients.create_task(client())
+
+    def _connect(self, url: str) -> httpx.AsyncClient:
+        limits = httpx.Limits(max_connections=self._clients)
+        return httpx.AsyncClient(
+            base_url=url, timeout=PATIENCE_SECONDS, limits=limits, trust_env=False
+        )
+
+    async def _run(self, http: httpx.AsyncClient, requests: int) -> None:
         for _ in range(max(1, requests // 10)):
             case = make_case(self._rng)
-            response = await self._http.post(case.path, json={**case.body, "cache_prompt": False})
+            response = await http.post(case.path, json={**case.body, "cache_prompt": False})
             self._solo.append((case, read_reply(case.path, response.raise_for_status())))
         numbers = iter(range(requests))
 
@@ -142,13 +162,12 @@ class Soak:
             for number in numbers:
                 if number % max(1, requests // 4) == 0:
                     self._note_memory()
-                self.report.outcomes[await self._one_request()] += 1
+                self.report.outcomes[await self._one_request(http)] += 1
 
-        await asyncio.gather(*(client() for _ in range(clients)))
-        await self._check_at_rest()
-        return self.report
+        await asyncio.gather(*(client() for _ in range(self._clients)))
+        await self._check_at_rest(http)
 
-    async def _one_request(self) -> str:
+    async def _one_request(self, http: httpx.AsyncClient) -> str:
         rng = self._rng
         case, expected = rng.choice(self._solo)
         body = {**case.body, "stream": rng.random() < 0.6}
@@ -159,7 +178,7 @@ class Soak:
             body |= rng.choice(MISTAKES)
         try:
             async with asyncio.timeout(rng.uniform(0, 0.5) if intent == "leave" else None):
-                response = await self._http.post(case.path, json=body)
+                response = await http.post(case.path, json=body)
         except TimeoutError:
             return "disconnected"
         if response.status_code == 503 and response.json()["error"]["type"] == "overloaded_error":
@@ -173,11 +192,11 @@ class Soak:
             return self._fault(f"{case.path} {body} gave {reply}, but alone {expected}")
         return "equal to solo"
 
-    async def _check_at_rest(self) -> None:
+    async def _check_at_rest(self, http: httpx.AsyncClient) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS / 10
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
         while True:
-            families = text_string_to_metric_families((await self._http.get("/metrics")).text)
+            families = text_string_to_metric_families((await http.get("/metrics")).text)
             levels = {
                 f.name.removeprefix("vllm:"): f.samples[0].value for f in families if f.samples
             }
@@ -202,40 +221,24 @@ class Soak:
         return "wrong"
 
 
-@contextmanager
-def server(model: Path, flags: Sequence[str], log: Path) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, "-m", "leadout", "serve", str(model), "--port=0", *flags]
-    with (
-        log.open("w") as sink,
-        psutil.Popen(command, stdout=sink, stderr=subprocess.STDOUT) as process,
-    ):
-        try:
-            while not (ready := re.search(r"http://127\.0\.0\.1:\d+", log.read_text())):
-                if process.poll() is not None:
-                    raise SystemExit(f"the server did not start:\n{log.read_text()}")
-                time.sleep(0.1)
-            yield ready.group(), process
-        finally:
-            if process.poll() is None:
-                process.terminate()
-
-
-def soak(model: Path, requests: int, clients: int, seed: int, flags: Sequence[str] = ()) -> Report:
-    async def drive(url: str, process: psutil.Process) -> Report:
-        limits = httpx.Limits(max_connections=clients)
-        async with httpx.AsyncClient(
-            base_url=url, timeout=PATIENCE_SECONDS, limits=limits, trust_env=False
-        ) as http:
-            return await Soak(http, process, seed).run(requests, clients)
-
+def soak(
+    model: Path, requests: int, clients: int, seed: int, flags: Sequence[str] = (), kills: int = 0
+) -> Report:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "server.log"
         with server(model, [*SERVER_FLAGS, *flags], log) as (url, process):
-            report = asyncio.run(drive(url, process))
+            run = Soak(process, clients, seed)
+            asyncio.run(run.run(url, requests))
+        report = run.report
         if process.returncode or "Traceback" in log.read_text():
             report.faults.append(
                 f"the server's status was {process.returncode}:\n{log.read_text()}"
             )
+        if kills:
+            own = [*SERVER_FLAGS, *flags]
+            figures, faults = soak_disk.run(model, own, Path(folder), run.crowd, kills, seed)
+            report.disk.update(figures)
+            report.faults += faults
     return report
 
 
@@ -245,6 +248,7 @@ def main() -> None:
     )
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument("--kills", type=int, default=12, help="of a server with a disk tier")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--unread-seconds", type=float, default=30, help="of the unread stream")
     options, flags = parser.parse_known_args()
@@ -252,7 +256,7 @@ def main() -> None:
         parser.error("--requests and --clients must be at least 1")
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.write_model(Path(folder))
-        report = soak(model, options.requests, options.clients, options.seed, flags)
+        report = soak(model, options.requests, options.clients, options.seed, flags, options.kills)
         model = tiny.write_model(Path(folder, "long"), max_position_embeddings=soak_heavy.CONTEXT)
         own_flags = "--tool-call-parser=hermes", "--no-enable-log-requests", *flags
         with server(model, own_flags, Path(folder, "heavy.log")) as (url, process):

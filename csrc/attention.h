@@ -54,6 +54,9 @@ class Attention : public Block {
   void run(float* hidden, const Round& round) override;
   // Stores keys and values made from `context`, without attending.
   void write_context(const float* context, const Round& round, bool normalize);
+  uint8_t* storage() const { return storage_.get(); }
+  size_t pages() const { return cache_.pages; }
+  size_t page_bytes() const { return page_bytes_; }
 
  private:
   // Some rows of one sequence, against one KV head, over a run of key segments.

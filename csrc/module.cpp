@@ -144,7 +144,11 @@ void bind_blocks(nb::module_& module) {
                                   int(table.shape(0)), int(table.shape(1))});
           },
           "runtime"_a, "weights"_a, "settings"_a, "rotary"_a, "page_table"_a.noconvert(), "pages"_a,
-          "fp8"_a, "key_scale"_a, "value_scale"_a, nb::keep_alive<1, 6>());
+          "fp8"_a, "key_scale"_a, "value_scale"_a, nb::keep_alive<1, 6>())
+      .def_prop_ro("storage", [](const Attention& self) {
+        return nb::ndarray<nb::numpy, uint8_t, nb::ndim<2>>(self.storage(),
+                                                            {self.pages(), self.page_bytes()});
+      });
   nb::class_<Tap, Block>(module, "Tap", "It writes `out` in every round.")
       .def(
           "__init__",

@@ -93,3 +93,16 @@ class Oracle:
 def draft_with(engine, drafter, depth=7):
     """The engine must be idle, and started with speculation on."""
     engine._runner = replace(engine._runner, policy=FixedDepth(drafter, depth))
+
+
+class DraftRecorder:
+    """Notes every draft of the engine's own DFlash drafter, by position."""
+
+    def __init__(self, engine):
+        self.drafter, self.drafts = engine._runner.policy._drafter, {}
+        draft_with(engine, self)
+
+    def propose(self, streams, depth):
+        drafts = self.drafter.propose(streams, depth)
+        self.drafts.update((tuple(s.tokens), d) for s, d in zip(streams, drafts, strict=True))
+        return drafts

@@ -5,8 +5,8 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-# The engine imports them, and needs them only for GGUF files and for grammars.
-_DISPENSABLE = ("gguf", "llguidance")
+# The engine imports them, and needs them only for GGUF files, grammars and the cache on disk.
+_DISPENSABLE = ("gguf", "llguidance", "xxhash")
 # These only check the speculative settings, and the tests and benchmarks give valid ones.
 _VALIDATORS = ("pydantic", "annotated_types")
 

@@ -33,6 +33,9 @@ class Stream:
         """Whether the host has waited for all that it queued."""
         return self._finished == self.queued
 
+    def has_finished(self, through):
+        return self._finished >= through
+
     def enqueue(self, work, on_finish=None):
         if self.capturing:
             if on_finish:
@@ -70,6 +73,9 @@ class Event:
 
     def record(self, stream=None):
         self._after = self._stream.queued
+
+    def query(self):
+        return self._stream.has_finished(self._after)
 
     def synchronize(self):
         self._stream.synchronize(self._after)

@@ -1,5 +1,3 @@
-"""The scheduler and the cache without a model: a page holds the prefix that was written to it."""
-
 import random
 
 import pytest
@@ -7,51 +5,17 @@ import pytest
 from leadout.backends.interface import PAGE_TOKENS
 from leadout.cache.manager import KvCache
 from leadout.cache.sizing import CacheDemand
-from leadout.engine.interface import EngineStats, Request
+from leadout.engine.interface import EngineStats
 from leadout.engine.scheduler import Scheduler
+from support.page_model import FakeJob, FlakyDisk, Memory
 
 MAX_LENGTH, DEPTH, CHUNK = 300, 9, 70
 
 
-class FakeJob:
-    def __init__(self, tokens, max_length, branch_points):
-        self.tokens, self.prompt_length, self.max_length = tokens, len(tokens), max_length
-        self.request = Request(prompt=tokens, branch_points=branch_points)
-        self.computed, self.cached_tokens = 0, None
-
-    @property
-    def uncomputed(self):
-        return len(self.tokens) - self.computed
-
-
-class Memory:
-    def __init__(self, windows):
-        self.windows, self.tables, self.cells = windows, {}, {}
-
-    def write_table(self, window, slot, first, pages):
-        self.tables.update(((window, slot, first + i), page) for i, page in enumerate(pages))
-
-    def cell(self, window, job, position):
-        return (
-            window,
-            self.tables[window, job.slot, position // PAGE_TOKENS],
-            position % PAGE_TOKENS,
-        )
-
-    def write(self, job, tokens):
-        for window in self.windows:
-            for position in range(job.computed, len(tokens)):
-                self.cells[self.cell(window, job, position)] = tuple(tokens[: position + 1])
-
-    def check(self, job, tokens):
-        for window in self.windows:
-            for position in range(max(job.computed - (window or 10**6) + 1, 0), len(tokens)):
-                assert self.cells[self.cell(window, job, position)] == tuple(tokens[: position + 1])
-
-
 @pytest.mark.parametrize("windows", [[None], [None, 40], [33], [None, 1, 64]])
 @pytest.mark.parametrize("spare_pages", [0, 25, 400])
-def test_every_row_sees_its_own_past_and_no_page_leaks(windows, spare_pages):
+@pytest.mark.parametrize("has_disk", [False, True])
+def test_every_row_sees_its_own_past_and_no_page_leaks(windows, spare_pages, has_disk):
     rng, memory, stats = random.Random(spare_pages), Memory(windows), EngineStats()
     demand = CacheDemand(
         page_bytes=dict.fromkeys(windows, 1),
@@ -62,7 +26,8 @@ def test_every_row_sees_its_own_past_and_no_page_leaks(windows, spare_pages):
     )
     plan = demand.plan(demand.least_bytes + spare_pages, take_all=True)
     assert plan.nbytes <= demand.least_bytes + spare_pages
-    cache = KvCache(plan, memory.write_table, keep_prefixes=True)
+    disk = FlakyDisk(memory, rng) if has_disk else None
+    cache = KvCache(plan, memory.write_table, keep_prefixes=True, disk=disk)
     scheduler, texts, left = Scheduler(cache, stats, DEPTH), [[]], 60
 
     while left or scheduler.running or scheduler.waiting:
@@ -75,9 +40,8 @@ def test_every_row_sees_its_own_past_and_no_page_leaks(windows, spare_pages):
         if scheduler.running and rng.random() < 0.01:
             scheduler.remove(rng.choice([*scheduler.running, *scheduler.waiting]))
         schedule = scheduler.schedule(CHUNK, CHUNK // 2)
-        assert (
-            schedule.decoding or schedule.prefilling or not (scheduler.running or scheduler.waiting)
-        )
+        has_work = schedule.decoding or schedule.prefilling or scheduler._restoring
+        assert has_work or not (scheduler.running or scheduler.waiting)
         assert sum(rows for _, rows in schedule.prefilling) <= CHUNK
 
         rows = [
@@ -94,7 +58,10 @@ def test_every_row_sees_its_own_past_and_no_page_leaks(windows, spare_pages):
             scheduler.advance(job, len(tokens))
             if len(job.tokens) >= job.max_length:
                 scheduler.remove(job)
+        if has_disk:
+            cache.disk.advance(wait=False)
     assert cache.usage == 0
+    assert stats.prefix_disk_hit_tokens > 0 or not has_disk or spare_pages
     assert stats.prefix_hit_tokens > 0
 
 

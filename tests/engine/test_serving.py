@@ -15,22 +15,9 @@ from leadout.engine.pacing import Pacer
 from leadout.errors import LeadoutError, OptionError, OverloadedError, RequestError
 from leadout.sampling.params import Grammar
 from support import tiny
-from support.engines import ask, draft_with, request, start, submit
+from support.engines import DraftRecorder, ask, request, start, submit
 
 FREE = {"seed": 0, "ignore_eos": True}
-
-
-class Recorder:
-    """Notes every draft of the engine's own DFlash drafter, by position."""
-
-    def __init__(self, engine):
-        self.drafter, self.drafts = engine._runner.policy._drafter, {}
-        draft_with(engine, self)
-
-    def propose(self, streams, depth):
-        drafts = self.drafter.propose(streams, depth)
-        self.drafts.update((tuple(s.tokens), d) for s, d in zip(streams, drafts, strict=True))
-        return drafts
 
 
 @pytest.fixture(params=["laguna", "generic"])
@@ -43,7 +30,7 @@ def test_a_growing_conversation_reuses_its_past_with_the_same_drafts(tiny_model,
         closing(start(tiny_model(), drafting)) as warm,
         closing(start(tiny_model(), drafting, enable_prefix_caching=False)) as cold,
     ):
-        recorders, history = (Recorder(warm), Recorder(cold)), []
+        recorders, history = (DraftRecorder(warm), DraftRecorder(cold)), []
         for turn in range(10):
             asked = request(history + tiny.random_tokens(70, turn), max_tokens=30, **FREE)
             reply, expected = ask(warm, asked), ask(cold, asked)
@@ -91,7 +78,7 @@ def test_a_full_cache_preempts_and_resumes_with_the_same_tokens_and_drafts(tiny_
         closing(start(tiny_model("llama"), drafting, **small)) as tight,
         closing(start(tiny_model("llama"), drafting)) as roomy,
     ):
-        squeezed, free = Recorder(tight), Recorder(roomy)
+        squeezed, free = DraftRecorder(tight), DraftRecorder(roomy)
         waits = [submit(tight, each) for each in asked]
         assert [wait().visible for wait in waits] == [ask(roomy, each).visible for each in asked]
         assert all(free.drafts.get(key, draft) == draft for key, draft in squeezed.drafts.items())

@@ -173,6 +173,10 @@ class Backend(Protocol):
     def description(self) -> str: ...
 
     @property
+    def arithmetic(self) -> str:
+        """What decides the bits of its results, besides Leadout's own code and the weights."""
+
+    @property
     def device(self) -> torch.device: ...
 
     @property
@@ -218,6 +222,9 @@ class Backend(Protocol):
         cache: PagedCache,
         output_scale: float,
     ) -> Block: ...
+
+    def cache_storage(self, attention: Block) -> Sequence[Tensor]:
+        """All of that block's cache, as views of uint8 [pages, bytes]."""
 
     def feed_forward(
         self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float

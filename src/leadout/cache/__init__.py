@@ -1,1 +1,1 @@
-"""The paged KV cache: its size, its pages and its prefixes."""
+"""The paged KV cache: its size, its pages, its prefixes and its tier on disk."""

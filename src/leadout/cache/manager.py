@@ -4,83 +4,50 @@ Layers with the same window form a group with its own pages. A page's name is a 
 request's salt and all the tokens up to its end. Full layers keep every page for reuse. Window
 layers give up pages as the window moves on, except at snapshots: the prompt's end, some message
 ends, regular intervals, where it parts from an earlier prompt, and wherever the request stops. A
-prefix can be resumed where every group has what its next row sees.
+prefix can be resumed where every group has what its next row sees, in memory or on disk.
 """
 
-import hashlib
-from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from leadout.backends.interface import PAGE_TOKENS
+from leadout.cache.eviction import EvictionPolicy
+from leadout.cache.lease import Holding, Lease, first_visible
 from leadout.cache.pages import PagePool
 from leadout.cache.sizing import CachePlan, pages_for
-
-_SNAPSHOT_INTERVAL = 4096 // PAGE_TOKENS
-# Of a long history's message ends only the first and last few are kept, or one cold prompt would
-# evict the snapshots of every other conversation.
-_FIRST_BRANCHES, _LAST_BRANCHES = 2, 4
+from leadout.cache.tier import Tier
+from leadout.cache.write_back import WriteBack
 
 # Writes pages into a page table: (window, slot, first index, pages).
 TableWriter = Callable[[int | None, int, int, Sequence[int]], None]
 
 
-@dataclass
-class _Holding:
-    """A request's consecutive pages in one group."""
+class Prefix(NamedTuple):
+    """How many of a request's tokens need no computing, and how many without the disk."""
 
-    first: int = 0
-    pages: list[int] = field(default_factory=list)
+    tokens: int = 0
+    tokens_in_memory: int = 0
 
     @property
-    def end(self) -> int:
-        return self.first + len(self.pages)
-
-
-class Lease:
-    """One request's share of the cache. `tokens` is the request's own growing list."""
-
-    def __init__(
-        self, tokens: Sequence[int], branch_points: Sequence[int], reuse: bool, salt: bytes = b""
-    ) -> None:
-        self.tokens = tokens
-        self.reuse = reuse
-        self.slot = 0
-        self.holdings: dict[int | None, _Holding] = {}
-        self.complete_pages = 0
-        points = [
-            *branch_points[:_FIRST_BRANCHES],
-            *branch_points[-_LAST_BRANCHES:],
-            len(tokens) - 1,
-        ]
-        self.snapshots = {point // PAGE_TOKENS for point in points}
-        self._names: list[bytes] = []
-        # Hashed in a way of its own, so that no salt can pose as another's pages.
-        self._root = hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
-
-    def name(self, index: int) -> bytes:
-        while (count := len(self._names)) <= index:
-            content = array("i", self.tokens[count * PAGE_TOKENS : (count + 1) * PAGE_TOKENS])
-            before = self._names[-1] if count else self._root
-            self._names.append(hashlib.blake2b(before + content.tobytes(), digest_size=16).digest())
-        return self._names[index]
-
-    def in_snapshot(self, index: int, window: int) -> bool:
-        return any(
-            end % _SNAPSHOT_INTERVAL == 0 or end in self.snapshots
-            for end in range(index + 1, index + 1 + pages_for(window - 1))
-        )
-
-
-def _first_visible(end: int, window: int | None) -> int:
-    """The first page that the row after `end` whole pages can see."""
-    return 0 if window is None else max(end - pages_for(window - 1), 0)
+    def needs_disk(self) -> bool:
+        return self.tokens > self.tokens_in_memory
 
 
 class KvCache:
-    def __init__(self, plan: CachePlan, write_table: TableWriter, *, keep_prefixes: bool) -> None:
-        self.pools = {window: PagePool(pages) for window, pages in plan.pages.items()}
+    def __init__(
+        self,
+        plan: CachePlan,
+        write_table: TableWriter,
+        *,
+        keep_prefixes: bool,
+        disk: Tier | None = None,
+    ) -> None:
+        self._policy = EvictionPolicy()
+        self.pools = {window: PagePool(pages, self._policy) for window, pages in plan.pages.items()}
         self.slots = plan.max_running
+        self.disk = WriteBack(disk, self.pools) if disk else None
+        # It is open, but cannot run until `finish_restore` says so.
+        self._restoring: Lease | None = None
         self._write_table = write_table
         self._keep_prefixes = keep_prefixes
         self._free_slots = list(reversed(range(plan.max_running)))
@@ -93,47 +60,65 @@ class KvCache:
     def has_slot(self) -> bool:
         return bool(self._free_slots)
 
-    def reusable_tokens(self, lease: Lease) -> int:
-        """The last token is never reused, since its logits are needed."""
+    def find_prefix(self, lease: Lease) -> Prefix:
         if not (self._keep_prefixes and lease.reuse):
-            return 0
-        best, last_missing = 0, dict.fromkeys(self.pools, -1)
-        for index in range((len(lease.tokens) - 1) // PAGE_TOKENS):
-            for window, pool in self.pools.items():
-                if pool.find(lease.name(index)) is None:
-                    last_missing[window] = index
-            if last_missing.get(None, -1) >= 0:
-                break
-            if all(gap < _first_visible(index + 1, w) for w, gap in last_missing.items()):
-                best = index + 1
-        return best * PAGE_TOKENS
+            return Prefix()
 
-    def open(self, lease: Lease, reused_tokens: int) -> bool:
-        """Take a slot, the reused pages, and full layers' pages for all the tokens so far."""
-        reused = reused_tokens // PAGE_TOKENS
-        holdings = {}
+        def in_memory(window: int | None, index: int) -> bool:
+            return self.pools[window].find(lease.name(index)) is not None
+
+        def anywhere(window: int | None, index: int) -> bool:
+            return in_memory(window, index) or self._on_disk(lease, window, index)
+
+        near = self._resumable(lease, in_memory)
+        far = self._resumable(lease, anywhere) if self.disk else near
+        return Prefix(far * PAGE_TOKENS, near * PAGE_TOKENS)
+
+    def open(self, lease: Lease, prefix: Prefix) -> bool:
+        """Take a slot, the prefix's pages, and full layers' pages for all the tokens so far."""
+        reused = prefix.tokens // PAGE_TOKENS
+        found = {
+            window: [pool.find(lease.name(i)) for i in range(first_visible(reused, window), reused)]
+            for window, pool in self.pools.items()
+        }
         for window, pool in self.pools.items():
-            first = _first_visible(reused, window)
-            found = (pool.find(lease.name(index)) for index in range(first, reused))
-            holdings[window] = _Holding(first, [page for page in found if page is not None])
-            assert holdings[window].end == reused
-        if full := self.pools.get(None):
-            wanted = pages_for(len(lease.tokens)) - reused
-            if wanted + sum(map(full.is_idle, holdings[None].pages)) > full.available:
+            wanted = sum(page is None or pool.is_idle(page) for page in found[window])
+            wanted += pages_for(len(lease.tokens)) - reused if window is None else 0
+            if wanted > pool.available:
                 return False
-        lease.slot, lease.holdings, lease.complete_pages = self._free_slots.pop(), holdings, reused
-        for window, holding in holdings.items():
-            for page in holding.pages:
-                self.pools[window].share(page)
-            self._write_table(window, lease.slot, holding.first, holding.pages)
-        if full:
-            self._grow(lease, None, pages_for(len(lease.tokens)))
+        if lease.visit is None:
+            self._arrive(lease)
+        lease.slot, lease.complete_pages = self._free_slots.pop(), reused
+        lease.restored_tokens = prefix.tokens - prefix.tokens_in_memory
+        for window, pages in found.items():
+            self._hold(lease, window, first_visible(reused, window), pages)
+        if full := self.pools.get(None):
             # Where two prompts part, as after one document in a message, a third is likely to.
-            shared, last = reused, (len(lease.tokens) - 1) // PAGE_TOKENS
-            while shared < last and full.find(lease.name(shared)) is not None:
+            shared = reused
+            while shared < lease.reusable_pages and full.find(lease.name(shared)) is not None:
                 shared += 1
             lease.snapshots.add(shared)
+            self._grow(lease, None, pages_for(len(lease.tokens)))
+        if lease.unrestored:
+            assert self.disk and not self._restoring
+            self._restoring = lease
+            self.disk.tier.start_restore(lease.unrestored)
         return True
+
+    def finish_restore(self) -> bool | None:
+        """`None` while it runs. If it failed, the lease must be closed and looked up again."""
+        lease = self._restoring
+        assert lease and self.disk
+        if (unreadable := self.disk.tier.restore_result()) is None:
+            return None
+        self.disk.tier.discard(unreadable)
+        for entry, page in lease.unrestored.items():
+            if entry not in unreadable:
+                self._name(lease, entry.window, entry.place, page)
+        lease.on_disk |= dict.fromkeys(unreadable, False)
+        lease.unrestored = {entry: lease.unrestored[entry] for entry in unreadable}
+        self._restoring = None
+        return not unreadable
 
     def reserve(self, lease: Lease, length: int) -> bool:
         """Hold pages for all the positions below `length`, or take none."""
@@ -150,32 +135,110 @@ class KvCache:
         complete = computed // PAGE_TOKENS
         if complete == lease.complete_pages:
             return
+        assert lease.visit
         for window, holding in lease.holdings.items():
-            pool = self.pools[window]
             for index in range(lease.complete_pages, complete):
                 if self._keep_prefixes and (window is None or lease.in_snapshot(index, window)):
-                    pool.name(holding.pages[index - holding.first], lease.name(index))
-            passed = _first_visible(complete, window) - holding.first
-            for page in holding.pages[:passed]:
-                pool.release(page)
+                    self._name(lease, window, index, holding.pages[index - holding.first])
+                    if self.disk:
+                        self.disk.offer(lease.entry(window, index))
+            passed = first_visible(complete, window) - holding.first
+            last_snapshots = first_visible(min(lease.ends), window)
+            for index, page in enumerate(holding.pages[:passed], holding.first):
+                owner = lease.spare if index < last_snapshots else lease.visit
+                self.pools[window].release(page, owner)
             del holding.pages[:passed]
             holding.first += passed
         lease.complete_pages = complete
 
     def close(self, lease: Lease) -> None:
+        assert lease.visit
+        if self._restoring is lease:
+            assert self.disk
+            self.disk.tier.cancel_restore()
+            self._restoring = None
+        self._policy.touch(lease.visit)
+        unwritten = {(entry.window, entry.place) for entry in lease.unrestored}
         for window, holding in lease.holdings.items():
             # Last pages first: a prefix is of no use without its start.
             for index in reversed(range(holding.first, holding.end)):
                 page = holding.pages[index - holding.first]
-                if self._keep_prefixes and index < lease.complete_pages:
-                    self.pools[window].name(page, lease.name(index))
-                self.pools[window].release(page)
-        lease.holdings = {}
+                is_whole = index < lease.complete_pages and (window, index) not in unwritten
+                if self._keep_prefixes and is_whole:
+                    self._name(lease, window, index, page)
+                self.pools[window].release(page, lease.visit)
+        if self._keep_prefixes and not unwritten:
+            self._leave(lease)
+        lease.holdings, lease.unrestored = {}, {}
+        lease.on_disk = {entry: False for entry, is_there in lease.on_disk.items() if not is_there}
         self._free_slots.append(lease.slot)
+
+    def shut_down(self) -> None:
+        """Save what is still unsaved, and let go of the back end's memory."""
+        if self.disk:
+            self.disk.close()
+            self.disk = None
+
+    def _resumable(self, lease: Lease, has: Callable[[int | None, int], bool]) -> int:
+        end = lease.reusable_pages
+        if None in self.pools:
+            end = next((index for index in range(end) if not has(None, index)), end)
+        windows = [window for window in self.pools if window is not None]
+        while True:
+            seen = ((w, index) for w in windows for index in range(first_visible(end, w), end))
+            # A prefix that ends later than a missing page would see it too.
+            if (gap := next((index for w, index in seen if not has(w, index)), None)) is None:
+                return end
+            end = gap
+
+    def _on_disk(self, lease: Lease, window: int | None, index: int) -> bool:
+        assert self.disk
+        if (entry := lease.entry(window, index)) not in lease.on_disk:
+            lease.on_disk[entry] = self.disk.tier.has(entry)
+        return lease.on_disk[entry]
+
+    def _arrive(self, lease: Lease) -> None:
+        earlier, end = None, lease.reusable_pages if self._keep_prefixes and lease.reuse else 0
+        while end and not (earlier := self._policy.earlier_visit(lease.name(end - 1))):
+            end -= 1
+        lease.once_cached_tokens = end * PAGE_TOKENS
+        # A long prompt that only shares a short one's system prompt does not continue it.
+        lease.visit = self._policy.arrive(earlier if 2 * end >= lease.reusable_pages else None)
+        self._policy.touch(lease.spare)
+
+    def _leave(self, lease: Lease) -> None:
+        assert lease.visit
+        complete = lease.complete_pages
+        for end in (*lease.ends, complete):
+            if 0 < end <= complete:
+                self._policy.note_end(lease.name(end - 1), lease.visit)
+        if self.disk:
+            self.disk.note_used(
+                lease.entry(window, index)
+                for window in self.pools
+                for index in range(first_visible(complete, window), complete)
+            )
+
+    def _hold(self, lease: Lease, window: int | None, first: int, found: list[int | None]) -> None:
+        pool = self.pools[window]
+        for page in found:
+            if page is not None:
+                pool.share(page)
+        fresh = iter(pool.take(found.count(None)))
+        holding = lease.holdings[window] = Holding(first)
+        for index, page in enumerate(found, first):
+            if page is None:
+                page = lease.unrestored[lease.entry(window, index)] = next(fresh)
+            holding.pages.append(page)
+        self._write_table(window, lease.slot, first, holding.pages)
+
+    def _name(self, lease: Lease, window: int | None, index: int, page: int) -> None:
+        parent = lease.name(index - 1) if window is None and index else None
+        self.pools[window].name(page, lease.name(index), parent)
 
     def _grow(self, lease: Lease, window: int | None, end: int) -> None:
         holding = lease.holdings[window]
         if end > holding.end:
-            pages = [self.pools[window].take() for _ in range(end - holding.end)]
+            pages = self.pools[window].take(end - holding.end)
             self._write_table(window, lease.slot, holding.end, pages)
             holding.pages += pages

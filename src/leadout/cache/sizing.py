@@ -5,14 +5,18 @@ from dataclasses import dataclass, replace
 
 from leadout.backends.interface import PAGE_TOKENS
 
-# Memory is a ceiling and not an amount to take. Unless asked for more, the cache holds one
-# request of full length and a quarter more, or this many tokens for models of short context.
+# A roomy cache holds one request of full length and a quarter more, or this many tokens for models
+# of short context.
 _ROOMY_TOKENS = 81920
 _ROOMY_SNAPSHOTS = 64
 # This first share of the room goes to windows alone, about a dozen of them: with just one, requests
 # would queue and every snapshot would be evicted. A context is shortened to make this much room,
 # unless its length was asked for.
 MODEST_ROOM = 1 / 8
+# Beyond a roomy cache, each further unit of room is this many tokens and one snapshot.
+_GROWTH_TOKENS = 8192
+# About 17 million tokens. Each page costs the scheduler some memory too.
+_MOST_ROOM = 2048.0
 
 
 def pages_for(tokens: int) -> int:
@@ -26,6 +30,11 @@ class CachePlan:
     max_running: int
     pages_per_slot: int
     nbytes: int
+
+    @property
+    def tokens(self) -> int:
+        """What full layers hold, or window layers if there are no others."""
+        return self.pages.get(None, max(self.pages.values())) * PAGE_TOKENS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +66,9 @@ class CacheDemand:
         return low
 
     def plan(self, budget_bytes: int, *, take_all: bool) -> CachePlan:
+        """Without `take_all` it is no more than roomy."""
         assert budget_bytes >= self.least_bytes
-        low, high = 0.0, float(budget_bytes) if take_all else 1.0
+        low, high = 0.0, _MOST_ROOM if take_all else 1.0
         if self._plan(high).nbytes <= budget_bytes:
             return self._plan(high)
         for _ in range(64):
@@ -70,6 +80,7 @@ class CacheDemand:
 
     def _plan(self, room: float) -> CachePlan:
         """`room` is 0 for the least that works and 1 for a roomy cache."""
+        room, growth = min(room, 1), max(room - 1, 0)
         pages_per_slot = pages_for(self.max_model_len + self.max_draft_tokens)
         pages: dict[int | None, int] = {}
         max_running = self.max_num_seqs
@@ -78,12 +89,13 @@ class CacheDemand:
                 extra = max(pages_per_slot // 4, pages_for(_ROOMY_TOKENS) - pages_per_slot)
                 pages[window] = pages_per_slot + int(
                     max(room - MODEST_ROOM, 0) / (1 - MODEST_ROOM) * extra
+                    + growth * pages_for(_GROWTH_TOKENS)
                 )
                 continue
             # The window, the page being filled, and a draft. Prefill chunks come on top, once.
             each = pages_for(window) + 1 + pages_for(self.max_draft_tokens + 1)
             each = min(each, pages_per_slot)
-            requests = 1 + int(room * (self.max_num_seqs - 1 + _ROOMY_SNAPSHOTS))
+            requests = 1 + int(room * (self.max_num_seqs - 1 + _ROOMY_SNAPSHOTS) + growth)
             pages[window] = requests * each + pages_for(self.max_round_rows)
             max_running = min(max_running, requests)
         return CachePlan(

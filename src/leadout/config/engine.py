@@ -32,8 +32,10 @@ class EngineOptions:
     max_num_seqs: Count = 32
     max_num_batched_tokens: Count | None = None
     max_queued_requests: Count = 1024
-    gpu_memory_utilization: float = 0.9
+    gpu_memory_utilization: float | None = None
     kv_cache_memory_bytes: Count | None = None
+    kv_cache_dir: str | None = None
+    kv_cache_dir_bytes: Count | None = None
     enable_prefix_caching: bool = True
     fit: Literal["auto", "strict"] = "auto"
     threads: Count | None = None
@@ -49,6 +51,11 @@ class EngineOptions:
     def w4a4(self) -> bool:
         """Whether NVFP4 matrices that have an input scale get 4-bit inputs."""
         return self.activation_precision == "nvfp4"
+
+    @property
+    def memory_ceiling(self) -> float:
+        """The share of the device's memory that may be used."""
+        return 0.9 if self.gpu_memory_utilization is None else self.gpu_memory_utilization
 
     @property
     def local_ranks(self) -> int:
@@ -74,7 +81,11 @@ class EngineOptions:
             raise OptionError(
                 f"node_rank must be from 0 to nnodes - 1 ({self.nnodes - 1}), not {self.node_rank}"
             )
-        if not 0 < self.gpu_memory_utilization <= 1:
+        if self.kv_cache_dir is None and self.kv_cache_dir_bytes:
+            raise OptionError("kv_cache_dir_bytes needs kv_cache_dir")
+        if self.kv_cache_dir is not None and not (self.kv_cache_dir and self.enable_prefix_caching):
+            raise OptionError("kv_cache_dir needs the name of a folder, and prefix caching on")
+        if not 0 < self.memory_ceiling <= 1:
             raise OptionError(
                 "gpu_memory_utilization must be above 0 and at most 1, "
                 f"not {self.gpu_memory_utilization}"

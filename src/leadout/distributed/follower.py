@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NoReturn
 
 import torch
@@ -15,7 +16,9 @@ import torch
 from leadout.backends.batch import Segment
 from leadout.backends.device_memory import DeviceMemory
 from leadout.backends.interface import Block
+from leadout.cache.disk.tier import DiskTier
 from leadout.config.engine import EngineOptions
+from leadout.distributed.disk import FollowingTier
 from leadout.distributed.group import Group, join_store
 from leadout.distributed.link import Link, Message
 from leadout.distributed.orders import Orders
@@ -23,6 +26,8 @@ from leadout.errors import OptionError
 from leadout.models.binding import Binder
 
 log = logging.getLogger("leadout.rank")
+
+_POLL_SECONDS = 0.002
 
 
 class Follower:
@@ -57,14 +62,27 @@ class Follower:
             shape=shape,
         )
 
+    def report_ready(self, identity: str) -> None:
+        """`identity` stands for what its cached pages depend on."""
+        self._link.send({"ready": identity})
+
+    def await_identities(self) -> list[str]:
+        """Those of all the ranks. They come only if there is a tier on disk."""
+        return list(self._inbox.get()["identities"])
+
     def repeat_passes(
-        self, group: Group, binder: Binder, layers: Block, shape: tuple[int, int]
+        self,
+        group: Group,
+        binder: Binder,
+        layers: Block,
+        shape: tuple[int, int],
+        tier: DiskTier | None,
     ) -> NoReturn:
         buffer = binder.backend.batch_buffer(shape[0])
         residuals = torch.empty(shape, device=binder.backend.device)
-        self._link.send({"ready": True})
+        disk = FollowingTier(tier, self._link.send) if tier else None
         while True:
-            step = self._inbox.get()
+            step = self._next_pass(disk)
             for window, slot, first, pages in step["tables"]:
                 binder.write_table(window, slot, first, pages)
             segments = [Segment(slot, at, [0] * rows, 0) for slot, at, rows in step["spans"]]
@@ -75,6 +93,17 @@ class Follower:
 
     def report_failure(self, reason: str) -> None:
         self._link.send({"failed": reason})
+
+    def _next_pass(self, disk: FollowingTier | None) -> Message:
+        while disk:
+            disk.advance()
+            # A pass must start at once, so it is the inbox that is waited on.
+            with suppress(queue.Empty):
+                order = self._inbox.get(timeout=_POLL_SECONDS if disk.own.is_busy else None)
+                if "spans" in order:
+                    return order
+                disk.obey(order)
+        return self._inbox.get()
 
 
 def exit_with_parent() -> None:

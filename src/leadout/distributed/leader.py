@@ -4,7 +4,7 @@ import logging
 import queue
 import socket
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -36,6 +36,7 @@ class Team:
         """Starts this machine's ranks, and waits until all have connected."""
         self.failure: str | None = None
         self._ranks = options.tensor_parallel_size
+        self.followers = self._ranks - 1
         self._links: dict[int, Link] = {}
         self._inbox = queue.SimpleQueue[tuple[int, Message]]()
         self._group: Group | None = None
@@ -73,7 +74,7 @@ class Team:
         listener = _listen(self._host, 0)
         port = listener.getsockname()[1]
         store = host_store(listener)
-        self._tell_all({**orders.to_message(), "store_port": port})
+        self.tell_all({**orders.to_message(), "store_port": port})
 
         def connect() -> None:
             try:
@@ -93,8 +94,19 @@ class Team:
         assert group
         return Shard(0, self._ranks, group.summed, partial(self._lead, group))
 
-    def await_ready(self) -> None:
-        self._hear_all()
+    def await_ready(self) -> list[str]:
+        """What each of the others' cached pages depend on, in the order of their ranks."""
+        return [report["ready"] for _, report in sorted(self._hear_all().items())]
+
+    def tell_all(self, message: Message) -> None:
+        for link in self._links.values():
+            link.send(message)
+
+    def news(self) -> Iterator[tuple[int, Message]]:
+        """What the others have sent since it was last asked. A lost rank's message is empty."""
+        with suppress(queue.Empty):
+            while True:
+                yield self._inbox.get_nowait()
 
     def note_table(self, window: int | None, slot: int, first: int, pages: Sequence[int]) -> None:
         self._tables.append((window, slot, first, list(pages)))
@@ -119,7 +131,7 @@ class Team:
 
     def _admit(self, listener: socket.socket) -> None:
         listener.settimeout(0.2)
-        while len(self._links) < self._ranks - 1:
+        while len(self._links) < self.followers:
             self.check()
             self._processes.check()
             try:
@@ -139,7 +151,7 @@ class Team:
         def run(hidden: Tensor, spans: Tensor) -> Tensor:
             self.check()
             try:
-                self._tell_all({"tables": self._tables, "spans": self._spans})
+                self.tell_all({"tables": self._tables, "spans": self._spans})
                 self._tables = []
                 group.share(hidden)
                 return layers(hidden, spans)
@@ -151,10 +163,6 @@ class Team:
                 raise LeadoutError(self.failure) from None
 
         return run
-
-    def _tell_all(self, message: Message) -> None:
-        for link in self._links.values():
-            link.send(message)
 
     def _hear_all(self) -> dict[int, Message]:
         heard: dict[int, Message] = {}

@@ -128,13 +128,24 @@ class EngineCore:
         try:
             with torch.inference_mode():
                 while self._await_work():
-                    self._round()
+                    has_run = self._round()
+                    if disk := self._scheduler.cache.disk:
+                        disk.advance(wait=not has_run)
+                self._end_jobs()
+                self._scheduler.cache.shut_down()
         finally:
-            with self._changed:
-                self._closing = True
             del self._runner  # the weights and the cache
-            for job in (*self._scheduler.jobs, *self._arrivals):
-                _deliver(job, OverloadedError("the engine was shut down before the reply ended"))
+            self._end_jobs()
+
+    def _end_jobs(self) -> None:
+        with self._changed:
+            self._closing = True
+            arrivals, self._arrivals = self._arrivals, []
+        jobs = self._scheduler.jobs
+        for job in (*jobs, *arrivals):
+            _deliver(job, OverloadedError("the engine was shut down before the reply ended"))
+        for job in jobs:
+            self._scheduler.remove(job)
 
     def _await_work(self) -> bool:
         scheduler = self._scheduler
@@ -153,14 +164,19 @@ class EngineCore:
                 if scheduler.running or scheduler.waiting:
                     return True
                 self._all_admitted = True
+                if scheduler.cache.disk and scheduler.cache.disk.is_busy:
+                    return True
                 self._changed.wait(_PAUSE_POLL_SECONDS if scheduler.paused else None)
         return False
 
-    def _round(self) -> None:
+    def _round(self) -> bool:
+        """Whether there was anything to compute."""
         schedule = self._scheduler.schedule(self._pacer.rows_alone, self._pacer.rows_beside_streams)
         with self._changed:
             self._all_admitted = not self._scheduler.waiting
             self._count_jobs()
+        if not (schedule.decoding or schedule.prefilling):
+            return False
         started = time.perf_counter()
         try:
             steps = self._runner.run(schedule)
@@ -186,6 +202,7 @@ class EngineCore:
                 update = step.error or _update(step)
                 if not _deliver(step.job, update) and not (step.error or step.job.finish):
                     self._scheduler.remove(step.job)
+        return True
 
     def _account(self, step: JobStep) -> None:
         job = step.job

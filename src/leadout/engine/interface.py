@@ -162,6 +162,7 @@ class EngineInfo:
     page_tokens: int
     cache_pages: int
     max_running: int
+    has_disk_cache: bool = False
     # The drafters in use, best first, and the longest draft; empty and 0 without speculation.
     drafters: Sequence[Source]
     max_draft_tokens: int
@@ -181,6 +182,10 @@ class EngineStats:
     generated_tokens: int = 0
     prefix_queried_tokens: int = 0
     prefix_hit_tokens: int = 0
+    # Those of the hits that memory alone would have missed.
+    prefix_disk_hit_tokens: int = 0
+    # Prompt tokens that were computed again, because their pages had been evicted.
+    prefix_evicted_tokens: int = 0
     preemptions: int = 0
     # What is wrong with the model drafter, once its acceptance has collapsed.
     drafter_warning: str | None = None

@@ -120,8 +120,7 @@ class RoundRunner:
         segments = [step.segment() for step in steps]
 
         started, experts = time.perf_counter(), self.backend.experts_read
-        if segments:
-            self._commit(steps, segments, self.forward(segments, steps))
+        self._commit(steps, segments, self.forward(segments, steps))
         if self.policy and streams:
             if not schedule.prefilling:
                 seconds = time.perf_counter() - started

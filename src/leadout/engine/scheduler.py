@@ -1,13 +1,17 @@
 """Which requests run in a round, and with how many rows. It knows nothing of tensors."""
 
+import logging
 import time
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
 
-from leadout.cache.manager import KvCache, Lease
+from leadout.cache.lease import Lease
+from leadout.cache.manager import KvCache
 from leadout.engine.interface import EngineStats
 from leadout.engine.job import Job
+
+log = logging.getLogger(__name__)
 
 # How far down the queue a short prompt may be, to start before the long ones that are waiting.
 _LOOK_AHEAD = 32
@@ -32,6 +36,8 @@ class Scheduler:
         self.paused: list[Job] = []
         self._leases: dict[Job, Lease] = {}
         self._long_prompt: Job | None = None
+        # It is among the running ones, but has no rows until its pages have come from the disk.
+        self._restoring: Job | None = None
         # Looking up a long prompt is costly, so it is not repeated until a request leaves.
         self._cache_is_full = False
         self._stats = stats
@@ -48,13 +54,12 @@ class Scheduler:
         self.waiting.append(job)
 
     def remove(self, job: Job) -> None:
-        lease = self._leases.pop(job)
         self._cache_is_full = False
         if job in self.running:
-            self.running.remove(job)
-            self.cache.close(lease)
+            self._evict(job)
         else:
             (self.paused if job in self.paused else self.waiting).remove(job)
+        del self._leases[job]
 
     def follow_clients(self) -> None:
         """Set aside the requests that ask to pause, and queue those that no longer do."""
@@ -73,11 +78,13 @@ class Scheduler:
         for job in list(self.running):
             while job in self.running and not self._reserve(job, job.computed + 1):
                 self._preempt(self.running[-1])
+        self._finish_restore()
         self._admit(prefill_rows)
 
-        streams = [job for job in self.running if job.uncomputed == 1]
+        ready = [job for job in self.running if job is not self._restoring]
+        streams = [job for job in ready if job.uncomputed == 1]
         streams = [job for job in streams if self._reserve(job, len(job.tokens))]
-        chunks = self._share_out(prefill_rows_beside_streams if streams else prefill_rows)
+        chunks = self._share_out(ready, prefill_rows_beside_streams if streams else prefill_rows)
         prefilling = [
             (job, rows) for job, rows in chunks if self._reserve(job, job.computed + rows)
         ]
@@ -100,6 +107,8 @@ class Scheduler:
     def _evict(self, job: Job) -> None:
         self.running.remove(job)
         self.cache.close(self._leases[job])
+        if job is self._restoring:
+            self._restoring = None
         self._cache_is_full = False
 
     def _admit(self, prefill_rows: int) -> None:
@@ -113,24 +122,55 @@ class Scheduler:
             if not self.cache.has_slot:
                 return
             lease = self._leases[job]
-            reused = self.cache.reusable_tokens(lease)
-            is_long = len(job.tokens) - reused > prefill_rows
+            prefix = self.cache.find_prefix(lease)
+            is_long = len(job.tokens) - prefix.tokens > prefill_rows
             # A long prompt gains nothing by starting beside another, and may share its prefix.
-            if is_long and self._long_prompt:
+            # So it is with two that are read from the disk.
+            if (is_long and self._long_prompt) or (prefix.needs_disk and self._restoring):
                 continue
-            if not self.cache.open(lease, reused):
+            if not self.cache.open(lease, prefix):
                 self._cache_is_full = True
                 return
-            job.slot, job.computed = lease.slot, reused
+            job.slot, job.computed = lease.slot, prefix.tokens
             self.waiting.remove(job)
             self.running.append(job)
             if is_long:
                 self._long_prompt = job
             if job.cached_tokens is None:
-                job.cached_tokens, job.admitted_at = reused, time.monotonic()
-                self._stats.prompt_tokens += job.prompt_length
-                self._stats.prefix_queried_tokens += job.prompt_length
-                self._stats.prefix_hit_tokens += reused
+                job.admitted_at = time.monotonic()
+            if lease.unrestored:
+                self._restoring = job
+            else:
+                self._count_prompt(job)
+
+    def _finish_restore(self) -> None:
+        if not (job := self._restoring) or (is_whole := self.cache.finish_restore()) is None:
+            return
+        self._restoring = None
+        if is_whole:
+            self._count_prompt(job)
+        else:
+            self._evict(job)
+            self.waiting.appendleft(job)
+
+    def _count_prompt(self, job: Job) -> None:
+        if job.cached_tokens is not None:
+            return
+        job.cached_tokens, lease, stats = job.computed, self._leases[job], self._stats
+        stats.prompt_tokens += job.prompt_length
+        stats.prefix_queried_tokens += job.prompt_length
+        stats.prefix_hit_tokens += job.computed
+        stats.prefix_disk_hit_tokens += lease.restored_tokens
+        if (evicted := lease.once_cached_tokens - job.computed) > 0:
+            if not stats.prefix_evicted_tokens:
+                log.warning(
+                    "%s tokens of a conversation are prefilled again, because the cache had no "
+                    "room to keep them. To keep more, %s, raise --gpu-memory-utilization or "
+                    "--kv-cache-memory-bytes, or use --kv-cache-dtype fp8. This is said once.",
+                    f"{evicted:,}",
+                    "raise --kv-cache-dir-bytes" if self.cache.disk else "set --kv-cache-dir",
+                )
+            stats.prefix_evicted_tokens += evicted
 
     def _make_way(self) -> None:
         """Extra choices may fill idle slots, but keep only half of them from other clients."""
@@ -143,9 +183,9 @@ class Scheduler:
                     self.waiting.appendleft(job)
                     return
 
-    def _share_out(self, rows: int) -> list[tuple[Job, int]]:
+    def _share_out(self, ready: list[Job], rows: int) -> list[tuple[Job, int]]:
         """Short prompts go first, but the oldest keeps half the rows, so that none starves."""
-        jobs = [job for job in self.running if job.uncomputed > 1]
+        jobs = [job for job in ready if job.uncomputed > 1]
         if not jobs:
             return []
         chunks = dict.fromkeys(jobs, 0) | {jobs[0]: min(jobs[0].uncomputed, (rows + 1) // 2)}

@@ -53,10 +53,11 @@ def announce(plan: Plan) -> None:
             plan.options.max_num_seqs,
         )
     log.info(
-        "Memory: %s, %s cache up to %s; context %d tokens, %d requests at once",
+        "Memory: %s, %s cache up to %s (%s tokens); context %d tokens, %d requests at once",
         ", ".join(f"{name} {gibibytes(size)}" for name, size in plan.fixed_parts.items()),
         "FP8" if plan.kv_cache_dtype == "fp8" else "BF16",
         gibibytes(plan.cache.nbytes),
+        f"{plan.cache.tokens:,}",
         plan.max_model_len,
         plan.cache.max_running,
     )

@@ -10,8 +10,12 @@ import torch
 
 from leadout.backends.batch import BatchBuffer, Segment
 from leadout.backends.interface import PAGE_TOKENS, Backend
-from leadout.cache.manager import KvCache, Lease
+from leadout.cache.disk.folder import PageFolder
+from leadout.cache.lease import Lease
+from leadout.cache.manager import KvCache, Prefix
+from leadout.cache.tier import Tier
 from leadout.config.speculative import SpeculativeConfig
+from leadout.distributed.disk import TeamTier
 from leadout.distributed.leader import SharedBatchBuffer, Team
 from leadout.distributed.orders import Orders
 from leadout.engine.core import EngineCore
@@ -19,6 +23,7 @@ from leadout.engine.interface import Engine, EngineInfo, EngineStats
 from leadout.engine.rounds import RoundRunner, load_of
 from leadout.engine.scheduler import Scheduler
 from leadout.loader.binding import Progress, make_binder
+from leadout.loader.disk_cache import DiskCacheBuilder
 from leadout.loader.plan import MAX_DRAFT_ROWS, Plan
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder
@@ -43,6 +48,7 @@ _WARM_UP_ROWS = (1, 2, 4, 8, 1)
 def assemble(
     plan: Plan,
     backend: Backend,
+    folder: PageFolder | None,
     progress: Progress | None,
     tapped: Tapped | None,
     team: Team | None,
@@ -61,15 +67,24 @@ def assemble(
             team.note_table(window, slot, first, pages)
 
     binder = make_binder(plan, plan.cache, backend, on_progress)
+    if disk := DiskCacheBuilder(folder, plan, backend) if folder else None:
+        binder = replace(binder, on_attention=disk.add)
+    tier: Tier | None = None
     if team:
         shape = plan.max_round_rows, files.layout.hidden_size
         shard = team.begin(Orders(options, plan.cache), backend.device, shape)
         buffer = SharedBatchBuffer(plan.max_round_rows, backend.device, team)
         runner, drafters = _bind(plan, replace(binder, shard=shard), buffer, tapped)
-        team.await_ready()
+        identities = team.await_ready()
+        if disk:
+            team.tell_all({"identities": (identities := [disk.identity, *identities])})
+            tier = TeamTier(disk.tier(identities), team)
     else:
         runner, drafters = _bind(plan, binder, backend.batch_buffer(plan.max_round_rows), tapped)
-    cache = KvCache(plan.cache, write_tables, keep_prefixes=options.enable_prefix_caching)
+        tier = disk.tier([disk.identity]) if disk else None
+    cache = KvCache(
+        plan.cache, write_tables, keep_prefixes=options.enable_prefix_caching, disk=tier
+    )
     _warm_up(runner, cache, files.layout.vocab_size, plan.max_model_len)
     stats = EngineStats()
     info = EngineInfo(
@@ -80,10 +95,11 @@ def assemble(
         max_model_len=plan.max_model_len,
         kv_cache_dtype=plan.kv_cache_dtype,
         page_tokens=PAGE_TOKENS,
-        cache_pages=plan.cache.pages.get(None, max(plan.cache.pages.values())),
+        cache_pages=plan.cache.tokens // PAGE_TOKENS,
         max_running=plan.cache.max_running,
         drafters=[drafter.source for drafter in drafters],
         max_draft_tokens=plan.max_draft_tokens,
+        has_disk_cache=tier is not None,
         memory_plan=plan.allocated_parts,
     )
     return EngineCore(
@@ -163,7 +179,7 @@ def _warm_up(runner: RoundRunner, cache: KvCache, vocab_size: int, max_model_len
     count = min(max(_WARM_UP_ROWS), max_model_len)
     tokens = random.Random(0).choices(range(vocab_size), k=count)
     lease = Lease(tokens, (), reuse=False)
-    if not (cache.open(lease, 0) and cache.reserve(lease, count)):
+    if not (cache.open(lease, Prefix()) and cache.reserve(lease, count)):
         raise AssertionError("an empty cache holds one request")
     with torch.inference_mode():
         runner.forward([Segment(lease.slot, 0, tokens, count)])  # touches the buffers

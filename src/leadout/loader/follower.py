@@ -8,12 +8,12 @@ from typing import NoReturn
 import torch
 
 from leadout.backends.device_memory import device_memory
-from leadout.checkpoints.source import fetch_weights
 from leadout.config.engine import EngineOptions
 from leadout.distributed.follower import Follower, exit_with_parent, fail
 from leadout.distributed.orders import options_from_json
 from leadout.errors import GPU_MEMORY_REMEDY, LeadoutError, is_out_of_gpu_memory
 from leadout.loader.binding import make_binder
+from leadout.loader.disk_cache import DiskCacheBuilder, open_folder
 from leadout.loader.plan import Plan
 from leadout.loader.ranks import identity, rank_backend
 from leadout.loader.resolve import resolve
@@ -51,12 +51,17 @@ def _load_and_follow(options: EngineOptions, rank: int, follower: Follower) -> N
     plan = Plan(orders.options, files, memory)
     shape = plan.max_round_rows, files.layout.hidden_size
     group = follower.join(backend.device, shape)
-    fetch_weights(files.source)
+    files.source.fetch_weights()
     shard = Shard(rank, options.tensor_parallel_size, group.summed)
     binder = replace(make_binder(plan, orders.cache, backend, lambda *_: None), shard=shard)
+    folder = open_folder(orders.options)
+    if disk := DiskCacheBuilder(folder, plan, backend) if folder else None:
+        binder = replace(binder, on_attention=disk.add)
     layers = binder.chain(bind_layers(files.layout, binder))
     log.info("Ready on the %s", backend.description)
-    follower.repeat_passes(group, binder, layers, shape)
+    follower.report_ready(disk.identity if disk else "")
+    tier = disk.tier(follower.await_identities(), rank) if disk else None
+    follower.repeat_passes(group, binder, layers, shape, tier)
 
 
 if __name__ == "__main__":

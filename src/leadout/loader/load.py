@@ -4,7 +4,6 @@ import logging
 from dataclasses import replace
 
 from leadout.backends.device_memory import device_memory
-from leadout.checkpoints.source import fetch_weights
 from leadout.config.engine import EngineOptions
 from leadout.distributed.leader import Team, TeamEngine
 from leadout.engine.interface import Engine
@@ -18,6 +17,7 @@ from leadout.errors import (
 from leadout.loader.announce import announce
 from leadout.loader.assembly import Tapped, assemble
 from leadout.loader.binding import Progress
+from leadout.loader.disk_cache import open_folder
 from leadout.loader.fitting import fit
 from leadout.loader.plan import Plan
 from leadout.loader.ranks import identity, rank_backend, start_ranks
@@ -60,15 +60,16 @@ def _load(
             "checkpoint has none; `leadout quantize` can calibrate them"
         )
     log.info("Running on the %s", backend.description)
+    folder = open_folder(options)
     asked = Plan(options, files, device_memory(backend.device, options.local_ranks))
     if options.tensor_parallel_size == 1:
-        return assemble(_downloaded(asked), backend, progress, tapped, None)
+        return assemble(_downloaded(asked), backend, folder, progress, tapped, None)
 
     team = Team(options, start_ranks)
     try:
         memory = team.least_memory(asked.memory, identity(options, backend, files))
         plan = _downloaded(replace(asked, memory=memory))
-        return TeamEngine(assemble(plan, backend, progress, tapped, team), team)
+        return TeamEngine(assemble(plan, backend, folder, progress, tapped, team), team)
     except BaseException as error:
         team.close(error)
         raise
@@ -79,14 +80,14 @@ def _downloaded(asked: Plan) -> Plan:
     plan = _fitted(asked)
     if drafter := plan.drafter:
         try:
-            fetch_weights(drafter.source)
+            drafter.source.fetch_weights()
         except CheckpointError as error:
             if not drafter_is_optional(asked.options.speculative):
                 raise
             log.warning("Going on with copy drafting alone. The model's drafter failed: %s.", error)
             plan = _fitted(replace(asked, files=replace(asked.files, drafter=None)))
     announce(plan)
-    fetch_weights(plan.files.source)
+    plan.files.source.fetch_weights()
     drafter = plan.drafter
     if drafter and (how := mismatch(drafter.source.config().values, plan.files.layout)):
         log.warning(

@@ -10,6 +10,7 @@ from leadout.backends.device_memory import DeviceMemory
 from leadout.backends.interface import PAGE_TOKENS
 from leadout.backends.memory import MemoryModel, RoundShape
 from leadout.backends.select import memory_model
+from leadout.cache.disk.tier import buffer_bytes
 from leadout.cache.sizing import CacheDemand, CachePlan, pages_for
 from leadout.config.engine import EngineOptions
 from leadout.errors import OptionError
@@ -23,6 +24,7 @@ from leadout.models.shard import check_divisible
 MAX_DRAFT_ROWS = 128
 # A copy of this many and its anchor are two full tiles of the kernels.
 _COPY_DEPTH = 31
+_FREE_GPU_SHARE = 32
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,8 @@ class Plan:
         if self.memory.kind != "gpu":
             program = overheads.process_bytes(self.files.layout.vocab_size, self.files.tensor_count)
             parts["process"] = program + self._backend.HOST_BYTES
+            if self.options.kv_cache_dir:
+                parts["process"] += buffer_bytes(self.demand.page_bytes.values())
         return {name: size for name, size in parts.items() if size}
 
     @cached_property
@@ -188,7 +192,7 @@ class Plan:
 
     @property
     def usable_bytes(self) -> int:
-        return self.memory.usable_bytes(self.options.gpu_memory_utilization)
+        return self.memory.usable_bytes(self.options.memory_ceiling)
 
     @property
     def cache_budget(self) -> int:
@@ -209,8 +213,20 @@ class Plan:
     @cached_property
     def cache(self) -> CachePlan:
         """Only for a plan that fits."""
-        take_all = self.options.kv_cache_memory_bytes is not None
-        return self.demand.plan(self.cache_budget, take_all=take_all)
+        budget, options, memory = self.cache_budget, self.options, self.memory
+        if options.kv_cache_memory_bytes:
+            return self.demand.plan(budget, take_all=True)
+        if memory.kind == "gpu":
+            # The workspaces are estimates, so some memory stays free even on a shared card.
+            free_bytes = memory.available_bytes - self.usable_bytes
+            wanted = budget - max(memory.total_bytes // _FREE_GPU_SHARE - free_bytes, 0)
+        else:
+            # The host's other programs grow too, unless its owner has said how much to take.
+            wanted = budget if options.gpu_memory_utilization else budget // 2
+        if not options.enable_prefix_caching:
+            wanted = min(wanted, options.max_num_seqs * self.demand.least_bytes)
+        roomy = self.demand.plan(budget, take_all=False)
+        return self.demand.plan(wanted, take_all=True) if wanted > roomy.nbytes else roomy
 
     @property
     def allocated_parts(self) -> Mapping[str, int]:

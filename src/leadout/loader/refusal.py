@@ -44,7 +44,7 @@ def refusal(failed: Plan) -> str:
 
 def ceiling(plan: Plan) -> str:
     """What sets the amount that may be used."""
-    memory, share = plan.memory, plan.options.gpu_memory_utilization
+    memory, share = plan.memory, plan.options.memory_ceiling
     if plan.usable_bytes == int(share * memory.total_bytes):
         return f"--gpu-memory-utilization {share:g} of {gibibytes(memory.total_bytes)}"
     reserve = f", less {gibibytes(memory.reserve_bytes)} for the host"

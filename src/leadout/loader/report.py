@@ -3,7 +3,7 @@
 from typing import Any
 
 from leadout.backends.interface import PAGE_TOKENS
-from leadout.checkpoints.source import Source
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.loader.announce import quantize_command
 from leadout.loader.plan import Plan
 from leadout.loader.refusal import refusal
@@ -36,6 +36,7 @@ def report(plan: Plan) -> dict[str, Any]:
         "weights": [group._asdict() for group in plan.weights],
         "kv_cache_dtype": plan.kv_cache_dtype,
         "kv_bytes_per_token": demand.page_bytes.get(None, 0) // PAGE_TOKENS,
+        "kv_cache_tokens": plan.cache.tokens if plan.fits else 0,
         "max_num_batched_tokens": plan.prefill_rows,
         "max_num_seqs": plan.cache.max_running if plan.fits else 0,
         "peak_bytes": plan.peak_bytes if plan.fits else None,
@@ -43,5 +44,5 @@ def report(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _source(source: Source) -> dict[str, str | None]:
+def _source(source: Checkpoint) -> dict[str, str | None]:
     return {"name": source.name, "commit": source.commit}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from leadout.backends.memory import ExpertsShape, LayerShape, MemoryModel
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.models.layout import DrafterLayout, LayerLayout, ModelLayout
-from leadout.models.precision import Conversion, MatrixKind, Role, matrices_by_kind
+from leadout.models.precision import Conversion, MatrixKind, MatrixRole, matrices_by_kind
 
 # Tensor parallelism divides these. Every rank that needs one of the others holds all of it.
 _DIVIDED = ("experts", "attention", "mlps")
@@ -17,7 +17,7 @@ class Alike(NamedTuple):
     """Matrices of one use, shape and format. Laguna's 36,000 make a dozen such groups."""
 
     example: StoredMatrix
-    role: Role
+    role: MatrixRole
     kind: MatrixKind
     copies: int
 

@@ -31,7 +31,7 @@ from leadout.checkpoints.tensors import Reading
 from leadout.errors import CheckpointError
 from leadout.models.cache_scales import bounding_scales
 from leadout.models.layout import AttentionLayout, DrafterLayout, LayerLayout, MlpLayout, NormLayout
-from leadout.models.precision import Conversion, Role
+from leadout.models.precision import Conversion, MatrixRole
 from leadout.models.shard import Shard
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 from leadout.quant.quantize import nvfp4_global_scale
@@ -49,6 +49,8 @@ class Binder:
     # Whether to clear what has been read from the page cache.
     evict: bool = False
     on_read: Callable[[int], None] = lambda _: None
+    # Hears of each attention block as its back end made it, with its window.
+    on_attention: Callable[[int | None, Block], None] = lambda *_: None
 
     def embedding(self, stored: StoredMatrix) -> Embedding:
         [table] = self._read("kept", stored)
@@ -95,9 +97,12 @@ class Binder:
             cache = replace(cache, key_scale=key_scale, value_scale=value_scale)
         weights = self.shard.of_attention(weights, layout.settings.head_dim)
         block = self.backend.attention(weights, layout.settings, cache, output_scale)
+        self.on_attention(layout.settings.window, block)
         return self.shard.summed(block)
 
-    def feed_forward(self, layer: LayerLayout, shared_role: Role, output_scale: float) -> Block:
+    def feed_forward(
+        self, layer: LayerLayout, shared_role: MatrixRole, output_scale: float
+    ) -> Block:
         experts = None
         if stored := layer.experts:
             experts = Experts(
@@ -116,14 +121,14 @@ class Binder:
     def write_table(self, window: int | None, slot: int, first: int, pages: Sequence[int]) -> None:
         self.backend.write_pages(self.caches[window].page_table, slot, first, pages)
 
-    def _mlps(self, role: Role, layouts: Sequence[MlpLayout]) -> Iterator[Mlp]:
+    def _mlps(self, role: MatrixRole, layouts: Sequence[MlpLayout]) -> Iterator[Mlp]:
         fetched = self._fetch([matrix for layout in layouts for matrix in layout])
         for layout in layouts:
             gate, up = self._convert(role, [layout.gate, layout.up], fetched)
             [down] = self._convert(role, [layout.down], fetched)
             yield self.shard.of_mlp(Mlp(gate, up, down))
 
-    def _read(self, role: Role, *stored: StoredMatrix) -> list[Matrix]:
+    def _read(self, role: MatrixRole, *stored: StoredMatrix) -> list[Matrix]:
         return self._convert(role, stored, self._fetch(stored))
 
     def _read_finite(self, stored: StoredMatrix) -> Matrix:
@@ -142,7 +147,7 @@ class Binder:
         return map(upload, read_ahead(stored, Reading(evict=self.evict, buffer=upload.buffer)))
 
     def _convert(
-        self, role: Role, stored: Sequence[StoredMatrix], fetched: Iterator[Matrix]
+        self, role: MatrixRole, stored: Sequence[StoredMatrix], fetched: Iterator[Matrix]
     ) -> list[Matrix]:
         """Matrices that are converted together share their NVFP4 global scale, as in exporters."""
         matrices = list(itertools.islice(fetched, len(stored)))

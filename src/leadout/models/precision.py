@@ -11,7 +11,7 @@ from leadout.quant.formats import FORMATS, INT8_BLOCK
 
 # "experts" are the routed experts, or a dense model's MLPs. "dense" is attention, the other MLPs
 # and the head. Routers, attention gates and embeddings are "kept".
-Role = Literal["experts", "dense", "kept"]
+MatrixRole = Literal["experts", "dense", "kept"]
 # What a matrix is for, as a memory plan shows it.
 MatrixKind = Literal["experts", "attention", "mlps", "routers", "embedding", "head"]
 
@@ -39,30 +39,30 @@ class Conversion:
         four_bit = quantization == "nvfp4" or any(mlp.up.is_four_bit for mlp in mlps)
         return cls(quantization, "8bit" if four_bit else None)
 
-    def target(self, matrix: StoredMatrix, role: Role) -> Quantization | None:
+    def target(self, matrix: StoredMatrix, role: MatrixRole) -> Quantization | None:
         """What this matrix becomes. Quantised ones are never quantised again."""
         if role == "kept" or matrix.is_quantized or matrix.shape[1] % INT8_BLOCK:
             return None
         return self.experts if role == "experts" else self.dense
 
-    def converted_bytes(self, matrix: StoredMatrix, role: Role) -> int | None:
+    def converted_bytes(self, matrix: StoredMatrix, role: MatrixRole) -> int | None:
         if target := self.target(matrix, role):
             return FORMATS[target].widened_bytes(matrix.shape[0] * matrix.shape[1])
         return None
 
 
-def shared_role(layout: ModelLayout | DrafterLayout) -> Role:
+def shared_role(layout: ModelLayout | DrafterLayout) -> MatrixRole:
     """The role of the MLPs that every row takes."""
     return "experts" if isinstance(layout, ModelLayout) and not layout.is_mixture else "dense"
 
 
-def matrices(layout: ModelLayout | DrafterLayout) -> Iterator[tuple[StoredMatrix, Role]]:
+def matrices(layout: ModelLayout | DrafterLayout) -> Iterator[tuple[StoredMatrix, MatrixRole]]:
     return ((matrix, role) for matrix, role, _ in matrices_by_kind(layout))
 
 
 def matrices_by_kind(
     layout: ModelLayout | DrafterLayout,
-) -> Iterator[tuple[StoredMatrix, Role, MatrixKind]]:
+) -> Iterator[tuple[StoredMatrix, MatrixRole, MatrixKind]]:
     if layout.embedding:
         yield layout.embedding, "kept", "embedding"
     if layout.head:

@@ -127,6 +127,20 @@ class Metrics(Collector):
             ("num_preemptions", "Requests put back in the queue.", stats.preemptions),
         ):
             yield self._counter(f"vllm:{name}", meaning, [({}, count)])
+        from_disk = stats.prefix_disk_hit_tokens
+        yield self._counter(
+            "leadout:prefix_cache_hits",
+            "Tokens found in the cache, by the tier without which they would have missed.",
+            [
+                ({"tier": "memory"}, stats.prefix_hit_tokens - from_disk),
+                ({"tier": "disk"}, from_disk),
+            ],
+        )
+        yield self._counter(
+            "leadout:prefix_cache_recomputed",
+            "Prompt tokens that were computed again after their eviction.",
+            [({}, stats.prefix_evicted_tokens)],
+        )
         cache = {
             **self._labels,
             "block_size": str(info.page_tokens),

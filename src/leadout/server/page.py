@@ -70,6 +70,7 @@ class Page:
             "cache_usage": stats.cache_usage,
             "prefix_queried_tokens": stats.prefix_queried_tokens,
             "prefix_hit_tokens": stats.prefix_hit_tokens,
+            "prefix_disk_hit_tokens": stats.prefix_disk_hit_tokens if info.has_disk_cache else None,
             "memory_plan": dict(info.memory_plan),
             "drafter_warning": stats.drafter_warning,
             "loop_events": list(self._events),

@@ -193,3 +193,22 @@ def test_logits_and_draft_logits(tiny_model, checkpoints, tmp_path, family):
     ]
     assert relative_error(*(rig.logits(tokens, 30) for rig in rigs)) < 0.05
     assert relative_error(*(rig.draft(9, len(tokens), 3) for rig in rigs)) < 0.05
+
+
+def test_a_restart_goes_on_from_the_disk_with_no_wait_added(gpu, checkpoints, tmp_path):
+    if not is_installed("xxhash"):
+        pytest.skip("the cache on disk needs xxhash")
+    drafting = {"model": str(checkpoints[1]), "adaptive": False}
+    options = {"backend": "cuda", "kv_cache_dir": str(tmp_path), **OPTIONS}
+    first = request(128, max_tokens=2)
+    with closing(engines.start(checkpoints[0], drafting, **options)) as engine:
+        reply = engines.ask(engine, first)
+    asked = replace(request(max_tokens=3, logprobs=2), prompt=[*first.prompt, *reply.ids, 5])
+    with closing(engines.start(checkpoints[0], drafting, **options)) as engine:
+        recorder = engines.DraftRecorder(engine)
+        warm, drafts = engines.ask(engine, asked), dict(recorder.drafts)
+        recorder.drafts.clear()
+        cold = engines.ask(engine, replace(asked, reuse_cached_prefix=False))
+    assert warm.finish.cached_tokens == 128 > max(tiny.WINDOW, 0.95 * len(asked.prompt))
+    assert warm.visible == cold.visible and drafts == recorder.drafts != {}
+    assert not gpu or not [wait for wait in gpu.stream.waits if "copy_" in wait]

@@ -1,7 +1,10 @@
 """Binding weights for the CPU kernels."""
 
 import functools
+import hashlib
+import platform
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Final, cast
 
 import numpy as np
@@ -54,12 +57,19 @@ class CpuBackend(TensorInputs):
         kernels = kernels or supported_kernels()[0]
         self.device = torch.device("cpu")
         self.description = f"cpu back end, {kernels} kernels, {threads} thread(s)"
+        self._kernels = kernels
         self.uploader = None
         self.is_asynchronous = False
         self._runtime = _native.Runtime(kernels, threads)
         # Layers with the same rotary settings share one table.
         self._rotary = functools.cache(_native.Rotary)
         self._all_tokens = functools.cache(functools.partial(np.arange, dtype=np.int32))
+
+    @property
+    def arithmetic(self) -> str:
+        """The C library is part of it, since it computes the rotary angles."""
+        compiled = hashlib.sha256(Path(_native.__file__).read_bytes()).hexdigest()
+        return f"cpu, {self._kernels}, {compiled}, {platform.libc_ver()}"
 
     @property
     def experts_read(self) -> int:
@@ -132,6 +142,11 @@ class CpuBackend(TensorInputs):
             value_scale=cache.value_scale,
         )
         return ops.Blocks([attention])
+
+    def cache_storage(self, attention: Block) -> Sequence[Tensor]:
+        [native] = _natives([attention])
+        assert isinstance(native, _native.Attention)
+        return [torch.from_numpy(native.storage)]
 
     def feed_forward(
         self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float

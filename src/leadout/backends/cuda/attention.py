@@ -79,6 +79,10 @@ class Attention(Residual):
         most_tiles = self._tiles(device.card.few_rows, device.card.few_rows)
         self._arrivals = device.empty(most_tiles, self._kv_heads, dtype=torch.int32).zero_()
 
+    def storage(self) -> list[Tensor]:
+        parts = self._keys, self._values
+        return [part.view(torch.uint8).view(self._cache.pages, -1) for part in parts]
+
     def update(self, normed: Tensor, spans: Tensor) -> PartialSums:
         device, cache, rows, dim = self.device, self._cache, len(normed), self._settings.head_dim
         # FP8 widens to FP16 in one instruction.

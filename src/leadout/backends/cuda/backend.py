@@ -46,6 +46,7 @@ class CudaBackend(TensorInputs):
         self.device = device.place
         self.uploader = Uploader(device.place) if device.is_gpu else None
         self.is_asynchronous = True
+        self.arithmetic = f"cuda, {device.card!r}, Triton {triton.__version__}"
         self.description = (
             f"cuda back end, {device.card if device.is_gpu else device.card.name}, "
             f"Triton {triton.__version__}, {'with' if self._graphs else 'no'} CUDA graphs"
@@ -105,6 +106,10 @@ class CudaBackend(TensorInputs):
         output_scale: float,
     ) -> Block:
         return Attention(self._device, self._run, weights, settings, cache, output_scale)
+
+    def cache_storage(self, attention: Block) -> Sequence[Tensor]:
+        assert isinstance(attention, Attention)
+        return attention.storage()
 
     def feed_forward(
         self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float

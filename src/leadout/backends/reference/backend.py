@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.backends.cpu import get_cpu_capability
 
 from leadout.backends.batch import TensorInputs
 from leadout.backends.interface import (
@@ -37,6 +38,9 @@ class ReferenceBackend(TensorInputs):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.description = f"reference back end, PyTorch on {device}"
+        on_gpu = device.type == "cuda"
+        hardware = torch.cuda.get_device_name(device) if on_gpu else get_cpu_capability()
+        self.arithmetic = f"reference, {hardware}"
         self.uploader = None
         self.is_asynchronous = False  # each block reads its spans or its routing
         self.experts_read = 0
@@ -46,7 +50,7 @@ class ReferenceBackend(TensorInputs):
             torch.cuda.synchronize(self.device)
 
     def peak_magnitude(self, matrix: FloatMatrix) -> float:
-        return float(matrix.values.abs().max())
+        return float(matrix.values.detach().abs().max())
 
     def to_nvfp4(self, matrix: FloatMatrix, global_scale: float) -> BlockMatrix:
         return quantize.to_nvfp4(matrix, global_scale)
@@ -78,6 +82,10 @@ class ReferenceBackend(TensorInputs):
         output_scale: float,
     ) -> Block:
         return Attention(self._own(weights), settings, cache, output_scale)
+
+    def cache_storage(self, attention: Block) -> Sequence[Tensor]:
+        assert isinstance(attention, Attention)
+        return [attention.pages]
 
     def feed_forward(
         self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float

@@ -39,6 +39,7 @@ class Attention:
         # [token, key or value, head, channel]. Only written tokens are ever read.
         shape = (cache.pages * PAGE_TOKENS, 2, kv_heads, settings.head_dim)
         self._storage = torch.empty(shape, dtype=cache.dtype, device=device)
+        self.pages = self._storage.view(cache.pages, -1).view(torch.uint8)
         self._scales = torch.tensor([cache.key_scale, cache.value_scale], device=device).view(
             2, 1, 1
         )

@@ -106,7 +106,8 @@ def _lines(report: Mapping[str, Any], ceiling: str) -> Iterator[str]:
     if not report["fits"]:
         yield f"\nIt does not fit: {report['refusal']}."
         return
-    note = f"with cached prefixes, window snapshots and {report['max_num_seqs']} requests at once"
+    tokens, requests = report["kv_cache_tokens"], report["max_num_seqs"]
+    note = f"with a cache of {tokens:,} tokens, and {requests} requests at once"
     yield _row("At most", report["peak_bytes"], note)
     yield f"\nIt fits. These settings allow up to {report['longest_context']:,} tokens."
     if command := report["quantize_command"]:

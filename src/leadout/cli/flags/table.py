@@ -84,7 +84,7 @@ _MEMORY = (
     Flag(
         "--gpu-memory-utilization --gpu-mem --device-memory-utilization",
         values.number,
-        "ceiling on all memory, as a share of the device's or the machine's",
+        "the share of the device's memory to use, all of it if given; at most 0.9 otherwise",
     ),
     Flag(
         "--fit",
@@ -93,6 +93,10 @@ _MEMORY = (
         takes="optional",
     ),
     Flag("--kv-cache-memory-bytes", values.integer, "size of the KV cache, such as 8G"),
+    Flag(
+        "--kv-cache-dir", values.location, "keep the KV cache in this folder too, across restarts"
+    ),
+    Flag("--kv-cache-dir-bytes", values.integer, "its limit; half the free space, up to 100G"),
     KV_CACHE_DTYPE,
     Flag("--cache-type-k -ctk", _CACHE_TYPES),
     Flag("--cache-type-v -ctv", _CACHE_TYPES),

@@ -34,7 +34,9 @@ export class Figures {
     write("model", `${status.model} · context ${status.max_model_len.toLocaleString("en")}`);
     write("cache-usage", `${percent(status.cache_usage, 1)} in use`);
     byId("cache-meter").style.width = `${100 * status.cache_usage}%`;
-    write("prefix-hits", percent(status.prefix_hit_tokens, status.prefix_queried_tokens));
+    const { prefix_disk_hit_tokens: fromDisk, prefix_queried_tokens: queried } = status;
+    write("prefix-hits", percent(status.prefix_hit_tokens - (fromDisk ?? 0), queried));
+    write("disk-hits", fromDisk === null ? "off" : percent(fromDisk, queried));
     write("running", status.running);
     write("waiting", status.waiting);
     byId("no-speculation").hidden = status.max_draft_tokens > 0;
@@ -52,7 +54,9 @@ export class Figures {
 
   /** What the server was doing when it last answered may no longer be so. */
   showNoStatus() {
-    for (const id of ["cache-usage", "prefix-hits", "running", "waiting"]) write(id, null);
+    for (const id of ["cache-usage", "prefix-hits", "disk-hits", "running", "waiting"]) {
+      write(id, null);
+    }
     byId("cache-meter").style.width = 0;
     this.showReply(this.#reply);
   }

@@ -1,0 +1,80 @@
+"""Copying whole pages between the attention layers' caches and the host's memory."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leadout.backends.transfers import upload_into
+
+
+class Fence:
+    """A place in a GPU's queue. Without a GPU, all work before it is done."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._event = None
+        if device:
+            self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+            self._event.record(torch.cuda.current_stream(device))
+
+    def has_passed(self) -> bool:
+        return self._event is None or bool(self._event.query())  # type: ignore[no-untyped-call]
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+
+class PageCopier:
+    """A record holds one page of each layer of a group, side by side, and may be longer.
+
+    Copies take their place in the queue of passes, and make the host wait for nothing. The records
+    must be left alone until the copy's fence has passed.
+    """
+
+    def __init__(
+        self, storage: Mapping[int | None, Sequence[Tensor]], device: torch.device
+    ) -> None:
+        """`storage` has, by window, what `Backend.cache_storage` gives for each layer."""
+        self.page_bytes = {w: sum(part.shape[1] for part in parts) for w, parts in storage.items()}
+        self._storage = storage
+        self._gpu = device if device.type == "cuda" else None
+
+    def host_buffer(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self._gpu is not None)
+
+    def copy_out(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence:
+        if self._gpu:
+            numbers = self._numbers(pages)
+            gathered = torch.empty(records.shape, dtype=torch.uint8, device=self._gpu)
+            for part, columns in self._parts(window):
+                gathered[:, columns].copy_(part.index_select(0, numbers))
+            records.copy_(gathered, non_blocking=True)
+        else:
+            # PyTorch's operators would wake its threads beside the CPU back end's.
+            rows, chosen = records.numpy(), np.array(pages)
+            for part, columns in self._parts(window):
+                rows[:, columns] = part.numpy()[chosen]
+        return Fence(self._gpu)
+
+    def copy_in(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence:
+        if self._gpu:
+            numbers, uploaded = self._numbers(pages), records.to(self._gpu, non_blocking=True)
+            for part, columns in self._parts(window):
+                part.index_copy_(0, numbers, uploaded[:, columns])
+        else:
+            rows, chosen = records.numpy(), np.array(pages)
+            for part, columns in self._parts(window):
+                part.numpy()[chosen] = rows[:, columns]
+        return Fence(self._gpu)
+
+    def _numbers(self, pages: Sequence[int]) -> Tensor:
+        target = torch.empty(len(pages), dtype=torch.int32, device=self._gpu)
+        return upload_into(target, np.array(pages, np.int32)).long()
+
+    def _parts(self, window: int | None) -> Iterator[tuple[Tensor, slice]]:
+        start = 0
+        for part in self._storage[window]:
+            yield part, slice(start, start + part.shape[1])
+            start += part.shape[1]

@@ -1,0 +1,239 @@
+"""Moving pages between a back end and their folder, through a few buffers.
+
+The model's thread only copies between the cache and a buffer. Other threads read, check and write
+the files, and never see the cache.
+"""
+
+import hashlib
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent import futures
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from torch import Tensor
+
+from leadout.backends.page_copy import Fence, PageCopier
+from leadout.cache.disk.folder import BLOCK_BYTES, VERSION, PageFolder, record_bytes
+from leadout.cache.tier import Entry
+
+log = logging.getLogger(__name__)
+
+# For reading, and as many for writing. A disk reaches its rate with several requests at once.
+_BUFFERS, _READERS = 8, 4
+_BUFFER_BYTES = 8 * 2**20
+_MOST_PAGES_IN_BUFFER = 64
+_WAIT_SECONDS = 0.005
+_RETRY_SECONDS = 30
+# A conversation that outgrows the folder keeps its start, without which the rest is of no use.
+_LONGEST_SHARE = 0.75
+
+
+_Task = futures.Future[Sequence[Entry] | None]
+
+
+def buffer_bytes(page_bytes: Collection[int]) -> int:
+    """All that a tier holds in the host's memory. A GPU's driver pins only powers of two."""
+    return 2 * _BUFFERS * _buffer_size(page_bytes)
+
+
+def _buffer_size(page_bytes: Collection[int]) -> int:
+    largest = record_bytes(max(page_bytes))
+    least = max(min(_BUFFER_BYTES, _MOST_PAGES_IN_BUFFER * largest), largest + BLOCK_BYTES)
+    return 1 << (least - 1).bit_length()
+
+
+class _Batch(NamedTuple):
+    """Pages of one group, which share a buffer."""
+
+    window: int | None
+    entries: Sequence[Entry]
+    pages: Sequence[int]
+
+
+class _Buffers:
+    def __init__(self, allocate: Callable[[], Tensor]) -> None:
+        self._allocate = allocate
+        self._unallocated = _BUFFERS
+        self._free: list[Tensor] = []
+
+    def take(self) -> Tensor | None:
+        if not self._free and self._unallocated:
+            self._unallocated -= 1
+            whole = self._allocate()
+            self._free.append(whole[-whole.data_ptr() % BLOCK_BYTES :])
+        return self._free.pop() if self._free else None
+
+    def give_back(self, buffer: Tensor) -> None:
+        self._free.append(buffer)
+
+
+class DiskTier:
+    """A `Tier`. `identity` stands for all that decides a page's bits besides its tokens."""
+
+    def __init__(self, folder: PageFolder, copier: PageCopier, identity: bytes) -> None:
+        self.windows = copier.page_bytes.keys()
+        self._folder = folder
+        self._copier = copier
+        self._identity = hashlib.sha256(b"%d %b" % (VERSION, identity)).digest()
+        self._size = _buffer_size(copier.page_bytes.values())
+        allocate = partial(copier.host_buffer, self._size)
+        self._for_reading, self._for_writing = _Buffers(allocate), _Buffers(allocate)
+        self._readers = futures.ThreadPoolExecutor(_READERS, "leadout-disk-reader")
+        self._writer = futures.ThreadPoolExecutor(1, "leadout-disk-writer")
+        # What to do when each of the device's copies has ended, in their order.
+        self._copies = deque[tuple[Fence, Callable[[], None]]]()
+        # Each gives the entries that it found missing.
+        self._writes = deque[tuple[_Task, Tensor | None]]()
+        # Each gives the entries that it could not read. A cancelled one has no batch.
+        self._reads: dict[_Task, tuple[Tensor, _Batch | None]] = {}
+        self._unread = deque[_Batch]()
+        self._unreadable: set[Entry] = set()
+        self._retry_at = 0.0
+        self._in_background(folder.trim)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._copies or self._writes or self._reads or self._unread)
+
+    def has(self, entry: Entry) -> bool:
+        return self._folder.has(self._key(entry))
+
+    def save(self, pages: Sequence[tuple[Entry, int]]) -> int:
+        if time.monotonic() < self._retry_at:
+            return len(pages)
+        taken = 0
+        for batch in self._batches(pages):
+            if (buffer := self._for_writing.take()) is None:
+                break
+            records = self._records(buffer, batch)
+            fence = self._copier.copy_out(batch.window, batch.pages, records)
+            write = partial(self._write, batch, _views(records))
+            self._copies.append((fence, partial(self._in_background, write, buffer)))
+            taken += len(batch.pages)
+        return taken
+
+    def refresh(self, entries: Sequence[Entry]) -> None:
+        def touch() -> list[Entry]:
+            kept = filter(self._is_kept, entries)
+            return [each for each in kept if not self._folder.touch(self._key(each), each.place)]
+
+        # Behind the pages that are on their way, which would else count as missing.
+        self._copies.append((Fence(), partial(self._in_background, touch)))
+
+    def discard(self, entries: Collection[Entry]) -> None:
+        if entries:
+            self._in_background(partial(self._folder.remove, list(map(self._key, entries))))
+
+    def start_restore(self, pages: Mapping[Entry, int]) -> None:
+        self._unread, self._unreadable = deque(self._batches(list(pages.items()))), set()
+        self._start_reads()
+
+    def restore_result(self) -> Collection[Entry] | None:
+        running = self._unread or any(batch for _, batch in self._reads.values())
+        return None if running else self._unreadable
+
+    def cancel_restore(self) -> None:
+        self._unread.clear()
+        self._reads = {read: (buffer, None) for read, (buffer, _) in self._reads.items()}
+
+    def advance(self, *, wait: bool) -> Sequence[Entry]:
+        if wait:
+            self._wait()
+        for read in [read for read in self._reads if read.done()]:
+            self._finish_read(read)
+        while self._copies and self._copies[0][0].has_passed():
+            self._copies.popleft()[1]()
+        self._start_reads()
+        missing: list[Entry] = []
+        while self._writes and self._writes[0][0].done():
+            write, buffer = self._writes.popleft()
+            if buffer is not None:
+                self._for_writing.give_back(buffer)
+            try:
+                missing += write.result() or ()
+            except OSError as error:
+                self._pause_writing(error)
+        return missing
+
+    def close(self) -> None:
+        for threads in (self._readers, self._writer):
+            threads.shutdown(cancel_futures=True)
+
+    def _wait(self) -> None:
+        if self._copies:
+            self._copies[0][0].wait()
+        else:
+            running = [*self._reads, *([self._writes[0][0]] if self._writes else [])]
+            futures.wait(running, _WAIT_SECONDS, futures.FIRST_COMPLETED)
+
+    def _start_reads(self) -> None:
+        while self._unread and (buffer := self._for_reading.take()) is not None:
+            batch = self._unread.popleft()
+            read = self._readers.submit(self._read, batch, _views(self._records(buffer, batch)))
+            self._reads[read] = buffer, batch
+
+    def _finish_read(self, read: _Task) -> None:
+        (buffer, batch), fence = self._reads.pop(read), Fence()
+        if batch:
+            self._unreadable.update(read.result() or ())
+            fence = self._copier.copy_in(batch.window, batch.pages, self._records(buffer, batch))
+        self._copies.append((fence, partial(self._for_reading.give_back, buffer)))
+
+    def _read(self, batch: _Batch, records: Sequence[memoryview]) -> Sequence[Entry] | None:
+        unreadable = []
+        for entry, record in zip(batch.entries, records, strict=True):
+            if not self._folder.read(self._key(entry), record):
+                # Kernels weigh a page's unused places with zero, so it must never hold a NaN.
+                record[:] = bytes(len(record))
+                unreadable.append(entry)
+        return unreadable
+
+    def _write(self, batch: _Batch, records: Sequence[memoryview]) -> None:
+        page_bytes = self._copier.page_bytes[batch.window]
+        for entry, record in zip(batch.entries, records, strict=True):
+            if self._is_kept(entry):
+                self._folder.write(self._key(entry), record, page_bytes, entry.place)
+
+    def _in_background(
+        self, work: Callable[[], Sequence[Entry] | None], buffer: Tensor | None = None
+    ) -> None:
+        self._writes.append((self._writer.submit(work), buffer))
+
+    def _pause_writing(self, error: OSError) -> None:
+        if not self._retry_at:
+            log.warning(
+                "Cannot write to %s: %s. Requests are served as before, and writing is tried "
+                "again every %d s. Free some space there, or lower --kv-cache-dir-bytes.",
+                self._folder.path,
+                error.strerror,
+                _RETRY_SECONDS,
+            )
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _is_kept(self, entry: Entry) -> bool:
+        full_bytes = self._copier.page_bytes.get(None, 0)
+        before = entry.place * record_bytes(full_bytes) if full_bytes else 0
+        return before <= _LONGEST_SHARE * self._folder.limit_bytes
+
+    def _batches(self, pages: Sequence[tuple[Entry, int]]) -> Iterator[_Batch]:
+        for window, group in groupby(pages, lambda pair: pair[0].window):
+            entries, numbers = zip(*group, strict=True)
+            count = (self._size - BLOCK_BYTES) // record_bytes(self._copier.page_bytes[window])
+            for start in range(0, len(entries), count):
+                yield _Batch(window, entries[start : start + count], numbers[start : start + count])
+
+    def _records(self, buffer: Tensor, batch: _Batch) -> Tensor:
+        size = record_bytes(self._copier.page_bytes[batch.window])
+        return buffer[: len(batch.pages) * size].view(-1, size)
+
+    def _key(self, entry: Entry) -> str:
+        named = b"%d %b" % (entry.window or 0, entry.name)
+        return hashlib.blake2b(named, digest_size=16, key=self._identity).hexdigest()
+
+
+def _views(records: Tensor) -> list[memoryview]:
+    return [record.data for record in records.numpy()]

@@ -1,0 +1,110 @@
+"""Agents in front of the real scheduler and cache, with no model behind them."""
+
+import itertools
+import random
+
+import pytest
+
+from leadout.backends.interface import PAGE_TOKENS
+from leadout.cache.eviction import EvictionPolicy
+from leadout.cache.manager import KvCache
+from leadout.cache.sizing import CachePlan
+from leadout.engine.interface import EngineStats
+from leadout.engine.scheduler import Scheduler
+from support.page_model import FakeJob
+
+CHUNK, REPLY, RESULT = 2048, 2, 94
+
+
+class Server:
+    def __init__(self, tokens, window):
+        pages = {None: tokens // PAGE_TOKENS} | ({window: 96 * 18} if window else {})
+        plan = CachePlan(pages=pages, max_running=4, pages_per_slot=10**4, nbytes=0)
+        self.stats, self.fresh = EngineStats(), itertools.count()
+        self.scheduler = Scheduler(
+            KvCache(plan, lambda *table: None, keep_prefixes=True), self.stats, 0
+        )
+
+    def text(self, length):
+        return list(itertools.islice(self.fresh, length))
+
+    def turn(self, history):
+        """Extends the history by a reply and a tool's result, and gives the tokens that hit."""
+        self.scheduler.add(job := FakeJob(history, len(history) + REPLY))
+        while len(history) < job.max_length:
+            schedule = self.scheduler.schedule(CHUNK, CHUNK)
+            rows = schedule.prefilling[0][1] if schedule.prefilling else 1
+            if job.computed + rows == len(history):
+                history += self.text(1)
+            self.scheduler.advance(job, job.computed + rows)
+        self.scheduler.remove(job)
+        history += self.text(RESULT)
+        return job.cached_tokens
+
+    def hit_share(self, turns):
+        lengths, hits = zip(*((len(each), self.turn(each)) for each in turns), strict=True)
+        return sum(hits) / sum(lengths)
+
+
+@pytest.fixture(params=[None, 512], ids=["full layers", "window layers too"])
+def server(request):
+    return lambda tokens: Server(tokens, request.param)
+
+
+def agents(served, count=16, length=6000, system=()):
+    histories = [[*system, *served.text(length)] for _ in range(count)]
+    served.hit_share(histories)
+    return histories
+
+
+def test_agents_that_fit_are_cached(server):
+    served = server(16 * 7000)
+    assert served.hit_share(agents(served) * 5) > 0.95
+    assert served.stats.prefix_evicted_tokens == 0
+
+
+@pytest.mark.parametrize("order", ["in turn", "at random"])
+def test_agents_that_need_a_quarter_more_still_mostly_hit(server, order, caplog):
+    served = server(int(16 * 6100 / 1.25))
+    turns = agents(served) * 6
+    if order == "at random":
+        random.Random(0).shuffle(turns)
+    assert served.hit_share(turns) > 0.6
+    missed = served.stats.prompt_tokens - served.stats.prefix_hit_tokens
+    new = 16 * 6000 + len(turns) * (REPLY + RESULT + PAGE_TOKENS)
+    assert missed - new <= served.stats.prefix_evicted_tokens <= missed - 16 * 6000
+    assert caplog.text.count("set --kv-cache-dir") == 1
+
+
+def test_a_system_prompt_outlasts_the_conversations_under_it(server):
+    served = server(int((4096 + 16 * 2200) / 1.25))
+    histories = agents(served, length=2000, system=served.text(4096))
+    assert min(map(served.turn, histories * 3)) >= 4096
+
+
+@pytest.mark.parametrize(("count", "length"), [(1, 29_000), (100, 3000)])
+def test_prompts_that_never_come_back_flush_no_live_conversation(server, count, length):
+    served = server(40_000)
+    [live] = agents(served, 1, 10_000)
+    served.turn(live)
+    served.turn(served.text(20_000))
+    for _ in range(count):
+        served.turn(served.text(length))
+    assert served.hit_share([live]) > 0.95
+
+
+def test_ended_conversations_give_way_to_new_ones(server):
+    served = server(16 * 7500)
+    served.hit_share(agents(served) * 3)
+    new = agents(served)
+    served.hit_share(new * 3)
+    assert served.hit_share(new * 2) > 0.95
+
+
+def test_a_conversation_ends_after_a_long_silence():
+    now = [0.0]
+    policy = EvictionPolicy(lambda: now[0])
+    old = policy.arrive(policy.arrive(None))
+    assert list(policy.victims([old, new := policy.arrive(None)])) == [new, old]
+    now[0] = 3600
+    assert list(policy.victims([old, new := policy.arrive(None)])) == [old, new]
