@@ -45,7 +45,7 @@ class Results:
 
 
 def command_for(stage, options):
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/backends/gpu"]
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/backends/cuda"]
     pytest += ["--mma-sync"] * options.mma_sync
     if stage == "tests":
         # Compiling takes most of their time, so they share the cores.

@@ -12,7 +12,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-_GPU_TESTS = Path(__file__).parent / "backends" / "gpu"
+_GPU_TESTS = Path(__file__).parent / "backends" / "cuda"
 
 
 def pytest_addoption(parser):

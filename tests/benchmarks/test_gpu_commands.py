@@ -37,7 +37,7 @@ def test_the_engines_test_and_stage_run_in_a_bare_checkout():
     absent = ["gguf", "llguidance", "fastapi", "pydantic", "annotated_types", "dflash"]
     absent += ["compressed_tensors", "scipy"]
     tests = "test_it_generates_the_references_tokens or test_the_engine_is_loaded"
-    arguments = ["-q", "-m", "emulated", "tests/backends/gpu", "-k", tests]
+    arguments = ["-q", "-m", "emulated", "tests/backends/cuda", "-k", tests]
     script = (
         f"import sys, pytest; sys.modules.update(dict.fromkeys({absent}));"
         f"sys.modules['leadout.backends.cpu._native'] = None; pytest.main({arguments})"

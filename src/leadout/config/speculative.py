@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, fields
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, cast, get_args
 
 from annotated_types import Interval
 
@@ -89,9 +89,9 @@ def _validate(setting: Field[Any], value: object) -> None:
     # Imported late, or every command's --help would wait for it.
     from pydantic import TypeAdapter, ValidationError
 
-    name = setting.name
+    name, annotation = setting.name, cast(Any, setting.type)
     try:
-        TypeAdapter(setting.type).validate_python(value, strict=True)
+        TypeAdapter(annotation).validate_python(value, strict=True)
     except ValidationError as error:
         kind = error.errors()[0]["type"]
         if kind == "literal_error":
