@@ -59,10 +59,6 @@ class FlakyDisk:
     def refresh(self, entries):
         self.missing += [entry for entry in entries if entry not in self.entries]
 
-    def discard(self, entries):
-        for entry in entries:
-            self.entries.pop(entry, None)
-
     def start_restore(self, pages):
         assert not self.unread
         self.unread, self.unreadable = dict(pages), set()
@@ -80,6 +76,7 @@ class FlakyDisk:
             entry, page = self.unread.popitem()
             if entry not in self.entries or self.rng.random() < 0.05:
                 self.unreadable.add(entry)
+                self.entries.pop(entry, None)
             for place in range(PAGE_TOKENS):
                 cell = None if entry in self.unreadable else self.entries[entry][place]
                 self.memory.cells[entry.window, page, place] = cell

@@ -101,6 +101,54 @@ def test_ended_conversations_give_way_to_new_ones(server):
     assert served.hit_share(new * 2) > 0.95
 
 
+def teams(served):
+    for _ in range(8):
+        served.hit_share([served.text(4000) for _ in range(4)] * 4)
+
+
+def subagents(served):
+    main = served.text(12_000)
+    for _ in range(8):
+        served.hit_share([main, main, *[served.text(3000) for _ in range(3)] * 4])
+
+
+def compactions(served):
+    histories = [served.text(2000 * length) for length in (1, 2, 3)]
+    for turn in range(120):
+        served.turn(history := histories[turn % 3])
+        history[:] = served.text(2000) if len(history) > 7000 else history + served.text(1000)
+
+
+def documents(served):
+    for _ in range(10):
+        for document in [served.text(5000) for _ in range(2)] * 4:
+            served.turn(document + served.text(200))
+
+
+@pytest.mark.parametrize("workload", [teams, subagents, compactions, documents])
+def test_it_stays_near_plain_lru_where_that_is_best(workload, monkeypatch):
+    workload(ours := Server(30_000, None))
+    monkeypatch.setattr(EvictionPolicy, "victims", lambda policy, visits: visits)
+    workload(plain := Server(30_000, None))
+    assert ours.stats.prefix_hit_tokens > 0.85 * plain.stats.prefix_hit_tokens
+
+
+def test_a_waiting_prompt_is_looked_up_again_only_when_that_could_admit_it(monkeypatch):
+    served, looked_up = Server(200_000, None), []
+    scheduler, document = served.scheduler, served.text(40_000)
+    find = scheduler.cache.find_prefix
+    monkeypatch.setattr(scheduler.cache, "find_prefix", lambda at: looked_up.append(at) or find(at))
+    prompts = document, served.text(40_000), document[:10_000] + served.text(50)
+    first, other, sharing = jobs = [FakeJob(prompt, 50_000) for prompt in prompts]
+    for job in jobs:
+        scheduler.add(job)
+    while first.computed < 30_000:
+        for job, rows in scheduler.schedule(CHUNK, CHUNK).prefilling:
+            scheduler.advance(job, job.computed + rows)
+    assert sharing.cached_tokens > 7000 and other.cached_tokens is None
+    assert len(looked_up) == 4
+
+
 def test_a_conversation_ends_after_a_long_silence():
     now = [0.0]
     policy = EvictionPolicy(lambda: now[0])

@@ -63,8 +63,7 @@ def test_any_damage_is_a_miss(tmp_path):
     flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in places]
     for damaged in (*flipped, foreign, b"", whole[:4096], whole[:-1], bytes(len(whole))):
         path.write_bytes(damaged)
-        assert read(folder, 1) is None
-    path.unlink()
+        assert read(folder, 1) is None and not path.exists()
     os.mkfifo(path)
     assert read(folder, 1) is None
 
@@ -104,6 +103,22 @@ def test_a_full_disk_leaves_no_part_of_a_page(tmp_path, monkeypatch):
         write(folder, 1)
     assert raised.value.errno == errno.ENOSPC
     assert [path.name for path in folder.path.iterdir()] == ["usage"]
+
+
+@pytest.mark.parametrize(("code", "survives"), [(errno.EFAULT, True), (errno.EIO, False)])
+def test_a_failed_read_removes_nothing_and_direct_access_is_optional(
+    tmp_path, monkeypatch, code, survives
+):
+    write(folder := PageFolder(tmp_path, None), 1)
+    real = os.readv
+
+    def failing_once(*arguments):
+        monkeypatch.setattr(os, "readv", real)
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "readv", failing_once)
+    assert read(folder, 1) == (page(1) if survives else None)
+    assert read(folder, 1) == page(1)
 
 
 def test_a_folder_that_cannot_be_trusted_or_made_is_refused(tmp_path, monkeypatch):

@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 
@@ -12,6 +14,7 @@ import httpx
 import pytest
 
 from leadout.cache.disk.folder import PageFolder
+from leadout.cache.tier import Entry
 from support import tiny
 from support.engines import DraftRecorder, ask, request, start, submit
 from support.scripted import wait_until
@@ -96,6 +99,34 @@ def test_damaged_pages_are_computed_and_saved_again(tiny_model, drafting, tmp_pa
     assert damaged.finish.cached_tokens < warm.finish.cached_tokens == 672
     assert mended.finish.cached_tokens > damaged.finish.cached_tokens
     assert warm.visible == damaged.visible == mended.visible == cold.visible
+
+
+def test_a_rank_that_lost_its_files_gets_them_back_and_none_is_saved_after_a_failure(
+    tiny_model, tmp_path
+):
+    options = {"kv_cache_dir": str(tmp_path), "tensor_parallel_size": 2}
+    with closing(start(tiny_model(), **options)) as engine:
+        disk = engine._engine._scheduler.cache.disk
+        ask(engine, request(FIRST.prompt, max_tokens=1))
+        wait_until(lambda: len(pages_in(tmp_path)) >= 2 * 21 and not disk.is_busy)
+        saved = pages_in(tmp_path)
+        for path in saved[::2]:
+            path.unlink()
+        ask(engine, request(FIRST.prompt, max_tokens=1))
+        wait_until(lambda: pages_in(tmp_path) == saved and not disk.is_busy)
+        engine._team.failure = "a rank is gone"
+        assert disk.tier.save([(Entry(None, 0, b"wrong"), 0)]) == 1
+    assert pages_in(tmp_path) == saved
+
+
+def test_a_model_that_is_left_open_saves_its_pages_when_python_exits(tiny_model, tmp_path):
+    script = (
+        "import sys, leadout; model = leadout.load(sys.argv[1], kv_cache_dir=sys.argv[2]);"
+        "stream = model.stream('abc' * 100, max_tokens=3000, ignore_eos=True); next(stream)"
+    )
+    command = [sys.executable, "-c", script, tiny_model(), tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, "") and len(pages_in(tmp_path)) >= 9
 
 
 def test_conversations_that_evict_each_other_come_back_from_the_disk(tiny_model, tmp_path):

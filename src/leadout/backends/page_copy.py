@@ -41,13 +41,17 @@ class PageCopier:
         self._storage = storage
         self._gpu = device if device.type == "cuda" else None
 
-    def host_buffer(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=self._gpu is not None)
+    def allocate(self, count: int, size: int) -> list[Tensor]:
+        """The host's buffers for records. It comes before any copy, none of which is larger."""
+        if self._gpu:
+            self._staging = torch.zeros(size, dtype=torch.uint8, device=self._gpu)
+        return [
+            torch.empty(size, dtype=torch.uint8, pin_memory=bool(self._gpu)) for _ in range(count)
+        ]
 
     def copy_out(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence:
         if self._gpu:
-            numbers = self._numbers(pages)
-            gathered = torch.empty(records.shape, dtype=torch.uint8, device=self._gpu)
+            numbers, gathered = self._numbers(pages), self._staged(records)
             for part, columns in self._parts(window):
                 gathered[:, columns].copy_(part.index_select(0, numbers))
             records.copy_(gathered, non_blocking=True)
@@ -60,7 +64,8 @@ class PageCopier:
 
     def copy_in(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence:
         if self._gpu:
-            numbers, uploaded = self._numbers(pages), records.to(self._gpu, non_blocking=True)
+            numbers, uploaded = self._numbers(pages), self._staged(records)
+            uploaded.copy_(records, non_blocking=True)
             for part, columns in self._parts(window):
                 part.index_copy_(0, numbers, uploaded[:, columns])
         else:
@@ -68,6 +73,10 @@ class PageCopier:
             for part, columns in self._parts(window):
                 part.numpy()[chosen] = rows[:, columns]
         return Fence(self._gpu)
+
+    def _staged(self, records: Tensor) -> Tensor:
+        """All copies share it, one after the other in the device's queue."""
+        return self._staging[: records.numel()].view(records.shape)
 
     def _numbers(self, pages: Sequence[int]) -> Tensor:
         target = torch.empty(len(pages), dtype=torch.int32, device=self._gpu)

@@ -9,14 +9,18 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-# A conversation is given up for ended after twice its usual wait, counted in requests,
-_PATIENCE, _LEAST_GAP, _LONGEST_GAP = 2, 8, 256
-# or after this long, since an idle server counts no requests.
+# A conversation counts as ended after this many times its usual wait. Only other conversations'
+# turns pass for it, so that a flood of prompts that continue nothing ends none.
+_PATIENCE = 1.5
+# A prompt that nothing has continued gets twice the recent waits of others, counted in requests.
+_NEWCOMER_PATIENCE, _LEAST_NEWCOMER_WAIT = 2, 4
+# A server that has just started knows no waits yet, so its first prompts all get this long.
+_FIRST_REQUESTS = 20
+# An idle server counts no requests.
 _PATIENCE_SECONDS = 1800
-# A prompt that continues nothing ages the others this little, so that a flood of them flushes none.
-_NEWCOMER_WEIGHT = 1 / 16
-# How fast a long wait is forgotten.
-_GAP_DECAY = 0.75
+_LONGEST_GAP = 256
+# How fast a long wait is forgotten, by one conversation and by the server.
+_GAP_DECAY, _RECENT_GAP_DECAY = 0.75, 0.9
 _REMEMBERED_ENDS = 2**15
 
 
@@ -30,7 +34,7 @@ class Visit:
     is_superseded: bool = False
     # When it was last in use, on each of the policy's clocks.
     request: int = 0
-    turn: float = 0.0
+    turn: int = 0
     second: float = 0.0
 
 
@@ -38,7 +42,8 @@ class EvictionPolicy:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._requests = 0
-        self._turns = 0.0
+        self._turns = 0
+        self._recent_gap = 0.0
         # By the name of a page after which a next turn would resume. It outlasts the page.
         self._ends = OrderedDict[bytes, Visit]()
 
@@ -48,12 +53,13 @@ class EvictionPolicy:
     def arrive(self, earlier: Visit | None) -> Visit:
         """`earlier` is the visit that the new request continues."""
         self._requests += 1
-        self._turns += 1 if earlier else _NEWCOMER_WEIGHT
         visit = Visit()
         if earlier:
             earlier.is_superseded = True
-            waited = self._requests - earlier.request
-            visit.gap = min(max(waited, _GAP_DECAY * (earlier.gap or 0)), _LONGEST_GAP)
+            self._turns += 1
+            waited = min(self._requests - earlier.request, _LONGEST_GAP)
+            visit.gap = max(waited, _GAP_DECAY * (earlier.gap or 0))
+            self._recent_gap = max(waited, _RECENT_GAP_DECAY * self._recent_gap)
         self.touch(visit)
         return visit
 
@@ -69,14 +75,27 @@ class EvictionPolicy:
     def victims(self, visits: Iterable[Visit]) -> Iterator[Visit]:
         """Given the oldest first, those that have ended come first, in that order.
 
-        Then come those that never came back, the newest first, and last those due latest.
+        Then come those that are late, those that never came back, and those that are due last.
         """
-        now, waiting = self._clock(), []
+        now, others = self._clock(), []
         for visit in visits:
-            patience = _PATIENCE * max(visit.gap or 0, _LEAST_GAP)
-            is_overdue = self._turns - visit.turn > patience
-            if visit.is_superseded or is_overdue or now - visit.second > _PATIENCE_SECONDS:
+            if self._has_ended(visit) or now - visit.second > _PATIENCE_SECONDS:
                 yield visit
             else:
-                waiting.append(visit)
-        yield from sorted(waiting, key=lambda v: (v.gap is not None, -v.request - (v.gap or 0)))
+                others.append(visit)
+        yield from sorted(others, key=self._worth)
+
+    def _has_ended(self, visit: Visit) -> bool:
+        if visit.is_superseded:
+            return True
+        if visit.gap:
+            return self._turns - visit.turn > _PATIENCE * visit.gap
+        patience = max(_NEWCOMER_PATIENCE * self._recent_gap, _LEAST_NEWCOMER_WAIT)
+        return self._requests > max(visit.request + patience, _FIRST_REQUESTS)
+
+    def _worth(self, visit: Visit) -> tuple[int, float]:
+        if not visit.gap:
+            return 1, -visit.request
+        if (lateness := self._turns - visit.turn - visit.gap) > 0:
+            return 0, -lateness
+        return 2, -visit.request - visit.gap

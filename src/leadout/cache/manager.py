@@ -74,6 +74,11 @@ class KvCache:
         far = self._resumable(lease, anywhere) if self.disk else near
         return Prefix(far * PAGE_TOKENS, near * PAGE_TOKENS)
 
+    def may_cover(self, lease: Lease, tokens: int) -> bool:
+        """A quick test that `find_prefix` could now give so many from memory."""
+        full, index = self.pools.get(None), tokens // PAGE_TOKENS - 1
+        return not full or index < 0 or full.find(lease.name(index)) is not None
+
     def open(self, lease: Lease, prefix: Prefix) -> bool:
         """Take a slot, the prefix's pages, and full layers' pages for all the tokens so far."""
         reused = prefix.tokens // PAGE_TOKENS
@@ -111,7 +116,6 @@ class KvCache:
         assert lease and self.disk
         if (unreadable := self.disk.tier.restore_result()) is None:
             return None
-        self.disk.tier.discard(unreadable)
         for entry, page in lease.unrestored.items():
             if entry not in unreadable:
                 self._name(lease, entry.window, entry.place, page)

@@ -26,8 +26,6 @@ class Tier(Protocol):
     def refresh(self, entries: Sequence[Entry]) -> None:
         """Marks them as just used. `advance` later returns those that it lacks."""
 
-    def discard(self, entries: Collection[Entry]) -> None: ...
-
     def start_restore(self, pages: Mapping[Entry, int]) -> None:
         """One restore runs at a time. It writes to the pages only within `advance`."""
 

@@ -38,8 +38,8 @@ class WriteBack:
     def advance(self, *, wait: bool) -> None:
         while self._unsaved and self._save_some():
             pass
-        if self._used and not self._unsaved:
-            self.tier.refresh(list(self._used))
+        if self._used:
+            self.tier.refresh([entry for entry in self._used if entry not in self._unsaved])
             self._used = {}
         for entry in self.tier.advance(wait=wait):
             self.offer(entry)

@@ -13,74 +13,82 @@ from leadout.distributed.leader import Team
 from leadout.distributed.link import Message
 
 _POLL_SECONDS = 0.002
-# A rank whose disk lags holds up the passes for this long, and then leaves pages out.
+# A rank whose disk lags holds up the passes for this long, and then leaves pages out until it has
+# caught up. The refresh at the end of their request finds them missing.
 _PATIENCE_SECONDS = 2
-_DRAIN_SECONDS = 3
 
 
 class TeamTier:
-    """A `Tier` that has a page only if every rank could read its part."""
+    """A `Tier` that has a page only if every rank can read its part."""
 
     def __init__(self, own: Tier, team: Team) -> None:
         self._own = own
         self._team = team
-        self._restores = 0
+        self._orders = 0
+        # By rank, how many orders it had carried out when it last had nothing to do.
+        self._settled = dict.fromkeys(range(1, team.followers + 1), 0)
+        # The present restore: its order's number, its pages, and what each rank could not read.
+        self._restore = 0
         self._pages: Collection[Entry] = ()
-        # By rank, what it could not read in the present restore.
-        self._reports: dict[int, list[Entry]] = {}
+        self._unreadable: dict[int, list[Entry]] = {}
 
     @property
     def is_busy(self) -> bool:
-        return self._own.is_busy or bool(self._pages)
+        others_work = min(self._settled.values()) < self._orders and not self._team.failure
+        return self._own.is_busy or others_work
 
     def has(self, entry: Entry) -> bool:
         return self._own.has(entry)
 
     def save(self, pages: Sequence[tuple[Entry, int]]) -> int:
+        # On a GPU a pass that has lost a rank still ends, and leaves wrong pages.
+        if self._team.failure:
+            return len(pages)
         if taken := self._own.save(pages):
-            self._team.tell_all({"save": _encode_pages(pages[:taken])})
+            self._order(save=_encode_pages(pages[:taken]))
         return taken
 
     def refresh(self, entries: Sequence[Entry]) -> None:
         self._own.refresh(entries)
-        self._team.tell_all({"refresh": _encode(entries)})
-
-    def discard(self, entries: Collection[Entry]) -> None:
-        self._own.discard(entries)
-        self._team.tell_all({"discard": _encode(entries)})
+        self._order(refresh=_encode(entries))
 
     def start_restore(self, pages: Mapping[Entry, int]) -> None:
-        self._restores, self._pages, self._reports = self._restores + 1, set(pages), {}
         self._own.start_restore(pages)
-        self._team.tell_all({"restore": _encode_pages(pages.items()), "number": self._restores})
+        self._order(restore=_encode_pages(pages.items()))
+        self._restore, self._pages, self._unreadable = self._orders, set(pages), {}
 
     def restore_result(self) -> Collection[Entry] | None:
-        for rank, report in self._team.news():
-            if report.get("number") == self._restores:
-                self._reports[rank] = _decode(report["unreadable"])
-        own, pages = self._own.restore_result(), self._pages
-        if own is None or not (self._team.failure or len(self._reports) == self._team.followers):
+        if (own := self._own.restore_result()) is None:
             return None
-        self._pages = ()
-        return pages if self._team.failure else set(own).union(*self._reports.values())
+        if self._team.failure:
+            return self._pages
+        all_have_read = len(self._unreadable) == self._team.followers
+        return set(own).union(*self._unreadable.values()) if all_have_read else None
 
     def cancel_restore(self) -> None:
-        self._pages = ()
         self._own.cancel_restore()
-        self._team.tell_all({"cancel_restore": True})
+        self._order(cancel_restore=True)
 
     def advance(self, *, wait: bool) -> Sequence[Entry]:
         if wait and not self._own.is_busy:
             time.sleep(_POLL_SECONDS)
-        return self._own.advance(wait=wait)
+        missing = list(self._own.advance(wait=wait))
+        for rank, report in self._team.news():
+            match report:
+                case {"missing": encoded}:
+                    missing += _decode(encoded)
+                case {"unreadable": encoded, "restore": number} if number == self._restore:
+                    self._unreadable[rank] = _decode(encoded)
+                case {"settled": number}:
+                    self._settled[rank] = number
+        return missing
 
     def close(self) -> None:
         self._own.close()
-        self._team.tell_all({"drain": True})
-        drained, deadline = 0, time.monotonic() + _DRAIN_SECONDS
-        while drained < self._team.followers and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-            drained += sum("drained" in report or not report for _, report in self._team.news())
+
+    def _order(self, **order: object) -> None:
+        self._orders += 1
+        self._team.tell_all(order)
 
 
 class FollowingTier:
@@ -89,34 +97,39 @@ class FollowingTier:
     def __init__(self, own: DiskTier, send: Callable[[Message], None]) -> None:
         self.own = own
         self._send = send
+        self._orders = self._settled = 0
         self._restore: int | None = None
+        self._lags = False
 
     def obey(self, order: Message) -> None:
+        self._orders += 1
         match order:
             case {"save": encoded}:
-                pages, deadline = self._own_pages(encoded), time.monotonic() + _PATIENCE_SECONDS
-                while (pages := pages[self.own.save(pages) :]) and time.monotonic() < deadline:
-                    self.own.advance(wait=True)
+                self._save(self._own_pages(encoded))
             case {"refresh": encoded}:
-                self.own.refresh(_decode(encoded))
-            case {"discard": encoded}:
-                self.own.discard(_decode(encoded))
-            case {"restore": encoded, "number": number}:
-                self._restore = number
+                self.own.refresh([e for e in _decode(encoded) if e.window in self.own.windows])
+            case {"restore": encoded}:
+                self._restore = self._orders
                 self.own.start_restore(dict(self._own_pages(encoded)))
             case {"cancel_restore": _}:
                 self._restore = None
                 self.own.cancel_restore()
-            case {"drain": _}:
-                while self.own.is_busy:
-                    self.own.advance(wait=True)
-                self._send({"drained": True})
 
-    def advance(self) -> None:
-        self.own.advance(wait=False)
+    def advance(self, *, wait: bool = False) -> None:
+        if missing := self.own.advance(wait=wait):
+            self._send({"missing": _encode(missing)})
         if self._restore and (unreadable := self.own.restore_result()) is not None:
-            self._send({"number": self._restore, "unreadable": _encode(unreadable)})
+            self._send({"restore": self._restore, "unreadable": _encode(unreadable)})
             self._restore = None
+        if not self.own.is_busy and self._settled < self._orders:
+            self._settled, self._lags = self._orders, False
+            self._send({"settled": self._settled})
+
+    def _save(self, pages: Sequence[tuple[Entry, int]]) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while (pages := pages[self.own.save(pages) :]) and not self._lags:
+            self._lags = time.monotonic() > deadline
+            self.advance(wait=True)
 
     def _own_pages(self, encoded: Sequence[Any]) -> list[tuple[Entry, int]]:
         """A window that only the drafter has is rank 0's alone."""

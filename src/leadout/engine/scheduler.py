@@ -38,7 +38,9 @@ class Scheduler:
         self._long_prompt: Job | None = None
         # It is among the running ones, but has no rows until its pages have come from the disk.
         self._restoring: Job | None = None
-        # Looking up a long prompt is costly, so it is not repeated until a request leaves.
+        # Looking up a long prompt is costly, so it is not repeated until a request leaves, or
+        # until the one that it waits behind could have changed the answer.
+        self._waits_behind: dict[Job, Job] = {}
         self._cache_is_full = False
         self._stats = stats
         self._max_draft_tokens = max_draft_tokens
@@ -60,6 +62,7 @@ class Scheduler:
         else:
             (self.paused if job in self.paused else self.waiting).remove(job)
         del self._leases[job]
+        self._waits_behind.pop(job, None)
 
     def follow_clients(self) -> None:
         """Set aside the requests that ask to pause, and queue those that no longer do."""
@@ -121,18 +124,22 @@ class Scheduler:
         for job in list(islice(self.waiting, _LOOK_AHEAD)):
             if not self.cache.has_slot:
                 return
+            if self._still_waits(job, prefill_rows):
+                continue
             lease = self._leases[job]
             prefix = self.cache.find_prefix(lease)
             is_long = len(job.tokens) - prefix.tokens > prefill_rows
             # A long prompt gains nothing by starting beside another, and may share its prefix.
             # So it is with two that are read from the disk.
-            if (is_long and self._long_prompt) or (prefix.needs_disk and self._restoring):
+            if ahead := (is_long and self._long_prompt) or (prefix.needs_disk and self._restoring):
+                self._waits_behind[job] = ahead
                 continue
             if not self.cache.open(lease, prefix):
                 self._cache_is_full = True
                 return
             job.slot, job.computed = lease.slot, prefix.tokens
             self.waiting.remove(job)
+            self._waits_behind.pop(job, None)
             self.running.append(job)
             if is_long:
                 self._long_prompt = job
@@ -142,6 +149,14 @@ class Scheduler:
                 self._restoring = job
             else:
                 self._count_prompt(job)
+
+    def _still_waits(self, job: Job, prefill_rows: int) -> bool:
+        if not (ahead := self._waits_behind.get(job)):
+            return False
+        if ahead is self._restoring:
+            return True
+        enough = len(job.tokens) - prefill_rows
+        return ahead is self._long_prompt and not self.cache.may_cover(self._leases[job], enough)
 
     def _finish_restore(self) -> None:
         if not (job := self._restoring) or (is_whole := self.cache.finish_restore()) is None:

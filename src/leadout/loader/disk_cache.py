@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 # All the code on the way from a checkpoint's bytes to a page's. Hashing it cannot be forgotten, as
 # raising a version number can.
 _ARITHMETIC_PACKAGES = ("backends", "checkpoints", "distributed", "models", "quant")
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 def open_folder(options: EngineOptions) -> PageFolder | None:
@@ -43,6 +44,7 @@ class DiskCacheBuilder:
         self.identity = _identity(plan, backend)
         self._folder = folder
         self._backend = backend
+        self._local_ranks = plan.options.local_ranks
         self._storage: dict[int | None, list[Tensor]] = {}
 
     def add(self, window: int | None, attention: Block) -> None:
@@ -51,7 +53,8 @@ class DiskCacheBuilder:
     def tier(self, identities: list[str], rank: int = 0) -> DiskTier:
         """`identities` are those of all the ranks, in order."""
         copier = PageCopier(self._storage, self._backend.device)
-        return DiskTier(self._folder, copier, json.dumps([identities, rank]).encode())
+        identity = json.dumps([identities, rank]).encode()
+        return DiskTier(self._folder, copier, identity, self._local_ranks)
 
 
 def _identity(plan: Plan, backend: Backend) -> str:
@@ -67,10 +70,21 @@ def _identity(plan: Plan, backend: Backend) -> str:
 
 
 def _weights(source: Checkpoint, conversion: Conversion) -> tuple[object, ...]:
-    """Hashing them would take minutes. No edit or replacement leaves a file's times as they are."""
     paths = sorted({tensor.path for tensor in source.headers().values()})
-    stamps = [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(Path.stat, paths)]
-    return source.config().values, conversion, stamps
+    return source.config().values, conversion, list(map(_stamp, paths))
+
+
+def _stamp(path: Path) -> tuple[object, ...]:
+    """Hashing all of it would take minutes. An edit or a replacement changes one of its times.
+
+    The samples are for images, such as squashfs, that give every file the same times.
+    """
+    status, digest = path.stat(), hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        for sample in range(_SAMPLES):
+            file.seek(status.st_size * sample // _SAMPLES)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, digest.hexdigest()
 
 
 def _code() -> Iterator[Path]:

@@ -165,7 +165,7 @@ def test_the_planner_is_told_the_experts_of_its_round(engine):
 
 
 def test_a_round_that_runs_out_of_memory_fails_alone_and_says_why(engine, monkeypatch):
-    def exhaust(runner, segments):
+    def exhaust(*arguments):
         raise RuntimeError("Triton Error [CUDA]: out of memory")
 
     with monkeypatch.context() as patch:
@@ -211,4 +211,6 @@ def test_a_restart_goes_on_from_the_disk_with_no_wait_added(gpu, checkpoints, tm
         cold = engines.ask(engine, replace(asked, reuse_cached_prefix=False))
     assert warm.finish.cached_tokens == 128 > max(tiny.WINDOW, 0.95 * len(asked.prompt))
     assert warm.visible == cold.visible and drafts == recorder.drafts != {}
-    assert not gpu or not [wait for wait in gpu.stream.waits if "copy_" in wait]
+    assert not gpu or not [
+        wait for wait in gpu.stream.waits if "copy_in" in wait or "copy_out" in wait
+    ]

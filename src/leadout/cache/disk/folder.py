@@ -15,7 +15,7 @@ import re
 import shutil
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -66,13 +66,16 @@ class PageFolder:
         return os.access(self._file(key), os.R_OK)
 
     def read(self, key: str, record: memoryview) -> bool:
-        """Whether `record` now holds that page, whole."""
+        """Whether `record` now holds that page, whole. A damaged file is removed."""
         try:
             with _opened(self._file(key), os.O_RDONLY | os.O_NONBLOCK) as descriptor:
-                count = os.readv(descriptor, [record])
+                count = _directly(descriptor, lambda: os.readv(descriptor, [record]))
+            if count == len(record) and record[-_TRAILER.size :] == _trailer(key, record):
+                return True
+            self._remove(key)
         except OSError:
-            return False
-        return count == len(record) and record[-_TRAILER.size :] == _trailer(key, record)
+            pass
+        return False
 
     def write(self, key: str, record: memoryview, page_bytes: int, age: int) -> None:
         """`record` begins with the page. Of pages used together, a greater `age` leaves sooner."""
@@ -88,7 +91,7 @@ class PageFolder:
             (partial := self.path / "partial").unlink(missing_ok=True)
             try:
                 with _opened(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-                    if os.write(descriptor, record) < len(record):
+                    if _directly(descriptor, lambda: os.write(descriptor, record)) < len(record):
                         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 partial.replace(self._file(key))
             finally:
@@ -104,10 +107,6 @@ class PageFolder:
             return False
         return True
 
-    def remove(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            Path(self._file(key)).unlink(missing_ok=True)
-
     def trim(self) -> None:
         """Keep to the limit, which may be lower than the last server's."""
         with self._locked() as usage:
@@ -117,6 +116,9 @@ class PageFolder:
     def _file(self, key: str) -> str:
         """A long prompt asks for thousands, and a `Path` costs more than the system call."""
         return f"{self.path}/{key}"
+
+    def _remove(self, key: str) -> None:
+        Path(self._file(key)).unlink(missing_ok=True)
 
     def _files(self) -> Iterator[tuple[int, int, str]]:
         with os.scandir(self.path) as entries:
@@ -137,7 +139,7 @@ class PageFolder:
             held = sum(each for _, each, _ in files)
             while files and held + size > _SHARE_KEPT * limit:
                 _, removed, key = files.pop()
-                self.remove([key])
+                self._remove(key)
                 held -= removed
         os.pwrite(usage, _USAGE.pack(held + size, 2**64 - 1 - held - size), 0)
         return True
@@ -175,8 +177,19 @@ def _trailer(key: str, record: memoryview) -> bytes:
 def _opened(path: str | Path, flags: int) -> Iterator[int]:
     descriptor = os.open(path, flags, 0o600)
     try:
-        with suppress(OSError):  # not every file system has direct access
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, _DIRECT)
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def _directly(descriptor: int, transfer: Callable[[], int]) -> int:
+    """Some file systems refuse direct access, and some drivers refuse it to pinned memory."""
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | _DIRECT)
+        return transfer()
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EFAULT):
+            raise
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    return transfer()

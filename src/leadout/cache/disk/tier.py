@@ -29,7 +29,8 @@ _MOST_PAGES_IN_BUFFER = 64
 _WAIT_SECONDS = 0.005
 _RETRY_SECONDS = 30
 # A conversation that outgrows the folder keeps its start, without which the rest is of no use.
-_LONGEST_SHARE = 0.75
+# This is the share of its full layers. Snapshots of the windows come on top.
+_LONGEST_SHARE = 0.5
 
 
 _Task = futures.Future[Sequence[Entry] | None]
@@ -54,34 +55,21 @@ class _Batch(NamedTuple):
     pages: Sequence[int]
 
 
-class _Buffers:
-    def __init__(self, allocate: Callable[[], Tensor]) -> None:
-        self._allocate = allocate
-        self._unallocated = _BUFFERS
-        self._free: list[Tensor] = []
-
-    def take(self) -> Tensor | None:
-        if not self._free and self._unallocated:
-            self._unallocated -= 1
-            whole = self._allocate()
-            self._free.append(whole[-whole.data_ptr() % BLOCK_BYTES :])
-        return self._free.pop() if self._free else None
-
-    def give_back(self, buffer: Tensor) -> None:
-        self._free.append(buffer)
-
-
 class DiskTier:
     """A `Tier`. `identity` stands for all that decides a page's bits besides its tokens."""
 
-    def __init__(self, folder: PageFolder, copier: PageCopier, identity: bytes) -> None:
+    def __init__(
+        self, folder: PageFolder, copier: PageCopier, identity: bytes, local_ranks: int = 1
+    ) -> None:
         self.windows = copier.page_bytes.keys()
         self._folder = folder
         self._copier = copier
         self._identity = hashlib.sha256(b"%d %b" % (VERSION, identity)).digest()
         self._size = _buffer_size(copier.page_bytes.values())
-        allocate = partial(copier.host_buffer, self._size)
-        self._for_reading, self._for_writing = _Buffers(allocate), _Buffers(allocate)
+        self._longest_bytes = _LONGEST_SHARE * folder.limit_bytes / local_ranks
+        whole = copier.allocate(2 * _BUFFERS, self._size)
+        buffers = [each[-each.data_ptr() % BLOCK_BYTES :] for each in whole]
+        self._for_reading, self._for_writing = buffers[:_BUFFERS], buffers[_BUFFERS:]
         self._readers = futures.ThreadPoolExecutor(_READERS, "leadout-disk-reader")
         self._writer = futures.ThreadPoolExecutor(1, "leadout-disk-writer")
         # What to do when each of the device's copies has ended, in their order.
@@ -107,8 +95,9 @@ class DiskTier:
             return len(pages)
         taken = 0
         for batch in self._batches(pages):
-            if (buffer := self._for_writing.take()) is None:
+            if not self._for_writing:
                 break
+            buffer = self._for_writing.pop()
             records = self._records(buffer, batch)
             fence = self._copier.copy_out(batch.window, batch.pages, records)
             write = partial(self._write, batch, _views(records))
@@ -123,10 +112,6 @@ class DiskTier:
 
         # Behind the pages that are on their way, which would else count as missing.
         self._copies.append((Fence(), partial(self._in_background, touch)))
-
-    def discard(self, entries: Collection[Entry]) -> None:
-        if entries:
-            self._in_background(partial(self._folder.remove, list(map(self._key, entries))))
 
     def start_restore(self, pages: Mapping[Entry, int]) -> None:
         self._unread, self._unreadable = deque(self._batches(list(pages.items()))), set()
@@ -152,7 +137,7 @@ class DiskTier:
         while self._writes and self._writes[0][0].done():
             write, buffer = self._writes.popleft()
             if buffer is not None:
-                self._for_writing.give_back(buffer)
+                self._for_writing.append(buffer)
             try:
                 missing += write.result() or ()
             except OSError as error:
@@ -171,17 +156,17 @@ class DiskTier:
             futures.wait(running, _WAIT_SECONDS, futures.FIRST_COMPLETED)
 
     def _start_reads(self) -> None:
-        while self._unread and (buffer := self._for_reading.take()) is not None:
-            batch = self._unread.popleft()
-            read = self._readers.submit(self._read, batch, _views(self._records(buffer, batch)))
-            self._reads[read] = buffer, batch
+        while self._unread and self._for_reading:
+            batch, buffer = self._unread.popleft(), self._for_reading.pop()
+            read = partial(self._read, batch, _views(self._records(buffer, batch)))
+            self._reads[_submit(self._readers, read)] = buffer, batch
 
     def _finish_read(self, read: _Task) -> None:
         (buffer, batch), fence = self._reads.pop(read), Fence()
         if batch:
             self._unreadable.update(read.result() or ())
             fence = self._copier.copy_in(batch.window, batch.pages, self._records(buffer, batch))
-        self._copies.append((fence, partial(self._for_reading.give_back, buffer)))
+        self._copies.append((fence, partial(self._for_reading.append, buffer)))
 
     def _read(self, batch: _Batch, records: Sequence[memoryview]) -> Sequence[Entry] | None:
         unreadable = []
@@ -201,7 +186,7 @@ class DiskTier:
     def _in_background(
         self, work: Callable[[], Sequence[Entry] | None], buffer: Tensor | None = None
     ) -> None:
-        self._writes.append((self._writer.submit(work), buffer))
+        self._writes.append((_submit(self._writer, work), buffer))
 
     def _pause_writing(self, error: OSError) -> None:
         if not self._retry_at:
@@ -217,7 +202,7 @@ class DiskTier:
     def _is_kept(self, entry: Entry) -> bool:
         full_bytes = self._copier.page_bytes.get(None, 0)
         before = entry.place * record_bytes(full_bytes) if full_bytes else 0
-        return before <= _LONGEST_SHARE * self._folder.limit_bytes
+        return before <= self._longest_bytes
 
     def _batches(self, pages: Sequence[tuple[Entry, int]]) -> Iterator[_Batch]:
         for window, group in groupby(pages, lambda pair: pair[0].window):
@@ -233,6 +218,18 @@ class DiskTier:
     def _key(self, entry: Entry) -> str:
         named = b"%d %b" % (entry.window or 0, entry.name)
         return hashlib.blake2b(named, digest_size=16, key=self._identity).hexdigest()
+
+
+def _submit(threads: futures.Executor, work: Callable[[], Sequence[Entry] | None]) -> _Task:
+    try:
+        return threads.submit(work)
+    except RuntimeError:  # Python stops all pools before it closes a model that was left open
+        task = _Task()
+    try:
+        task.set_result(work())
+    except OSError as error:
+        task.set_exception(error)
+    return task
 
 
 def _views(records: Tensor) -> list[memoryview]:
