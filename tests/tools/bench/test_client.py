@@ -199,5 +199,5 @@ def test_a_benchmark_imports_neither_torch_nor_the_engine():
     )
     code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    ours = {name.split(".")[1] for name in loaded if name.startswith("leadout.")}
-    assert ours == {"bench", "errors"} and "torch" not in loaded
+    ours = {".".join(name.split(".")[1:3]) for name in loaded if name.startswith("leadout.")}
+    assert ours == {"tools", "tools.bench", "errors"} and "torch" not in loaded
