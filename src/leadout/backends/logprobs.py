@@ -18,7 +18,7 @@ def finish_pick(logits: Tensor, pick: Pick, token: int, confidence: float, rank:
     if pick.logprobs is None or token == NO_TOKEN:
         return Picked(token, confidence)
     total, top = rank(logits, pick.row, pick.logprobs)
-    row = logits.numpy()[pick.row]
+    row = logits[pick.row].cpu().numpy()
     chosen, *values = (value - total for value in row[[token, *top]].tolist())
     place = 1 + int(np.count_nonzero(row > row[token]))
     return Picked(token, confidence, Logprobs(chosen, place, list(zip(top, values, strict=True))))
