@@ -1,6 +1,6 @@
 """What the KV cache's tier on disk gains and costs. Files leave the page cache before each read.
 
-restart  the time to Granite's first token at 8,192 tokens, cold and after a restart
+restart  Granite's first token at 8,192 tokens: cold, after an eviction and after a restart
 restore  the rate at which 100,000 tokens of Laguna-S's pages return, beside the disk's own
 decode   Granite's decode speed with and without writing
 """
@@ -13,6 +13,9 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -32,13 +35,15 @@ CONTEXT, LAGUNA_TOKENS, DECODED = 8192, 100_000, 256
 # Laguna-S and its drafter in FP8: by window, the layers and the pages of one resumable prefix.
 LAGUNA_GROUPS = {None: (12, LAGUNA_TOKENS // PAGE_TOKENS), 512: (42, 16)}
 LAYER_PAGE_BYTES = 2048 * PAGE_TOKENS
+GRANITE_TOKEN_BYTES = 48 * 2**10
+ONE_PROMPT_BYTES = (CONTEXT + PAGE_TOKENS) * GRANITE_TOKEN_BYTES
 BLOCK_BYTES = 8 * 2**20
 HEADER = ("", "GB", "seconds", "GB/s", "the disk's GB/s", "share")
 
 
-def granite(folder=None):
+def granite(folder=None, **options):
     plain = SpeculativeConfig.parse({"method": "none"})
-    options = {"quantization": "nvfp4", "max_model_len": 2 * CONTEXT, "speculative": plain}
+    options |= {"quantization": "nvfp4", "max_model_len": CONTEXT + 2, "speculative": plain}
     where = {"kv_cache_dir": str(folder)} if folder else {}
     return closing(load_engine(EngineOptions(model=str(granite_folder()), **options, **where)))
 
@@ -50,7 +55,7 @@ def timed(function, *arguments):
 
 def forget(folder):
     """Drops its files from the page cache, and gives their size."""
-    paths = [path for path in folder.rglob("*") if path.is_file()]
+    paths = [path for path in folder.rglob("*") if path.is_file() and path.name != "partial"]
     for path in paths:
         with path.open("rb") as file:
             os.fsync(file.fileno())
@@ -76,15 +81,15 @@ def disk_rate(path):
     return max(map(rate, (1, 2, 4)))
 
 
-def beside_the_disk(name, folder, restore, turns):
+def beside_the_disk(name, size, work, restore, turns):
     """`restore` gives its own seconds. The disk's rate is taken after each, on as many bytes."""
-    size, probe = forget(folder), folder.with_name("probe")
+    probe = work / "probe"
     with probe.open("wb") as file:
         for _ in range(size // BLOCK_BYTES):
             file.write(os.urandom(BLOCK_BYTES))
     pairs = []
     for _ in range(turns):
-        forget(folder.parent)
+        forget(work)
         pairs.append((restore(), disk_rate(probe)))
     probe.unlink()
     seconds, rate = (statistics.median(column) for column in zip(*pairs, strict=True))
@@ -95,19 +100,33 @@ def beside_the_disk(name, folder, restore, turns):
 
 
 def restart(work, turns):
-    with granite(folder := work / "restart") as engine:
+    def first_token(engine):
+        reply, seconds = timed(ask, engine, asked)
+        assert (reply.ids, reply.finish.cached_tokens) == (expected.ids, CONTEXT)
+        assert engine.stats().prefix_disk_hit_tokens >= CONTEXT
+        return seconds
+
+    def after_an_eviction():
+        """The cache has room for one such prompt, so another takes all its pages."""
+        ask(engine, replace(asked, cache_salt=b"other"))
+        forget(folder)
+        return first_token(engine)
+
+    def after_a_restart():
+        with granite(folder) as restarted:
+            return first_token(restarted)
+
+    with granite(folder := work / "restart", kv_cache_memory_bytes=ONE_PROMPT_BYTES) as engine:
         tokens = engine.info.tokenizer.encode(prose() * 20, add_special_tokens=False)
         asked = request(tokens[: CONTEXT + 1], max_tokens=1, temperature=0)
         expected, cold = timed(ask, engine, asked)
-
-    def first_token():
-        with granite(folder) as engine:
-            reply, seconds = timed(ask, engine, asked)
-        assert (reply.ids, reply.finish.cached_tokens) == (expected.ids, CONTEXT)
-        return seconds
-
-    warm = beside_the_disk("Granite, to its first token", folder, first_token, turns)
-    print(f"First token: {cold:.1f} s cold, {warm:.2f} s after a restart, {cold / warm:.0f} times")
+        size = CONTEXT * GRANITE_TOKEN_BYTES
+        evicted = beside_the_disk(
+            "Granite, after an eviction", size, work, after_an_eviction, turns
+        )
+    restarted = beside_the_disk("Granite, after a restart", size, work, after_a_restart, turns)
+    print(f"The first token takes {cold:.1f} s cold. That is {cold / evicted:.0f} times as long as")
+    print(f"after an eviction, and {cold / restarted:.0f} times as long as after a restart.")
 
 
 def restore(work, turns):
@@ -118,34 +137,47 @@ def restore(work, turns):
         for place in range(count)
     }
 
-    def tier(fill):
-        # As in the CPU back end, the memory is committed when it is first written.
+    def fresh_cache():
+        """As in the CPU back end, the memory is committed when it is first written."""
         storage = {window: [] for window in LAGUNA_GROUPS}
         for window, (layers, count) in LAGUNA_GROUPS.items():
             for _ in range(layers):
                 memory = mmap.mmap(-1, count * LAYER_PAGE_BYTES, mmap.MAP_PRIVATE)
                 memory.madvise(mmap.MADV_HUGEPAGE)
-                layer = torch.frombuffer(memory, dtype=torch.uint8).view(count, -1)
-                storage[window].append(layer.random_() if fill else layer)
+                storage[window].append(torch.frombuffer(memory, dtype=torch.uint8).view(count, -1))
+        return storage
+
+    def tier(storage):
         copier = PageCopier(storage, torch.device("cpu"))
         return closing(DiskTier(PageFolder(work / "restore", None), copier, b""))
 
-    with tier(fill=True) as disk:
+    def read_into(disk):
+        started = time.perf_counter()
+        assert all(map(disk.has, pages))
+        disk.start_restore(pages)
+        while (unreadable := disk.restore_result()) is None:
+            disk.advance(wait=True)
+        assert not unreadable
+        return time.perf_counter() - started
+
+    def into_fresh_memory():
+        with tier(fresh_cache()) as disk:
+            return read_into(disk)
+
+    used = fresh_cache()
+    for layer in chain(*used.values()):
+        layer.view(torch.int64).random_()
+    with tier(used) as disk:
         unsaved = list(pages.items())
         while (unsaved := unsaved[disk.save(unsaved[:512]) :]) or disk.is_busy:
             disk.advance(wait=True)
-
-    def once():
-        with tier(fill=False) as disk:
-            started = time.perf_counter()
-            assert all(map(disk.has, pages))
-            disk.start_restore(pages)
-            while (unreadable := disk.restore_result()) is None:
-                disk.advance(wait=True)
-            assert not unreadable
-            return time.perf_counter() - started
-
-    beside_the_disk("100,000 tokens of Laguna-S's pages", work / "restore", once, turns)
+        size = forget(work)
+        beside_the_disk("Laguna-S, into used memory", size, work, partial(read_into, disk), turns)
+    beside_the_disk("Laguna-S, into fresh memory", size, work, into_fresh_memory, turns)
+    layers = list(chain(*fresh_cache().values()))
+    with ThreadPoolExecutor(4) as threads:
+        _, seconds = timed(lambda: list(threads.map(lambda each: each.numpy().fill(1), layers)))
+    print(f"Four threads commit {sum(each.numel() for each in layers) / seconds / 1e9:.2f} GB/s")
 
 
 def decode(work, turns):

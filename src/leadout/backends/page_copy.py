@@ -41,6 +41,11 @@ class PageCopier:
         self._storage = storage
         self._gpu = device if device.type == "cuda" else None
 
+    @property
+    def is_thread_safe(self) -> bool:
+        """Whether other threads may copy into pages that no pass is using."""
+        return self._gpu is None
+
     def allocate(self, count: int, size: int) -> list[Tensor]:
         """The host's buffers for records. It comes before any copy, none of which is larger."""
         if self._gpu:

@@ -27,7 +27,7 @@ class Tier(Protocol):
         """Marks them as just used. `advance` later returns those that it lacks."""
 
     def start_restore(self, pages: Mapping[Entry, int]) -> None:
-        """One restore runs at a time. It writes to the pages only within `advance`."""
+        """One restore runs at a time. The pages are its own until it ends or is cancelled."""
 
     def restore_result(self) -> Collection[Entry] | None:
         """`None` while it runs, and then the entries that could not be read."""

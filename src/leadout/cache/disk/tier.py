@@ -1,15 +1,18 @@
 """Moving pages between a back end and their folder, through a few buffers.
 
-The model's thread only copies between the cache and a buffer. Other threads read, check and write
-the files, and never see the cache.
+Other threads read, check and write the files. The model's thread copies between the cache and a
+buffer, except that readers fill a cache in the host's memory themselves: committing fresh memory is
+slower than a disk, and is faster in parallel.
 """
 
 import hashlib
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent import futures
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -55,6 +58,15 @@ class _Batch(NamedTuple):
     pages: Sequence[int]
 
 
+@dataclass
+class _Read:
+    batch: _Batch
+    buffer: Tensor
+    is_wanted: bool = True
+    # Held while a reader writes to the cache, so that none does after a cancellation.
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
 class DiskTier:
     """A `Tier`. `identity` stands for all that decides a page's bits besides its tokens."""
 
@@ -70,14 +82,16 @@ class DiskTier:
         whole = copier.allocate(2 * _BUFFERS, self._size)
         buffers = [each[-each.data_ptr() % BLOCK_BYTES :] for each in whole]
         self._for_reading, self._for_writing = buffers[:_BUFFERS], buffers[_BUFFERS:]
+        for buffer in self._for_reading:
+            buffer.numpy().fill(0)  # commits it, or the first restore would have to
         self._readers = futures.ThreadPoolExecutor(_READERS, "leadout-disk-reader")
         self._writer = futures.ThreadPoolExecutor(1, "leadout-disk-writer")
         # What to do when each of the device's copies has ended, in their order.
         self._copies = deque[tuple[Fence, Callable[[], None]]]()
         # Each gives the entries that it found missing.
         self._writes = deque[tuple[_Task, Tensor | None]]()
-        # Each gives the entries that it could not read. A cancelled one has no batch.
-        self._reads: dict[_Task, tuple[Tensor, _Batch | None]] = {}
+        # Each gives the entries that it could not read.
+        self._reads: dict[_Task, _Read] = {}
         self._unread = deque[_Batch]()
         self._unreadable: set[Entry] = set()
         self._retry_at = 0.0
@@ -114,22 +128,28 @@ class DiskTier:
         self._copies.append((Fence(), partial(self._in_background, touch)))
 
     def start_restore(self, pages: Mapping[Entry, int]) -> None:
-        self._unread, self._unreadable = deque(self._batches(list(pages.items()))), set()
+        batches = list(self._batches(list(pages.items())))
+        # Readers work far apart, or each would commit the same huge pages of the cache.
+        run = -(-len(batches) // _BUFFERS)
+        self._unread = deque(batch for first in range(run) for batch in batches[first::run])
+        self._unreadable = set()
         self._start_reads()
 
     def restore_result(self) -> Collection[Entry] | None:
-        running = self._unread or any(batch for _, batch in self._reads.values())
+        running = self._unread or any(read.is_wanted for read in self._reads.values())
         return None if running else self._unreadable
 
     def cancel_restore(self) -> None:
         self._unread.clear()
-        self._reads = {read: (buffer, None) for read, (buffer, _) in self._reads.items()}
+        for read in self._reads.values():
+            with read.lock:
+                read.is_wanted = False
 
     def advance(self, *, wait: bool) -> Sequence[Entry]:
         if wait:
             self._wait()
-        for read in [read for read in self._reads if read.done()]:
-            self._finish_read(read)
+        for task in [task for task in self._reads if task.done()]:
+            self._finish_read(task)
         while self._copies and self._copies[0][0].has_passed():
             self._copies.popleft()[1]()
         self._start_reads()
@@ -157,25 +177,33 @@ class DiskTier:
 
     def _start_reads(self) -> None:
         while self._unread and self._for_reading:
-            batch, buffer = self._unread.popleft(), self._for_reading.pop()
-            read = partial(self._read, batch, _views(self._records(buffer, batch)))
-            self._reads[_submit(self._readers, read)] = buffer, batch
+            read = _Read(self._unread.popleft(), self._for_reading.pop())
+            records = _views(self._records(read.buffer, read.batch))
+            self._reads[_submit(self._readers, partial(self._read, read, records))] = read
 
-    def _finish_read(self, read: _Task) -> None:
-        (buffer, batch), fence = self._reads.pop(read), Fence()
-        if batch:
-            self._unreadable.update(read.result() or ())
-            fence = self._copier.copy_in(batch.window, batch.pages, self._records(buffer, batch))
-        self._copies.append((fence, partial(self._for_reading.append, buffer)))
+    def _finish_read(self, task: _Task) -> None:
+        read, fence = self._reads.pop(task), Fence()
+        if read.is_wanted:
+            self._unreadable.update(task.result() or ())
+            if not self._copier.is_thread_safe:
+                fence = self._copy_in(read)
+        self._copies.append((fence, partial(self._for_reading.append, read.buffer)))
 
-    def _read(self, batch: _Batch, records: Sequence[memoryview]) -> Sequence[Entry] | None:
+    def _read(self, read: _Read, records: Sequence[memoryview]) -> Sequence[Entry]:
         unreadable = []
-        for entry, record in zip(batch.entries, records, strict=True):
+        for entry, record in zip(read.batch.entries, records, strict=True):
             if not self._folder.read(self._key(entry), record):
                 # Kernels weigh a page's unused places with zero, so it must never hold a NaN.
                 record[:] = bytes(len(record))
                 unreadable.append(entry)
+        with read.lock:
+            if read.is_wanted and self._copier.is_thread_safe:
+                self._copy_in(read)
         return unreadable
+
+    def _copy_in(self, read: _Read) -> Fence:
+        batch = read.batch
+        return self._copier.copy_in(batch.window, batch.pages, self._records(read.buffer, batch))
 
     def _write(self, batch: _Batch, records: Sequence[memoryview]) -> None:
         page_bytes = self._copier.page_bytes[batch.window]
