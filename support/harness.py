@@ -80,17 +80,19 @@ class Weights:
     """What a round has to read and multiply, from the tensors' shapes."""
 
     def __init__(self, layout, conversion):
+        def loaded_bytes(matrix, role):
+            return conversion.converted_bytes(matrix, role) or matrix.memory_bytes
+
         self.layout = layout
         self.conversion = conversion
         every_round = [pair for pair in matrices(layout) if pair[1] != "experts"][
             1:
         ]  # no embedding
         routed = [layer.experts for layer in layout.layers if layer.experts]
-        self.dense_bytes = sum(conversion.loaded_bytes(*pair) for pair in every_round)
+        self.dense_bytes = sum(loaded_bytes(*pair) for pair in every_round)
         # The mean over the layers, whose formats may differ.
         self.expert_bytes = statistics.mean(
-            sum(conversion.loaded_bytes(matrix, "experts") for matrix in experts.mlps[0])
-            for experts in routed
+            sum(loaded_bytes(matrix, "experts") for matrix in experts.mlps[0]) for experts in routed
         )
         chosen = len(routed) * routed[0].routing.top_k
         self.bytes_for_one_token = self.dense_bytes + chosen * self.expert_bytes

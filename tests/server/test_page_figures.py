@@ -56,7 +56,10 @@ def test_speed_comes_only_from_rounds_that_arrived_apart(page, arrivals, since, 
 
 
 def test_a_key_then_warnings_and_memory_at_phone_width(visit, tmp_path):
-    engine = ScriptedEngine(tmp_path, memory_plan={"weights": 3 * 2**30, "cache": 2**29})
+    memory = {"weights": 3 * 2**30, "cache": 2**29}
+    engine = ScriptedEngine(tmp_path, memory_plan=memory, has_disk_cache=True)
+    engine._stats.prefix_queried_tokens = 100
+    engine._stats.prefix_hit_tokens, engine._stats.prefix_disk_hit_tokens = 90, 30
     engine._stats.drafter_warning = COLLAPSED
     with serving(engine, api_keys=("s\u00e9cret",)) as http:
         page = visit(http)
@@ -76,6 +79,7 @@ def test_a_key_then_warnings_and_memory_at_phone_width(visit, tmp_path):
         expect(page.locator("#warnings .notice")).to_contain_text(["has collapsed", str(event)])
         expect(page.locator("#memory-total")).to_have_text("3.50 GiB")
         expect(page.locator("#memory dd").first).to_be_visible()
+        expect(page.locator("#prefix-hits, #disk-hits")).to_have_text(["60%", "30%"])
     expect(page.locator("#trouble")).to_have_text("The server does not answer.")
 
 
