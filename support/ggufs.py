@@ -13,6 +13,7 @@ from support import tiny
 
 # K-quants need rows of 256.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
+PLAIN_ROTARY = {"rope_type": "default", "rope_theta": 5e5}
 SHAPES = {
     "laguna": {
         **WIDE,
@@ -23,6 +24,15 @@ SHAPES = {
     },
     "granitemoe": {**WIDE, "num_key_value_heads": 2, "num_local_experts": 4},
     "llama": WIDE,
+    "qwen3": {**WIDE, "use_sliding_window": False, "rope_parameters": PLAIN_ROTARY},
+    "qwen3_moe": {
+        **WIDE,
+        "num_experts": 4,
+        "moe_intermediate_size": 256,
+        "mlp_only_layers": [],
+        "norm_topk_prob": True,
+        "rope_parameters": {**tiny.YARN, "rope_theta": 5e5},
+    },
 }
 # Where a block's FP16 factors stand, and a value that gives weights of a usual size.
 FACTORS = {Type.Q4_K: (0, [2e-4, 15e-4]), Type.Q5_K: (0, [1e-4, 15e-4]), Type.Q6_K: (208, [4e-5])}
@@ -102,13 +112,17 @@ def convert(folder, family, kinds):
     tiny.write_model(folder, family, dtype=torch.float32, **SHAPES[family])
     config = json.loads((folder / "config.json").read_text())
     generator, written = np.random.default_rng(0), []
-    names = gguf.get_tensor_name_map(
-        gguf.MODEL_ARCH.AFMOE if family == "laguna" else gguf.MODEL_ARCH.GRANITE_MOE, 3
-    )
+    architecture = family.replace("_", "")
+    [known] = [
+        each
+        for each, name in gguf.MODEL_ARCH_NAMES.items()
+        if name == ("afmoe" if family == "laguna" else architecture)
+    ]
+    names = gguf.get_tensor_name_map(known, 3)
 
     def store(name, views):
         """`views` of the checkpoint's tensors take the values that the file then stands for."""
-        if family != "laguna" and re.search(r"attn_[qk]\.", name):
+        if family in ("llama", "granitemoe") and re.search(r"attn_[qk]\.", name):
             views = [views[0].view(-1, 2, 32, 256).transpose(1, 2)]
         shape = (len(views),) * ("exps" in name) + (-1,) * (views[0].ndim > 1)
         array = torch.stack(views).reshape(*shape, views[0].shape[-1]).numpy()
@@ -145,16 +159,15 @@ def convert(folder, family, kinds):
             elif "post_attention" in name:
                 store(f"{layer}.ffn_norm.weight", [tensor])
             elif "mlp.experts." not in name:
-                mapping = dense if family == "llama" else names
-                store(mapping.get_name(name, try_suffixes=[".weight"]), [tensor])
+                store(names.get_name(name, try_suffixes=[".weight"]), [tensor])
 
-    dense = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 3)
     tiny.edit_tensors(folder, store_all)
     if family == "llama":
         plain = 5e5 ** -(torch.arange(0, 64, 2) / 64)
         divisors = plain / tiny.judge(folder).model.rotary_emb.inv_freq
         written.append(("rope_freqs.weight", divisors.numpy(), Type.F32))
-    return write(folder / "model.gguf", family, _keys(family, config) | vocabulary(folder), written)
+    keys = _keys(family, config) | vocabulary(folder)
+    return write(folder / "model.gguf", architecture, keys, written)
 
 
 def _keys(family, config):
@@ -168,8 +181,11 @@ def _keys(family, config):
         ".attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
         ".rope.freq_base": 1e4 if family == "granitemoe" else 5e5,
     }
-    if family != "llama":
+    if family not in ("llama", "qwen3"):
         keys |= {".expert_count": 4, ".expert_used_count": 3}
+    if family == "qwen3_moe":
+        keys |= {".expert_feed_forward_length": 256, ".rope.scaling.type": "yarn"}
+        keys |= {".rope.scaling.factor": 8.0, ".rope.scaling.original_context_length": 512}
     if family == "granitemoe":
         scales = {"attention.scale": 0.11, "embedding_scale": 3.0, "residual_scale": 0.6}
         keys |= {f".{key}": value for key, value in scales.items()} | {".logit_scale": 2.0}

@@ -9,6 +9,10 @@ class CheckpointError(LeadoutError):
     """A model or drafter is missing, damaged or of a kind that is not supported."""
 
 
+class UnsupportedTypeError(CheckpointError):
+    """The file may be sound, but it holds a weight type that Leadout cannot read."""
+
+
 class OptionError(LeadoutError):
     """A start-up option is invalid, or cannot be honoured on this machine."""
 

@@ -152,3 +152,10 @@ def test_no_value_of_any_key_ends_the_examination(model, drafter, examine, junk)
             found = examine(model, "--drafter", drafter)["findings"]
             assert "shard_stray" in [each["code"] for each in found]
         path.write_text(json.dumps(original))
+
+
+def test_a_weight_type_that_leadout_lacks_is_unsupported_and_no_damage(model, findings):
+    path = ggufs.convert(model, "qwen3", [GGMLQuantizationType.TQ1_0])
+    [found] = [each for each in findings(path) if each.startswith("fault")]
+    assert found.startswith("fault model unsupported") and "TQ1_0" in found
+    assert "other engines read" in found and "download" not in found

@@ -12,7 +12,7 @@ from leadout.checkpoints.config import MAX_LAYERS, Config
 from leadout.checkpoints.gguf.container import GgufFile, TensorInfo
 from leadout.checkpoints.gguf.matrices import GgufTensor, TokenMap
 from leadout.checkpoints.tensors import StoredTensor
-from leadout.errors import CheckpointError
+from leadout.errors import CheckpointError, UnsupportedTypeError
 from leadout.quant.formats import GGML_FORMATS
 
 TAP_NORMS = "enc.aux_norm.weight"
@@ -43,7 +43,11 @@ _LAYER = _by_gguf_name(
 )
 _STACKS = _by_gguf_name("model.layers.0.mlp.experts.", *_PROJECTIONS)
 # The module of the experts, and its router.
-_MIXTURES = {"laguna": ("mlp", "gate"), "granitemoe": ("block_sparse_moe", "router.layer")}
+_MIXTURES = {
+    "laguna": ("mlp", "gate"),
+    "qwen3moe": ("mlp", "gate"),
+    "granitemoe": ("block_sparse_moe", "router.layer"),
+}
 # NVFP4's sibling tensors follow ModelOpt's convention.
 _SUFFIXES = {"scale": "weight_scale_2"}
 _NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(.+)\.(weight|bias|scale|input_scale|[kv]_scale)")
@@ -55,7 +59,7 @@ def stored_tensors(file: GgufFile, config: Config) -> dict[str, StoredTensor]:
     """One that has no counterpart keeps its own name, which nothing will claim."""
     readable = [*_FLOATS, *map(str.upper, GGML_FORMATS)]
     if others := [t for t in file.tensors.values() if t.kind not in readable and not _is_map(t)]:
-        raise CheckpointError(
+        raise UnsupportedTypeError(
             f"{file.path} holds tensors in {' and '.join(sorted({t.kind for t in others}))}, such "
             f"as {others[0].name}; use a file with only these types: {', '.join(readable)}"
         )

@@ -109,12 +109,12 @@ def _heads(keys: Config) -> list[int]:
 
 def _llama(file: GgufFile, keys: Config, head_dim: int) -> Values:
     keys.expect("expert_count", 0)
-    return _interleaved_rotary(file, keys, head_dim)
+    return _whole_head_rotary(file, keys, head_dim)
 
 
 def _granitemoe(file: GgufFile, keys: Config, head_dim: int) -> Values:
     keys.expect("rope.scaling.finetuned", True)  # Granite's switch for having no rotary at all
-    return _interleaved_rotary(file, keys, head_dim) | {
+    return _whole_head_rotary(file, keys, head_dim) | {
         "num_local_experts": keys.count("expert_count", most=_MAX_EXPERTS),
         "num_experts_per_tok": keys.count("expert_used_count"),
         "attention_multiplier": keys.number("attention.scale", head_dim**-0.5),
@@ -124,10 +124,23 @@ def _granitemoe(file: GgufFile, keys: Config, head_dim: int) -> Values:
     }
 
 
-def _interleaved_rotary(file: GgufFile, keys: Config, head_dim: int) -> Values:
-    """The converter interleaves whole heads, so all their channels must turn."""
+def _whole_head_rotary(file: GgufFile, keys: Config, head_dim: int) -> Values:
+    """These families turn all of a head's channels, and a converter may have interleaved them."""
     keys.expect("rope.dimension_count", head_dim)
     return {"rope_parameters": _rotary(file, keys, head_dim)}
+
+
+def _qwen3moe(file: GgufFile, keys: Config, head_dim: int) -> Values:
+    """In llama.cpp every layer has experts, and their weights are always normalised."""
+    used = keys.count("expert_used_count")
+    width = keys.count("expert_feed_forward_length", keys.count("feed_forward_length") // used)
+    return _whole_head_rotary(file, keys, head_dim) | {
+        "model_type": "qwen3_moe",
+        "num_experts": keys.count("expert_count", most=_MAX_EXPERTS),
+        "num_experts_per_tok": used,
+        "moe_intermediate_size": width,
+        "norm_topk_prob": True,
+    }
 
 
 def _laguna(file: GgufFile, keys: Config, head_dim: int) -> Values:
@@ -248,5 +261,7 @@ _ARCHITECTURES: Mapping[str, Callable[[GgufFile, Config, int], Values]] = {
     "granitemoe": _granitemoe,
     "laguna": _laguna,
     "llama": _llama,
+    "qwen3": _whole_head_rotary,
+    "qwen3moe": _qwen3moe,
     "dflash": _dflash,
 }

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
-from leadout.errors import CheckpointError, RequestError
+from leadout.errors import CheckpointError, RequestError, UnsupportedTypeError
 
 Subject = Literal["model", "drafter"]
 Severity = Literal["fault", "warning"]
@@ -51,6 +51,11 @@ class Chart:
         except (CheckpointError, RequestError) as error:
             # Such messages give their own remedy, if they have one, after a semicolon.
             problem, _, own = str(error).partition("; ")
+            if isinstance(error, UnsupportedTypeError):
+                code, problem = (
+                    "unsupported",
+                    f"{problem}, which other engines read but Leadout does not",
+                )
             self.fault(code, problem, own or remedy)
 
     def _add(self, finding: Finding) -> None:
