@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from huggingface_hub import constants
 
@@ -27,6 +28,8 @@ class Hub(ThreadingHTTPServer):
         # What the network does to requests whose path holds `outage_at`: "drop" them, stay
         # "silent", or answer with a page of its own and this status.
         self.outage, self.outage_at = None, "/"
+        # Files whose next download breaks off halfway.
+        self.cut_once = set()
         self.requests = 0
         self.closing = threading.Event()
 
@@ -55,15 +58,16 @@ class _Handler(BaseHTTPRequestHandler):
         if not (folder := self.server.folders.get((api or file or [0, 0])[1])):
             self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif api:
+            files = {str(p.relative_to(folder)): p for p in folder.rglob("*") if p.is_file()}
             listing = [
-                {"type": "file", "path": p.name, "size": p.stat().st_size, "oid": _tag(p)}
-                for p in folder.iterdir()
+                {"type": "file", "path": name, "size": p.stat().st_size, "oid": _tag(p)}
+                for name, p in files.items()
             ]
-            siblings = [{"rfilename": entry["path"]} for entry in listing]
+            siblings = [{"rfilename": entry["path"], "size": entry["size"]} for entry in listing]
             info = {"id": api[1], "sha": self._commit(api[1]), "siblings": siblings}
             self._send(200, json.dumps(listing if api[2] == "tree" else info).encode())
         else:
-            self._send_file(file[1], folder / file[2])
+            self._send_file(file[1], folder / unquote(file[2]))
 
     do_HEAD = do_GET
 
@@ -72,14 +76,17 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(404, b"", {"X-Error-Code": "EntryNotFound"})
         data = path.read_bytes()
         headers = {"ETag": f'"{_tag(path)}"', "X-Repo-Commit": self._commit(repository)}
-        status, wanted = 200, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        status, wanted = 200, re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if wanted and self.server.honours_ranges:
-            status, part = 206, data[int(wanted[1]) : int(wanted[2]) + 1]
+            status, part = 206, data[int(wanted[1]) : int(wanted[2] or len(data)) + 1]
             last = int(wanted[1]) + len(part) - 1
             data, headers["Content-Range"] = part, f"bytes {wanted[1]}-{last}/{len(data)}"
         if self.command == "GET":
+            if not wanted and path.name in self.server.cut_once:
+                self.server.cut_once.remove(path.name)
+                data, headers["Content-Length"] = data[: len(data) // 2], str(len(data))
             self.server.sent_bytes[repository, path.name] += len(data)
-            if not wanted and path.suffix == ".safetensors":
+            if not wanted and path.suffix in (".safetensors", ".gguf"):
                 if repository in self.server.failing:
                     return self._send(403, b"")
                 self.server.downloads.append(repository)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -18,6 +18,9 @@ from leadout.checkpoints.files import read_json
 from leadout.checkpoints.gguf.container import read_gguf
 from leadout.checkpoints.gguf.vocabulary import tokenizer_config
 from leadout.errors import CheckpointError, OptionError, RequestError
+
+if TYPE_CHECKING:  # it brings in torch, which a dry run should not wait for
+    from leadout.checkpoints.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +55,19 @@ class ChatTemplate:
         else:
             config = read_json(folder / "tokenizer_config.json", optional=True)
             token_map = read_json(folder / "special_tokens_map.json", optional=True)
+        return cls._from_configs(folder, config, token_map, override)
+
+    @classmethod
+    def of(cls, source: "Checkpoint") -> "ChatTemplate":
+        """Unlike `load`, it does not need a GGUF file to have been downloaded."""
+        if source.folder.is_dir():
+            return cls.load(source.folder)
+        return cls._from_configs(source.folder, source.tokenizer_config(), {}, None)
+
+    @classmethod
+    def _from_configs(
+        cls, folder: Path, config: dict[str, Any], token_map: dict[str, Any], override: str | None
+    ) -> "ChatTemplate":
         source = _stored_source(folder, config) if override is None else override
         try:
             return cls(source, _special_tokens(token_map) | _special_tokens(config))

@@ -24,6 +24,16 @@ class Checkpoint(ABC):
     def __str__(self) -> str:
         return f"{self.name} at commit {self.commit}" if self.commit else str(self.folder)
 
+    @property
+    def repository(self) -> str:
+        """Of a checkpoint on the Hub, whose name may also choose a file."""
+        return self.name.partition(":")[0]
+
+    @property
+    def root(self) -> Path:
+        """Of a checkpoint on the Hub: the folder that the repository's paths start from."""
+        return self.folder
+
     @abstractmethod
     def config(self) -> Config: ...
 

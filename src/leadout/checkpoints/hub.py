@@ -32,7 +32,6 @@ _SMALL_FILES = [
     INDEX,
     MASK_EMBEDDING,
 ]
-GGUF_ON_HUB = "For GGUF from the Hub, run `hf download REPOSITORY FILE` and give the file's path"
 
 
 class _NoBar(tqdm):
@@ -51,6 +50,19 @@ def download(
             tqdm_class=_NoBar if quiet else None,
         )
     return Path(folder)
+
+
+def file_sizes(repository: str, revision: str | None) -> tuple[Path, dict[str, int]]:
+    """The folder that the commit has or will have in the cache, and all its files on the Hub."""
+    with _explaining(repository, revision):
+        timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+        info = huggingface_hub.HfApi().model_info(
+            repository, revision=revision, timeout=timeout, files_metadata=True
+        )
+    # It fetches no file, but records the commit of a branch or a tag, for a start offline.
+    folder = download(repository, revision, [], quiet=True)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    return folder.with_name(info.sha or folder.name), sizes
 
 
 def fetch_snapshot(repository: str, revision: str | None) -> Path:

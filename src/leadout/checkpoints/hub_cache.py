@@ -19,7 +19,9 @@ class Snapshot(NamedTuple):
 
 
 def snapshot_at(folder: Path) -> Snapshot | None:
-    """The cache keeps a commit in models--OWNER--NAME/snapshots/COMMIT."""
+    """The cache keeps a commit in models--OWNER--NAME/snapshots/COMMIT, and GGUF files below."""
+    if folder.suffix == ".gguf":
+        return next(filter(None, map(snapshot_at, folder.parents)), None)
     repository = folder.parent.parent.name
     if folder.parent.name != "snapshots" or not repository.startswith(_PREFIX):
         return None
@@ -27,14 +29,15 @@ def snapshot_at(folder: Path) -> Snapshot | None:
 
 
 class CachedRepository:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, holding: str = "config.json") -> None:
+        """Only the snapshots with a file that matches `holding` count."""
         cache = Path(constants.HF_HUB_CACHE).expanduser()
         self._folder = cache / (_PREFIX + name.replace("/", "--"))
         try:
-            configs = sorted(self._folder.glob("snapshots/*/config.json"))
+            folders = sorted(self._folder.glob("snapshots/*"))
         except (OSError, ValueError):  # no repository can have this name
-            configs = []
-        self.snapshots = [config.parent for config in configs if config.exists()]
+            folders = []
+        self.snapshots = [each for each in folders if any(map(Path.exists, each.glob(holding)))]
 
     def named(self, revision: str | None) -> list[Path]:
         """The snapshot of a branch, a tag or a commit. A short id may fit several."""
@@ -54,6 +57,9 @@ class CachedRepository:
             return named
         # A download by commit records no `main`, and a mere plan moves it ahead of the weights.
         return list(filter(_has_weights, self.snapshots)) or named
+
+    def has_safetensors(self, revision: str | None) -> bool:
+        return any(map(_has_weights, self.candidates(revision)))
 
     def is_settled(self, snapshot: Path, revision: str | None) -> bool:
         """Whether the Hub has nothing to add: this is a commit, and its list of files is here."""

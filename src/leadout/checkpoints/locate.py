@@ -1,19 +1,23 @@
 """Finding a checkpoint: a folder, a GGUF file, or a Hub repository in the local cache."""
 
 import logging
-import re
 from pathlib import Path
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.gguf.checkpoint import GgufCheckpoint
-from leadout.checkpoints.hub import GGUF_ON_HUB, fetch_snapshot
+from leadout.checkpoints.gguf.choice import choose
+from leadout.checkpoints.gguf.listing import Listing, list_repository
+from leadout.checkpoints.gguf.remote import HubGgufCheckpoint
+from leadout.checkpoints.hub import fetch_snapshot
+from leadout.checkpoints.hub_cache import CachedRepository
 from leadout.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
+from leadout.config.hub_id import split_hub_id
 from leadout.errors import CheckpointError
 
 log = logging.getLogger(__name__)
 
 
-def locate(model: str, revision: str | None = None) -> Checkpoint:
+def locate(model: str, revision: str | None = None, *, drafter: bool = False) -> Checkpoint:
     """Resolve `model` and fetch all but its weights, so that a bad config fails before them."""
     path = Path(model).expanduser()
     if path.is_dir() or path.is_file():
@@ -21,9 +25,32 @@ def locate(model: str, revision: str | None = None) -> Checkpoint:
             log.warning("The revision %s has no effect, as %s is a local path.", revision, model)
         form = GgufCheckpoint if path.is_file() else SafetensorsCheckpoint
         return form(model, path, None)
-    if model.endswith(".gguf") or re.fullmatch(r"[\w.-]+/[\w.-]+:\w+", model):
-        raise CheckpointError(f"there is no file {model}. {GGUF_ON_HUB}")
-    if path.exists() or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+    if path.exists() or not (hub_id := split_hub_id(model)):
+        if model.endswith(".gguf"):
+            raise CheckpointError(f"there is no file {model}; on the Hub, it is REPOSITORY:FILE")
         raise CheckpointError(f"there is no folder {model}")
-    folder = fetch_snapshot(model, revision)
-    return SafetensorsCheckpoint(model, folder, folder.name)
+    repository, choice = hub_id
+    if choice:
+        listing = list_repository(repository, revision, choice, drafter)
+    elif offered := gguf_repository(repository, revision, drafter=drafter):
+        listing = offered
+    else:
+        folder = fetch_snapshot(repository, revision)
+        return SafetensorsCheckpoint(repository, folder, folder.name)
+    snapshot, parts = listing.snapshot, choose(repository, listing.variants, choice, drafter).parts
+    return HubGgufCheckpoint(f"{repository}:{parts[0]}", snapshot / parts[0], snapshot.name, parts)
+
+
+def gguf_repository(model: str, revision: str | None, *, drafter: bool = False) -> Listing | None:
+    """Its files, if `model` is a repository with GGUF files alone, and chooses none of them."""
+    if Path(model).expanduser().exists() or split_hub_id(model) != (model, ""):
+        return None
+    if CachedRepository(model).has_safetensors(revision):
+        return None
+    try:
+        listing = list_repository(model, revision, "", drafter)
+    except CheckpointError:
+        if CachedRepository(model, holding="**/*.gguf").snapshots:
+            raise
+        return None  # `fetch_snapshot` finds something in the cache, or names the same cause
+    return listing if listing.variants and not listing.has_safetensors else None

@@ -121,7 +121,7 @@ def _drafter(
         if revision and not config.revision:
             source = _locate_paired(name, revision, target, layout)
         else:
-            source = locate(name, config.revision)
+            source = locate(name, config.revision, drafter=True)
         drafter = describe_drafter(source, layout, source.peek_headers())
     except CheckpointError as error:
         if not drafter_is_optional(config):

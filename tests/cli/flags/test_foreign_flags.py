@@ -154,7 +154,7 @@ def test_a_drafters_cache_type_has_no_effect(dry_run, caplog):
         ("--hf-overrides.a {}", "come from the checkpoint"),
         ("--no-jinja", "--no-jinja is not supported"),
         ("--offline", "HF_HUB_OFFLINE=1"),
-        ("--fim-qwen-1.5b-default", "hf download"),
+        ("--fim-qwen-1.5b-default", "-hf REPOSITORY:QUANT"),
         ("--reasoning-config.reasoning_end_str </thought>", "between <think> and </think>"),
         ("--structured-outputs-config.enable_in_reasoning true", "once the reasoning has closed"),
     ],

@@ -32,10 +32,12 @@ class GgufCheckpoint(Checkpoint):
         return vocabulary.tokenizer_config(self.gguf)
 
     def peek_headers(self) -> dict[str, StoredTensor]:
-        return self.headers()
+        return names.stored_tensors(self.gguf, self.config())
 
     def fetch_weights(self) -> None:
         """The file is local."""
 
     def headers(self) -> dict[str, StoredTensor]:
-        return names.stored_tensors(self.gguf, self.config())
+        tensors = self.peek_headers()
+        self.fetch_weights()
+        return tensors

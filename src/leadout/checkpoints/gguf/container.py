@@ -7,10 +7,10 @@ import math
 import mmap
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
@@ -91,9 +91,42 @@ class GgufFile:
         return max(self.keys.count("split.count", 1, least=0, most=99_999), 1)
 
 
-def read_gguf(path: Path) -> GgufFile:
+class Contents(Protocol):
+    """A file's bytes, wherever they are."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> bytes: ...
+
+
+def read_part(path: Path) -> GgufFile | None:
+    """`None` if there is no such file."""
+    try:
+        with path.open("rb") as file:
+            if not file.read(1):  # an empty file cannot be mapped
+                return parse_part(path, b"")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return parse_part(path, data)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+
+
+def parse_part(path: Path, data: Contents) -> GgufFile:
+    if data[:8] == b"version ":
+        raise CheckpointError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+    if data[:4] != MAGIC:
+        raise CheckpointError(
+            f"{path} is a file, but not GGUF; give a GGUF file, a folder of safetensors or a Hub id"
+        )
+    return _Parser(path, data).parse()
+
+
+def read_gguf(path: Path, read: Callable[[Path], GgufFile | None] = read_part) -> GgufFile:
     """Given any part of a split file, it gives the first part's keys and all the tensors."""
-    given = _read_part(path)
+    if not (given := read(path)):
+        raise CheckpointError(f"cannot read {path}: No such file or directory")
     if (count := given.parts) == 1:
         return given
     if not (named := _PART.fullmatch(path.name)):
@@ -104,9 +137,8 @@ def read_gguf(path: Path) -> GgufFile:
     parts, tensors = [], dict[str, TensorInfo]()
     for index in range(count):
         sibling = path.with_name(f"{named[1]}-{index + 1:05}-of-{count:05}.gguf")
-        if not sibling.exists():
+        if not (part := given if sibling == path else read(sibling)):
             raise CheckpointError(f"{sibling} is missing; keep all {count} parts in one folder")
-        part = given if sibling == path else _read_part(sibling)
         misplaced = (part.values.get("split.no"), part.parts) != (index, count)
         if misplaced or tensors.keys() & part.tensors.keys():
             raise _damaged(sibling, f"it is not part {index + 1} of the same {count}")
@@ -122,29 +154,12 @@ def rounded(number: float) -> float:
     return float(str(np.float32(number)))
 
 
-def _read_part(path: Path) -> GgufFile:
-    try:
-        with path.open("rb") as file:
-            opening = file.read(8)
-            if opening == b"version ":
-                raise CheckpointError(f"{path} is a Git LFS pointer; run `git lfs pull`")
-            if opening[:4] != MAGIC:
-                raise CheckpointError(
-                    f"{path} is a file, but not GGUF; "
-                    "give a GGUF file, a folder of safetensors or a Hub id"
-                )
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).parse()
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-
-
 def _damaged(path: Path, fault: str) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {fault}; download or convert it again")
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: Contents) -> None:
         self._path, self._data = path, data
         self._position, self._items = len(MAGIC), 0
 

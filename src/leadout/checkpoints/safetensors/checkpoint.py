@@ -5,7 +5,7 @@ from typing import Any
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.files import read_json
-from leadout.checkpoints.hub import GGUF_ON_HUB, download
+from leadout.checkpoints.hub import download
 from leadout.checkpoints.safetensors import remote
 from leadout.checkpoints.safetensors.headers import read_headers
 from leadout.checkpoints.safetensors.index import shard_names
@@ -47,6 +47,8 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def _suggest_gguf(self) -> None:
         if self.commit is not None:
-            raise CheckpointError(f"{self} has no config.json. {GGUF_ON_HUB}")
+            raise CheckpointError(
+                f"{self} has no config.json; a GGUF file is named REPOSITORY:FILE"
+            )
         if found := min(self.folder.glob("*.gguf"), default=None):
             raise CheckpointError(f"{self} has no config.json; name a GGUF file, such as {found}")

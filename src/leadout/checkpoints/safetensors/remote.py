@@ -56,7 +56,7 @@ def peek_headers(source: Checkpoint) -> dict[str, StoredTensor]:
 
 
 def is_remote(source: Checkpoint, name: str) -> bool:
-    return source.commit is not None and not (source.folder / name).exists()
+    return source.commit is not None and not (source.root / name).exists()
 
 
 def peek_shard(source: Checkpoint, name: str) -> dict[str, StoredTensor]:
@@ -79,7 +79,7 @@ def peek_shard(source: Checkpoint, name: str) -> dict[str, StoredTensor]:
 
 def read_range(source: Checkpoint, name: str, start: int, size: int) -> tuple[bytes, int]:
     """Up to `size` bytes of a file on the Hub, and the length of the whole file."""
-    url = huggingface_hub.hf_hub_url(source.name, name, revision=source.commit)
+    url = huggingface_hub.hf_hub_url(source.repository, name, revision=source.commit)
     wanted = {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}
     try:
         with http_stream_backoff(
@@ -96,7 +96,7 @@ def read_range(source: Checkpoint, name: str, start: int, size: int) -> tuple[by
                 )
             if response.status_code in (401, 403):
                 raise CheckpointError(
-                    f"you may not read {name} of {source.name}; "
+                    f"you may not read {name} of {source.repository}; "
                     "accept its terms on the Hub and run `hf auth login`"
                 )
             hf_raise_for_status(response)

@@ -15,9 +15,11 @@ SUMMARY = "Find the faults of a checkpoint and its drafter, for any engine; or c
 
 _MODEL = Flag("MODEL", values.location, "a folder, a Hub id or a GGUF file", "optional")
 _CHECKS = (
+    Flag("--hf-repo -hf -hfr", help="REPOSITORY:QUANT, in place of MODEL"),
+    table.HF_FILE,
     Flag("--revision", help="the model's branch, tag or commit on the Hub"),
     Flag(
-        "--drafter -md",
+        "--drafter -md -hfd",
         values.location,
         "likewise a folder, a Hub id or a GGUF file; by default the model's own",
         into="speculative_config.model",
@@ -46,16 +48,21 @@ def run(words: Sequence[str]) -> int:
         if given.keys() - {"json"}:
             raise OptionError("--gpu takes no model, and no other flag than --json")
         return _check_gpu(as_json=bool(given.get("json")))
+    if repository := given.get("hf_repo"):
+        if given.setdefault("model", repository) != repository:
+            raise OptionError("give either MODEL or --hf-repo")
+        arguments.assignments.append((("model",), repository))
     if "model" not in given:
         raise OptionError("MODEL is missing; usage: leadout doctor MODEL [options], or --gpu")
     for flag in _PROBE:
         if flag.path[0] in given and not given.get("probe"):
             raise OptionError(f"{flag.name} needs --probe")
-    options = resolve(arguments).engine
+    launch = resolve(arguments)
+    launch.announce()
     # Imported late: it brings in torch, which --help should not wait for.
     from leadout.tools.doctor.examination import examine
 
-    report = examine(options, load_with_progress if given.get("probe") else None).describe()
+    report = examine(launch.engine, load_with_progress if given.get("probe") else None).describe()
     print(json.dumps(report, indent=2) if given.get("json") else "\n".join(_lines(report)))
     return 0 if report["ok"] else 1
 

@@ -12,6 +12,7 @@ from leadout.cli.flags.foreign import FOREIGN
 from leadout.cli.flags.parser import Flag, Parser
 from leadout.cli.flags.settings import resolve
 from leadout.config.engine import EngineOptions
+from leadout.tools.bench.text import printable
 
 SUMMARY = "Plan a model's memory from its headers, for this machine or another."
 
@@ -59,12 +60,12 @@ def run(words: Sequence[str]) -> int:
     arguments = sources.gather(parser(), words)
     given, launch = arguments.settings(), resolve(arguments)
     launch.announce()
-    report, ceiling = _plan(launch.engine, given.get("memory"))
-    print(json.dumps(report, indent=2) if given.get("json") else "\n".join(_lines(report, ceiling)))
+    report, lines = _plan(launch.engine, given.get("memory"))
+    print(json.dumps(report, indent=2) if given.get("json") else "\n".join(lines))
     return 0 if report["fits"] else 1
 
 
-def _plan(options: EngineOptions, size: int | None) -> tuple[dict[str, Any], str]:
+def _plan(options: EngineOptions, size: int | None) -> tuple[dict[str, Any], Iterator[str]]:
     # Imported late: they bring in torch, which --help should not wait for.
     from leadout.backends.device_memory import DeviceMemory, device_memory
     from leadout.backends.select import create_backend
@@ -72,6 +73,7 @@ def _plan(options: EngineOptions, size: int | None) -> tuple[dict[str, Any], str
     from leadout.loader.fitting import fit
     from leadout.loader.plan import Plan
     from leadout.loader.resolve import resolve
+    from leadout.loader.survey import survey
 
     if size and options.backend != "auto":
         memory = DeviceMemory(size, size, "gpu" if options.backend == "cuda" else "host")
@@ -79,8 +81,24 @@ def _plan(options: EngineOptions, size: int | None) -> tuple[dict[str, Any], str
         device = create_backend(options.backend, options.threads).device
         memory = device_memory(device, options.local_ranks)
         memory = replace(memory, total_bytes=size, available_bytes=size) if size else memory
+    if surveyed := survey(options, memory):
+        return surveyed, _survey_lines(surveyed)
     plan = fit(Plan(options, resolve(options), memory))
-    return report.report(plan), refusal.ceiling(plan)
+    planned = report.report(plan)
+    return planned, _lines(planned, refusal.ceiling(plan))
+
+
+def _survey_lines(survey: Mapping[str, Any]) -> Iterator[str]:
+    width = max(len(file["file"]) for file in survey["files"])
+    for file in survey["files"]:
+        if file["verdict"] == "fits":
+            verdict = f"fits, with a context of {file['plan']['max_model_len']:,} tokens"
+        elif file["verdict"] == "too_large":
+            verdict = f"does not fit: it needs {file['plan']['total_bytes'] / 1e9:.2f} GB"
+        else:  # the remedy would repeat on every line
+            verdict = f"{file['verdict']}: {printable(file['reason'].partition('; ')[0])}"
+        yield f"{file['file']:{width}}{file['bytes'] / 1e9:9.2f} GB  {verdict}"
+    yield f"\nFor one file's plan, give {survey['model']['name']}:QUANT or add --hf-file."
 
 
 def _lines(report: Mapping[str, Any], ceiling: str) -> Iterator[str]:

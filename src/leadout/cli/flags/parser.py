@@ -135,6 +135,7 @@ class Parser:
             return _collect(uses)
         models = [texts[0] for use, texts in uses if use.spelling == "MODEL"]
         models += [texts[0] for use, texts in uses if use.spelling in ("--model", "-m")][-1:]
+        models += [texts[0] for use, texts in uses if use.flag.name == "--hf-repo"][-1:]
         if len(set(models)) > 1:
             raise OptionError(
                 f"expected one model, but got {models[0]!r} and "

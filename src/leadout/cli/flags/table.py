@@ -44,11 +44,14 @@ def _choices(option_type: object) -> str:
     return in_words(choices(option_type))
 
 
+HF_FILE = Flag("--hf-file -hff", help="a GGUF file's path in the repository, in place of QUANT")
 BACKEND = Flag("--backend", help=_choices(BackendName))
 KV_CACHE_DTYPE = Flag("--kv-cache-dtype", help=_choices(KVCacheDtype))
 
 _MODEL = (
     Flag("--model -m", values.location, "a Hub id, a folder or a GGUF file, in place of MODEL"),
+    Flag("--hf-repo -hf -hfr", help="REPOSITORY:QUANT, for a GGUF file on the Hub", into="model"),
+    HF_FILE,
     Flag("--revision", help="the branch, tag or commit on the Hub"),
     BACKEND,
     Flag(
@@ -113,6 +116,11 @@ _SPECULATION = (
         "--model-draft -md --spec-draft-model --spec-model",
         values.location,
         "a DFlash drafter",
+        into="speculative_config.model",
+    ),
+    Flag(
+        "--spec-draft-hf -hfd -hfrd --hf-repo-draft",
+        help="a drafter on the Hub, as REPOSITORY:QUANT or REPOSITORY:FILE",
         into="speculative_config.model",
     ),
     Flag("--spec-method", into="speculative_config.method"),

@@ -4,6 +4,7 @@ from typing import Any
 
 from leadout.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from leadout.cli.flags.parser import Arguments
+from leadout.config.hub_id import split_hub_id
 from leadout.errors import OptionError
 
 _OTHER_PARALLELISM = ("pipeline_parallel_size", "data_parallel_size")
@@ -24,6 +25,7 @@ def translate(given: dict[str, Any], report: Arguments) -> None:
     """Put `given` into Leadout's own terms, and say in `report` what that changed."""
     _check_machines(given, report)
     _check_parts(given, report)
+    _hub_file(given, report)
     _precisions(given, report)
     _ceilings(given)
     _seed(given, report)
@@ -57,6 +59,19 @@ def _check_parts(given: dict[str, Any], report: Arguments) -> None:
                 "read from one place; to mix them, put them in one folder"
             )
         report.no_effect.append(_flag(name))
+
+
+def _hub_file(given: dict[str, Any], report: Arguments) -> None:
+    if (file := given.get("hf_file")) is None:
+        return
+    if not file.endswith(".gguf"):
+        raise OptionError(f"--hf-file must name a .gguf file, not {file!r}")
+    if not (hub_id := split_hub_id(given["model"])):
+        raise OptionError(f"--hf-file needs a repository on the Hub, not {given['model']}")
+    repository, choice = hub_id
+    if choice:
+        report.notes.append(f"--hf-file is taken in place of {choice}.")
+    given["model"] = f"{repository}:{file}"
 
 
 def _precisions(given: dict[str, Any], report: Arguments) -> None:

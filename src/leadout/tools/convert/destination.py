@@ -46,7 +46,7 @@ class Destination:
     def __init__(self, folder: Path, inputs: Sequence[Path]) -> None:
         """Refuses what it can without a plan, and writes nothing."""
         self.folder = folder
-        for kept in inputs:
+        for kept in filter(Path.exists, inputs):  # a GGUF file may still be on the Hub
             if any(above.exists() and above.samefile(kept) for above in _ancestry(folder)):
                 raise OptionError(
                     f"{folder} is, or is inside, the input {kept}, which is never changed; "

@@ -71,7 +71,8 @@ def examine(
     """Without a drafter in `options`, it takes the model's own. With `load`, it probes."""
     source, charts = locate(options.model, options.revision), (Chart("model"), Chart("drafter"))
     speculative, measurements = options.speculative, None
-    drafter = locate(speculative.model, speculative.revision) if speculative.model else None
+    named = speculative.model
+    drafter = locate(named, speculative.revision, drafter=True) if named else None
     _check_revision(source, options.revision, "--revision", charts[0])
     target = examine_target(source, charts[0])
     if drafter:

@@ -88,7 +88,7 @@ def examine_weights(
 def _examine_gguf(source: Checkpoint, chart: Chart) -> Mapping[str, StoredTensor] | None:
     tensors = None
     with chart.checking("layout", DOWNLOAD_AGAIN):
-        tensors = source.headers()
+        tensors = source.peek_headers()
     with chart.checking("shard_damaged", DOWNLOAD_AGAIN):
         check_values(source, tensors or {}, chart)
     return tensors
@@ -119,7 +119,7 @@ def _examine_prompts(target: Target, config: Config, chart: Chart) -> None:
         with chart.checking("config", RESTORE):
             ends = prompts.check_end_tokens(source, config, generation, tokenizer, chart)
     with chart.checking("template", "use the chat template that came with these weights"):
-        template = ChatTemplate.load(source.folder)
+        template = ChatTemplate.of(source)
         if template.source:
             prompts.check_thinking(source, config, generation, template, chart)
             if tokenizer:

@@ -75,7 +75,7 @@ def _is_scale(name: str) -> bool:
 
 
 def _is_on_hub(source: Checkpoint, path: Path) -> bool:
-    return source.commit is not None and is_remote(source, str(path.relative_to(source.folder)))
+    return source.commit is not None and is_remote(source, str(path.relative_to(source.root)))
 
 
 def _spans(tensors: Iterable[tuple[str, StoredTensor]]) -> Iterator[_Neighbours]:
@@ -95,7 +95,7 @@ def _examine(source: Checkpoint, span: _Neighbours) -> list[tuple[str, bool, flo
     path, start = span[0][1].path, span[0][1].offset
     size = max(tensor.offset + tensor.nbytes for _, tensor in span) - start
     if _is_on_hub(source, path):
-        data = read_range(source, path.relative_to(source.folder).as_posix(), start, size)[0]
+        data = read_range(source, path.relative_to(source.root).as_posix(), start, size)[0]
     else:
         with path.open("rb") as file:
             file.seek(start)

@@ -175,7 +175,7 @@ def _device(options: EngineOptions) -> torch.device:
 def _schedule(
     prompts: PromptFile, files: ModelFiles, options: EngineOptions, max_tokens: int
 ) -> PromptSchedule:
-    template, config = ChatTemplate.load(files.source.folder), files.generation_config
+    template, config = ChatTemplate.of(files.source), files.generation_config
     encoded = prompts.encode(
         files.tokenizer,
         ChatFormat(template, files.tokenizer, config, model_type=files.layout.model_type),
