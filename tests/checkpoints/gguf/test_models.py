@@ -210,8 +210,8 @@ def test_files_that_are_not_whole(model, tmp_path):
         path.write_bytes(content)
         assert message in refusal(path)
     assert f"name a GGUF file, such as {path}" in refusal(tmp_path)
-    for name in ("owner/repo:Q4_K_M", "owner/repo/m.gguf", tmp_path / "absent.gguf"):
-        assert "hf download" in refusal(name)
+    for name in ("owner/repo/m.gguf", tmp_path / "absent.gguf"):
+        assert "REPOSITORY:FILE" in refusal(name)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
