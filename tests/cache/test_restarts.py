@@ -122,11 +122,11 @@ def test_a_rank_that_lost_its_files_gets_them_back_and_none_is_saved_after_a_fai
 def test_a_model_that_is_left_open_saves_its_pages_when_python_exits(tiny_model, tmp_path):
     script = (
         "import sys, leadout; model = leadout.load(sys.argv[1], kv_cache_dir=sys.argv[2]);"
-        "stream = model.stream('abc' * 100, max_tokens=3000, ignore_eos=True); next(stream)"
+        "stream = model.stream([5, 6] * 161, max_tokens=3000, ignore_eos=True); next(stream)"
     )
     command = [sys.executable, "-c", script, tiny_model(), tmp_path]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (result.returncode, result.stderr) == (0, "") and len(pages_in(tmp_path)) >= 9
+    assert (result.returncode, result.stderr) == (0, "") and len(pages_in(tmp_path)) >= 10
 
 
 def test_conversations_that_evict_each_other_come_back_from_the_disk(tiny_model, tmp_path):
