@@ -35,7 +35,7 @@ def test_tritons_interpreter_answers_as_the_reference(tiny_model, tiny_drafters)
 @pytest.mark.emulated
 def test_the_engines_test_and_stage_run_in_a_bare_checkout():
     absent = ["gguf", "llguidance", "fastapi", "pydantic", "annotated_types", "dflash"]
-    absent += ["compressed_tensors", "scipy"]
+    absent += ["compressed_tensors", "scipy", "xxhash"]
     tests = "test_it_generates_the_references_tokens or test_the_engine_is_loaded"
     arguments = ["-q", "-m", "emulated", "tests/backends/cuda", "-k", tests]
     script = (

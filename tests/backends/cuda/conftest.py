@@ -6,7 +6,6 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from leadout.backends.reference.backend import ReferenceBackend
 from support.gpu_bare import stand_in_for_absent_packages
 
 stand_in_for_absent_packages()
@@ -57,6 +56,8 @@ def cuda(device):
 
 @pytest.fixture(scope="module")
 def reference():
+    from leadout.backends.reference.backend import ReferenceBackend
+
     return ReferenceBackend(torch.device("cpu"))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -28,20 +28,15 @@ def _by_gguf_name(parent: str, *modules: str) -> dict[str, str]:
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_TARGET = _by_gguf_name("", "model.embed_tokens", "model.norm", "lm_head")
-_DRAFTER = {name: module.removeprefix("model.") for name, module in _TARGET.items()} | {
-    "enc.output_norm": "hidden_norm",
-    "fc": "fc",
-}
-_LAYER = _by_gguf_name(
-    "model.layers.0.",
+_OUTER = ("model.embed_tokens", "model.norm", "lm_head")
+_DRAFTERS_OWN = {"enc.output_norm": "hidden_norm", "fc": "fc"}
+_LAYER = (
     "input_layernorm",
     "post_attention_layernorm",
     *(f"self_attn.{letter}_proj" for letter in "qkvog"),
     *(f"self_attn.{letter}_norm" for letter in "qk"),
     *(f"{mlp}.{name}" for mlp in ("mlp", "mlp.shared_expert") for name in _PROJECTIONS),
 )
-_STACKS = _by_gguf_name("model.layers.0.mlp.experts.", *_PROJECTIONS)
 # The module of the experts, and its router.
 _MIXTURES = {
     "laguna": ("mlp", "gate"),
@@ -82,7 +77,12 @@ class _Names:
     def __init__(self, architecture: str, config: Config) -> None:
         self._architecture, self._config = architecture, config
         drafter = architecture == "dflash"
-        self._outer: Mapping[str, str] = _DRAFTER if drafter else _TARGET
+        self._outer = _by_gguf_name("", *_OUTER)
+        if drafter:
+            unrooted = {name: own.removeprefix("model.") for name, own in self._outer.items()}
+            self._outer = unrooted | _DRAFTERS_OWN
+        self._layer = _by_gguf_name("model.layers.0.", *_LAYER)
+        self._stacks = _by_gguf_name("model.layers.0.mlp.experts.", *_PROJECTIONS)
         self._root = "" if drafter else "model."
         self._experts = config.count("num_experts", config.values.get("num_local_experts", 1))
 
@@ -106,10 +106,10 @@ class _Names:
     def _in_layer(self, module: str, suffix: str, tensor: GgufTensor) -> _Entries:
         suffix = _SUFFIXES.get(suffix, suffix)
         mixture, router = _MIXTURES.get(self._architecture, ("", ""))
-        if mixture and module in _STACKS:
+        if mixture and module in self._stacks:
             # A stack of matrices, or a scale for each expert.
             for expert, part in enumerate(self._unstacked(tensor, 3 if suffix == "weight" else 1)):
-                yield f"{mixture}.experts.{expert}.{_STACKS[module]}.{suffix}", part
+                yield f"{mixture}.experts.{expert}.{self._stacks[module]}.{suffix}", part
         elif mixture and module == "ffn_gate_inp":
             yield f"{mixture}.{router}.{suffix}", tensor
         elif mixture and (module, suffix) == ("exp_probs_b", "bias"):
@@ -124,7 +124,7 @@ class _Names:
             rotated = module in ("attn_q", "attn_k") and suffix == "weight"
             if rotated and self._architecture in ("llama", "granitemoe"):
                 tensor = replace(tensor, interleaved=self._config.count("head_dim"))
-            yield f"{_LAYER.get(module, module)}.{suffix}", tensor
+            yield f"{self._layer.get(module, module)}.{suffix}", tensor
 
     def _unstacked(self, tensor: GgufTensor, dimensions: int) -> list[GgufTensor]:
         if tensor.shape[0] != self._experts or len(tensor.shape) != dimensions:
