@@ -248,6 +248,9 @@ void Attention::attend_segments(const Task& task, const Projected& projected,
     for (int channel = 0; channel < head_dim; ++channel) query[channel] *= scale;
   }
 
+  const int last_row = task.first_row + task.rows - 1;
+  const int last_key =
+      std::min(end_key(*task.span, last_row), task.end_segment * kSegmentTokens) - 1;
   for (int segment = task.first_segment; segment < task.end_segment; ++segment) {
     const int low = segment * kSegmentTokens, high = low + kSegmentTokens;
     for (int i = 0; i < count; ++i) {
@@ -258,7 +261,8 @@ void Attention::attend_segments(const Task& task, const Projected& projected,
     kernels_.attend({queries, first_keys, end_keys, count, head_dim,
                      storage_.get() + task.kv_head * head_bytes_, page_bytes_,
                      cache_.table + size_t(task.span->slot) * cache_.pages_per_slot, out,
-                     out + count * head_dim, out + count * (head_dim + 1), queries + size});
+                     out + count * head_dim, out + count * (head_dim + 1), queries + size,
+                     last_key});
     if (out == later) merge(state, later, count);
   }
   if (!task.state) finish(task, state, projected);

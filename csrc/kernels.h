@@ -75,9 +75,10 @@ struct Attend {
   float* peaks;          // [count], the largest score
   float* totals;         // [count], the sum of exp(score - peak)
   float* scratch;
+  int last_key;  // that this thread will read before it turns to another head
 
   static constexpr size_t scratch_size(int count, int head_dim) {
-    return count * (2 * kSpanTokens + kColumnStep + head_dim) + kPageTokens * head_dim;
+    return count * (kSpanTokens + kColumnStep + head_dim) + kPageTokens * head_dim;
   }
 };
 

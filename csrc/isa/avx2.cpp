@@ -12,8 +12,9 @@ constexpr int kLanes = 8;
 // A short step's codes fit the 16 registers, and any number of rows can pass by them. A long
 // step's do not, so four rows' sums stay and the codes pass by.
 constexpr int kShortStepTileRows = 16, kLongStepTileRows = 4, kUnrolledIntegerRows = 4;
+constexpr int kShortStepDotRows = 1, kLongStepDotRows = 4;
 // Each is the tallest tile whose sums do not spill.
-constexpr int kFloatTileRows = 5, kAttentionTileRows = 6;
+constexpr int kFloatTileRows = 5, kAttentionTileRows = 6, kInt8AttentionTileRows = 4;
 // A Zen 3 core reads two streams about a tenth faster than one.
 constexpr int kSingleRowStreams = 2;
 constexpr bool kFusedRoundsOnce = true;
@@ -81,9 +82,9 @@ LEADOUT_INLINE Ints add_pairs(__m256i shorts) {
 // of a whole tile, and spill their terms.
 LEADOUT_INLINE void settle(__m256i& sum) { asm volatile("" : "+x"(sum)); }
 
-template <int kLargest, int kRows, int kVectors, class Start, class Finish>
-LEADOUT_INLINE void add_dots(const Ints (&codes)[2][kVectors], const uint8_t* x, int stride,
-                             const Start& start, const Finish& finish) {
+template <int kLargest, int kRows, int kVectors, class Code, class Start, class Finish>
+LEADOUT_INLINE void add_dots(const Code& code_at, const uint8_t* x, int stride, const Start& start,
+                             const Finish& finish) {
   // Small codes are summed in 16 bits for as long as that cannot overflow.
   constexpr int kRun =
       kLargest == kAnyByte || kLargest == kUnsignedInputs ? 1 : 32767 / (2 * 127 * kLargest);
@@ -95,7 +96,7 @@ LEADOUT_INLINE void add_dots(const Ints (&codes)[2][kVectors], const uint8_t* x,
       const __m256i inputs = broadcast(x + row * stride + 4 * i);
       LEADOUT_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const __m256i code = __m256i(codes[half][i]);
+        const __m256i code = __m256i(code_at(half, i));
         // Biased bytes would saturate a pair's sum, so their signs move to the activations.
         const __m256i pairs =
             kLargest == kAnyByte

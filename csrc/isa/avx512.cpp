@@ -15,7 +15,8 @@ namespace {
 constexpr const char* kName = "avx512-vnni";
 constexpr int kLanes = 16;
 constexpr int kShortStepTileRows = 16, kLongStepTileRows = 16, kUnrolledIntegerRows = 16;
-constexpr int kFloatTileRows = 12, kAttentionTileRows = 12;
+constexpr int kShortStepDotRows = 2, kLongStepDotRows = 4;
+constexpr int kFloatTileRows = 12, kAttentionTileRows = 12, kInt8AttentionTileRows = 6;
 constexpr int kSingleRowStreams = 1;
 constexpr bool kFusedRoundsOnce = true;
 constexpr bool kUnsignedCodes = true;
@@ -67,19 +68,34 @@ LEADOUT_INLINE Words look_up(const uint16_t* table, Words indices) {
   }
 }
 
-template <int kLargest, int kCount>
-LEADOUT_INLINE Ints dot_bytes(Ints sum, const Ints (&codes)[kCount], const uint8_t* x) {
-  LEADOUT_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    const Ints inputs = splat(load<int32_t>(x + 4 * i));
-    sum = Ints(kLargest == kUnsignedInputs
-                   ? _mm512_dpbusd_epi32(__m512i(sum), __m512i(inputs), __m512i(codes[i]))
-                   : _mm512_dpbusd_epi32(__m512i(sum), __m512i(codes[i]), __m512i(inputs)));
-  }
-  return sum;
+// Written out, because the compiler would finish one chain of these before it starts the next, and
+// copy sums between registers. Each takes four cycles, and two can start in one.
+LEADOUT_INLINE void add_bytes(Ints& sum, Ints unsigned_bytes, Ints signed_bytes) {
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
 }
 
-#include "kernels/chained_dots.h"
+template <int kLargest, int kRows, int kVectors, class Code, class Start, class Finish>
+LEADOUT_INLINE void add_dots(const Code& code, const uint8_t* x, int stride, const Start& start,
+                             const Finish& finish) {
+  Ints sums[kRows][2];
+  LEADOUT_UNROLL
+  for (int i = 0; i < kVectors; ++i) {
+    const Ints codes[2] = {code(0, i), code(1, i)};
+    LEADOUT_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Ints inputs = splat(load<int32_t>(x + row * stride + 4 * i));
+      LEADOUT_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Ints& sum = sums[row][half];
+        if (i == 0) sum = start(row, half);
+        kLargest == kUnsignedInputs ? add_bytes(sum, inputs, codes[half])
+                                    : add_bytes(sum, codes[half], inputs);
+        if (i + 1 == kVectors) finish(row, half, sum);
+      }
+    }
+  }
+}
+
 #include "kernels/table.h"
 
 }  // namespace

@@ -12,7 +12,8 @@ constexpr int kLanes = 4;
 // Six rows of sums and a block of decoded NVFP4 weights fill the 32 registers. An 8-bit block is
 // twice as large and spills a little, which takes about as many instructions as a lower tile.
 constexpr int kShortStepTileRows = 6, kLongStepTileRows = 6, kUnrolledIntegerRows = 6;
-constexpr int kFloatTileRows = 8, kAttentionTileRows = 8;
+constexpr int kShortStepDotRows = 1, kLongStepDotRows = 1;
+constexpr int kFloatTileRows = 8, kAttentionTileRows = 8, kInt8AttentionTileRows = 6;
 constexpr int kSingleRowStreams = 1;
 constexpr bool kFusedRoundsOnce = true;
 constexpr bool kUnsignedCodes = false;

@@ -8,7 +8,8 @@ namespace {
 constexpr const char* kName = "portable";
 constexpr int kLanes = 4;
 constexpr int kShortStepTileRows = 4, kLongStepTileRows = 4, kUnrolledIntegerRows = 1;
-constexpr int kFloatTileRows = 4, kAttentionTileRows = 4;
+constexpr int kShortStepDotRows = 1, kLongStepDotRows = 1;
+constexpr int kFloatTileRows = 4, kAttentionTileRows = 4, kInt8AttentionTileRows = 4;
 constexpr int kSingleRowStreams = 1;
 constexpr bool kFusedRoundsOnce = false;
 constexpr bool kUnsignedCodes = false;

@@ -127,10 +127,9 @@ void multiply_page(StripProduct product, int rows, float* widened) {
   multiply_strips<Singles>(product, rows);
 }
 
-// Turns one query's scores for columns [begin, end) of a span into weights, and rescales what it
-// has gathered so far. Only columns [first, last) are visible to it.
-LEADOUT_INLINE void advance_softmax(float* scores, int begin, int end, int first, int last,
-                                    float& peak, float* totals, float* out, int head_dim) {
+// Of one query's scores for columns [begin, end) of a span, only [first, last) stay visible.
+// Returns their peak.
+LEADOUT_INLINE float mask_scores(float* scores, int begin, int end, int first, int last) {
   if (first > begin || last < end) {
     for (int i = begin; i < end; i += kLanes) {
       const Ints columns = lane_numbers() + i;
@@ -138,16 +137,24 @@ LEADOUT_INLINE void advance_softmax(float* scores, int begin, int end, int first
       store(scores + i, visible ? load<Floats>(scores + i) : splat(-__builtin_inff()));
     }
   }
-  Floats peaks = splat(peak);
+  Floats peaks = splat(-__builtin_inff());
   for (int i = begin; i < end; i += kLanes) peaks = larger(peaks, load<Floats>(scores + i));
-  const float new_peak = max_lanes(peaks);
+  return max_lanes(peaks);
+}
+
+// Rescales what a query has gathered so far, when its peak has risen.
+LEADOUT_INLINE void decay_by(Floats decay, float* totals, float* out, int head_dim) {
+  store(totals, load<Floats>(totals) * decay);
+  for (int i = 0; i < head_dim; i += kLanes) store(out + i, load<Floats>(out + i) * decay);
+}
+
+// Turns one query's scores into weights. The columns are as in `mask_scores`.
+LEADOUT_INLINE void advance_softmax(float* scores, int begin, int end, int first, int last,
+                                    float& peak, float* totals, float* out, int head_dim) {
+  const float new_peak = larger(peak, mask_scores(scores, begin, end, first, last));
+  if (new_peak != peak) decay_by(exponential(splat(peak - new_peak)), totals, out, head_dim);
+  peak = new_peak;
   Floats total = load<Floats>(totals);
-  if (new_peak != peak) {
-    const Floats decay = exponential(splat(peak - new_peak));
-    total *= decay;
-    for (int i = 0; i < head_dim; i += kLanes) store(out + i, load<Floats>(out + i) * decay);
-    peak = new_peak;
-  }
   for (int i = begin; i < end; i += kLanes) {
     const Floats weights = exponential(load<Floats>(scores + i) - new_peak);
     store(scores + i, weights);

@@ -7,10 +7,9 @@
 // A query is rounded to int8 as a whole. Its weights take in the values' scales, and are rounded
 // under a scale for each page, so that one large weight does not wipe out a whole span's others.
 
-constexpr int kPageStrips = kPageTokens / kStrip;
+constexpr int kPageVectors = kPageTokens / kLanes;
 // As many as `add_dots` takes at a time: a page's tokens, or so many channels.
 constexpr int kDepth = kPageTokens, kDepthVectors = kDepth / 4;
-constexpr int kIntegerTileRows = kLongStepTileRows < 6 ? kLongStepTileRows : 6;
 
 constexpr size_t int8_half_bytes(int head_dim) { return kPageTokens * (head_dim + sizeof(float)); }
 size_t int8_head_bytes(int head_dim) { return 2 * int8_half_bytes(head_dim); }
@@ -36,172 +35,236 @@ void store_int8(const float* key, const float* value, int head_dim, int token, u
   }
 }
 
-LEADOUT_INLINE void load_strip(const uint8_t* from, Ints (&codes)[2][kDepthVectors]) {
-  LEADOUT_UNROLL
-  for (int i = 0; i < 2 * kDepthVectors; ++i)
-    codes[i % 2][i / 2] = load<Ints>(from + i * kVectorBytes);
-}
+// Fetches the next span's pages a few lines at a time, so that memory is busy through all the
+// phases of this one, and no burst of requests stalls the core.
+struct Lookahead {
+  const uint8_t* pages[kSpanPages];
+  int bytes, step_bytes, due = 0, fetched = 0;  // of each page
 
-// Some queries against one page. The first tile of them also fetches what will be read later.
-struct PageProduct {
-  const uint8_t* half;  // the page's keys or values
-  const uint8_t* later;
-  int head_dim;
-  const uint8_t* codes;  // of the queries, or of their weights
-  const Rounded* rounded;
-  float* out;  // scores, or sums of values
+  LEADOUT_INLINE void step() {
+    LEADOUT_KEEP_LOOP
+    for (due = smaller(due + step_bytes, bytes); fetched < due; fetched += 64) {
+      LEADOUT_UNROLL
+      for (const uint8_t* page : pages) __builtin_prefetch(page + fetched);
+    }
+  }
 };
 
-template <int kRows>
-struct Scores {
-  static constexpr int out_stride(int) { return kSpanTokens; }
-  static constexpr int code_stride(int head_dim) { return head_dim; }
-  static constexpr int kRoundedStride = 1;
+// 2^x for x up to 0, to one part in 10,000: a weight keeps 8 bits. It is exactly 1 at 0, and
+// exactly 0 from -127 down. A NaN stays one.
+LEADOUT_INLINE Floats rough_power_of_two(Floats x) {
+  const Floats bounded = larger(splat(-127.0f), x), shifted = bounded + (kIntegerBase + 127);
+  const Floats rest = bounded - (shifted - (kIntegerBase + 127));
+  Floats series = fused(splat(0.05500893f), rest, splat(0.24221096f));
+  series = fused(series, rest, splat(0.69328293f));
+  return fused(series, rest, splat(1.0f)) * Floats(Words(shifted) << 23);
+}
 
-  __attribute__((noinline)) static void run(const PageProduct& page) {
-    const int head_dim = page.head_dim;
-    for (int strip = 0; strip < kPageStrips; ++strip) {
+// A task's queries as int8. A tile's are [head_dim / kDepth][its rows][kDepth].
+struct RoundedQueries {
+  uint8_t* codes;
+  Rounded* scales;  // which make scores powers of two
+  float* totals;    // a vector for each
+};
+
+// The pages of one span that some query sees.
+struct SpanPages {
+  const uint8_t* heads[kSpanPages];
+  int count, first_key;
+};
+
+// Some queries from `first` on, against one span. Its scores and weights stay in the nearest cache.
+template <int kRows>
+struct SpanTile {
+  const Attend& task;
+  const RoundedQueries& queries;
+  const SpanPages& pages;
+  const int first;
+  alignas(64) float scores[kRows][kSpanTokens];
+  alignas(64) uint8_t weights[kSpanPages][kRows][kPageTokens];
+  float weight_scales[kSpanPages][kRows];
+
+  SpanTile(const Attend& task, const RoundedQueries& queries, const SpanPages& pages, int first)
+      : task(task), queries(queries), pages(pages), first(first) {}
+
+  __attribute__((noinline)) void score(Lookahead& ahead) {
+    const int head_dim = task.head_dim;
+    const Rounded* rounded = queries.scales + first;
+    LEADOUT_KEEP_LOOP
+    for (int token = 0; token < pages.count * kPageTokens; token += kStrip) {
+      const uint8_t* page = pages.heads[token / kPageTokens];
+      const uint8_t* keys = page + token % kPageTokens * head_dim;
+      const uint8_t* codes = queries.codes + first * head_dim;
       Ints sums[kRows][2];
       LEADOUT_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        sums[row][0] = sums[row][1] = splat(-kByteBias * page.rounded[row].total);
+        sums[row][0] = sums[row][1] = splat(rounded[row].total);
       }
       LEADOUT_KEEP_LOOP
-      for (int first = 0; first < head_dim; first += kDepth) {
-        const int at = (strip * head_dim + first) * kStrip;
-        if (page.later) prefetch<kDepth * kStrip, 2>(uintptr_t(page.later) + at);
-        Ints codes[2][kDepthVectors];
-        load_strip(page.half + at, codes);
-        add_dots<kAnyByte, kRows>(
-            codes, page.codes + first, head_dim,
+      for (int left = head_dim; left > 0; left -= kDepth) {
+        ahead.step();
+        add_dots<kAnyByte, kRows, kDepthVectors>(
+            strip_at(keys), codes, kDepth,
             [&](int row, int half) LEADOUT_INLINE_LAMBDA { return sums[row][half]; },
             [&](int row, int half, Ints dot) LEADOUT_INLINE_LAMBDA { sums[row][half] = dot; });
+        keys += kDepth * kStrip, codes += kRows * kDepth;
       }
+      const uint8_t* key_scales = page + kPageTokens * head_dim + token % kPageTokens * 4;
+      const Floats scales[2] = {load<Floats>(key_scales), load<Floats>(key_scales + kVectorBytes)};
       LEADOUT_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int token = strip * kStrip + half * kLanes;
-        const Floats scales = load<Floats>(page.half + kPageTokens * head_dim + 4 * token);
+      for (int row = 0; row < kRows; ++row) {
+        const Floats scale = splat(rounded[row].scale);
         LEADOUT_UNROLL
-        for (int row = 0; row < kRows; ++row) {
+        for (int half = 0; half < 2; ++half) {
           const Floats dots = __builtin_convertvector(sums[row][half], Floats);
-          store(page.out + row * kSpanTokens + token, dots * scales * page.rounded[row].scale);
+          store(scores[row] + token + half * kLanes, dots * scales[half] * scale);
         }
       }
     }
   }
-};
 
-template <int kRows>
-struct WeightedValues {
-  static constexpr int out_stride(int head_dim) { return head_dim; }
-  static constexpr int code_stride(int) { return kSpanTokens; }
-  static constexpr int kRoundedStride = kSpanPages;
-
-  __attribute__((noinline)) static void run(const PageProduct& page) {
-    const int head_dim = page.head_dim;
-    const uint8_t* const weights = page.codes;
-    const Rounded* const rounded = page.rounded;
-    float* const out = page.out;
+  __attribute__((noinline)) void weigh(Lookahead& ahead) {
+    const int head_dim = task.head_dim, tokens = pages.count * kPageTokens;
+    float* const totals = queries.totals + first * kLanes;
+    float peaks[kRows];
+    LEADOUT_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      peaks[row] =
+          mask_scores(scores[row], 0, tokens, task.first_key[first + row] - pages.first_key,
+                      task.end_key[first + row] - pages.first_key);
+    }
     LEADOUT_KEEP_LOOP
-    for (int first = 0; first < head_dim; first += kStrip) {
-      if (page.later) prefetch<kDepth * kStrip, 2>(uintptr_t(page.later) + first * kPageTokens);
-      Ints codes[2][kDepthVectors];
-      load_strip(page.half + first * kPageTokens, codes);
-      add_dots<kUnsignedInputs, kRows>(
-          codes, weights, kSpanTokens, [](int, int) LEADOUT_INLINE_LAMBDA { return Ints{}; },
-          [&](int row, int half, Ints dot) LEADOUT_INLINE_LAMBDA {
-            float* sum = out + row * head_dim + first + half * kLanes;
-            const Floats scale = splat(rounded[row * kSpanPages].scale);
-            store(sum, fused(__builtin_convertvector(dot, Floats), scale, load<Floats>(sum)));
-          });
+    for (int row = 0; row < kRows; ++row) {
+      ahead.step();
+      float& peak = task.peaks[first + row];
+      peaks[row] = larger(peak, peaks[row]);
+      if (peaks[row] == peak) continue;
+      decay_by(rough_power_of_two(splat(peak - peaks[row])), totals + row * kLanes,
+               task.out + (first + row) * head_dim, head_dim);
+      peak = peaks[row];
+    }
+    LEADOUT_KEEP_LOOP
+    for (int page = 0; page < pages.count; ++page) {
+      ahead.step();
+      const uint8_t* value_scales = pages.heads[page] + int8_head_bytes(head_dim) - 4 * kPageTokens;
+      // The rows go side by side, since each waits long for its peak and its division.
+      Floats scaled[kRows][kPageVectors];
+      float largest[kRows];
+      LEADOUT_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        Floats total = load<Floats>(totals + row * kLanes), top = splat(1e-35f);
+        LEADOUT_UNROLL
+        for (int i = 0; i < kPageVectors; ++i) {
+          const Floats weight = rough_power_of_two(
+              load<Floats>(scores[row] + page * kPageTokens + i * kLanes) - peaks[row]);
+          total += weight;
+          scaled[row][i] = weight * load<Floats>(value_scales + i * kVectorBytes);
+          top = larger(top, scaled[row][i]);
+        }
+        store(totals + row * kLanes, total);
+        largest[row] = max_lanes(top);
+      }
+      LEADOUT_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Floats inverse = splat(kLargestInput / largest[row]);
+        weight_scales[page][row] = largest[row] * (1.0f / kLargestInput);
+        LEADOUT_UNROLL
+        for (int i = 0; i < kPageVectors; ++i) {
+          const Floats rounded = fused(scaled[row][i], inverse, splat(kIntegerBase));
+          store_narrow(weights[page][row] + i * kLanes, Ints(rounded) - kIntegerBaseBits);
+        }
+      }
     }
   }
+
+  __attribute__((noinline)) void gather(Lookahead& ahead) {
+    const int head_dim = task.head_dim, count = pages.count;
+    float* const out = task.out + first * head_dim;
+    LEADOUT_KEEP_LOOP
+    for (int channel = 0; channel < head_dim; channel += kStrip) {
+      Floats sums[kRows][2];
+      LEADOUT_UNROLL
+      for (int i = 0; i < 2 * kRows; ++i) {
+        sums[i / 2][i % 2] = load<Floats>(out + i / 2 * head_dim + channel + i % 2 * kLanes);
+      }
+      LEADOUT_KEEP_LOOP
+      for (int page = 0; page < count; ++page) {
+        ahead.step();
+        const uint8_t* values = pages.heads[page] + int8_half_bytes(head_dim);
+        add_dots<kUnsignedInputs, kRows, kDepthVectors>(
+            strip_at(values + channel * kPageTokens), weights[page][0], kPageTokens,
+            [](int, int) LEADOUT_INLINE_LAMBDA { return Ints{}; },
+            [&](int row, int half, Ints dot) LEADOUT_INLINE_LAMBDA {
+              sums[row][half] = fused(__builtin_convertvector(dot, Floats),
+                                      splat(weight_scales[page][row]), sums[row][half]);
+            });
+      }
+      LEADOUT_UNROLL
+      for (int i = 0; i < 2 * kRows; ++i) {
+        store(out + i / 2 * head_dim + channel + i % 2 * kLanes, sums[i / 2][i % 2]);
+      }
+    }
+  }
+
+  static LEADOUT_INLINE auto strip_at(const uint8_t* from) {
+    return [from](int half, int i)
+               LEADOUT_INLINE_LAMBDA { return load<Ints>(from + (2 * i + half) * kVectorBytes); };
+  }
 };
 
-template <template <int> class Kernel, int kRows = kIntegerTileRows>
-LEADOUT_INLINE void for_tiles(PageProduct page, int rows) {
-  if (page.later) prefetch<4 * kPageTokens, 2>(uintptr_t(page.later) + kPageTokens * page.head_dim);
-  for (; rows >= kRows; rows -= kRows) {
-    Kernel<kRows>::run(page);
-    page.later = nullptr;
-    page.codes += kRows * Kernel<kRows>::code_stride(page.head_dim);
-    page.rounded += kRows * Kernel<kRows>::kRoundedStride;
-    page.out += kRows * Kernel<kRows>::out_stride(page.head_dim);
+template <int kRows = kInt8AttentionTileRows>
+LEADOUT_INLINE void attend_span(const Attend& task, const RoundedQueries& queries,
+                                const SpanPages& pages, Lookahead& ahead, int first = 0) {
+  for (; first + kRows <= task.count; first += kRows) {
+    SpanTile<kRows> tile(task, queries, pages, first);
+    tile.score(ahead);
+    tile.weigh(ahead);
+    tile.gather(ahead);
   }
-  if constexpr (kRows > 1) {
-    if (rows) for_tiles<Kernel, kRows - 1>(page, rows);
-  }
+  if constexpr (kRows > 1) attend_span<kRows - 1>(task, queries, pages, ahead, first);
 }
 
-// One query's weights for a page. Returns their scale.
-LEADOUT_INLINE float round_weights(const float* weights, const uint8_t* value_scales,
-                                   uint8_t* codes) {
-  Floats scaled[kPageTokens / kLanes], peaks = {};
-  LEADOUT_UNROLL
-  for (int i = 0; i < kPageTokens / kLanes; ++i) {
-    scaled[i] = load<Floats>(weights + i * kLanes) * load<Floats>(value_scales + i * kVectorBytes);
-    peaks = larger(peaks, scaled[i]);
+RoundedQueries round_queries(const Attend& task) {
+  const int count = task.count, head_dim = task.head_dim;
+  auto* codes = reinterpret_cast<uint8_t*>(task.scratch + count * kColumnStep);
+  auto* scales = reinterpret_cast<Rounded*>(codes + count * head_dim);
+  for (int query = 0; query < count; ++query) {
+    uint8_t own[kMostHeadDim];
+    const auto [scale, total] = round_to_bytes(task.queries + query * head_dim, head_dim, own);
+    scales[query] = {scale * kLog2E, -kByteBias * total};
+    const int row = query % kInt8AttentionTileRows,
+              rows = smaller(count - query + row, kInt8AttentionTileRows);
+    uint8_t* to = codes + (query - row) * head_dim + row * kDepth;
+    for (int i = 0; i < head_dim; i += kDepth) __builtin_memcpy(to + i * rows, own + i, kDepth);
   }
-  const float peak = max_lanes(peaks), inverse = kLargestInput / larger(peak, 1e-35f);
-  LEADOUT_UNROLL
-  for (int i = 0; i < kPageTokens / kLanes; ++i) {
-    const Floats rounded = fused(scaled[i], splat(inverse), splat(kIntegerBase));
-    store_narrow(codes + i * kLanes, Ints(rounded) - kIntegerBaseBits);
-  }
-  return peak * (1.0f / kLargestInput);
+  return {codes, scales, task.scratch};
 }
 
 void attend_int8(const Attend& task) {
-  const int count = task.count, head_dim = task.head_dim;
-  float* scores = task.scratch;
-  float* totals = scores + count * kSpanTokens;
-  auto* weights = reinterpret_cast<uint8_t*>(totals + count * kColumnStep);
-  uint8_t* queries = weights + count * kSpanTokens;
-  auto* query_scales = reinterpret_cast<Rounded*>(queries + count * head_dim);
-  Rounded* weight_scales = query_scales + count;
-  start_softmax(task, totals);
-  for (int query = 0; query < count; ++query) {
-    const int at = query * head_dim;
-    query_scales[query] = round_to_bytes(task.queries + at, head_dim, queries + at);
-  }
+  const int count = task.count, head_dim = task.head_dim, bytes = int8_head_bytes(head_dim);
+  const RoundedQueries queries = round_queries(task);
+  start_softmax(task, queries.totals);
 
   const int end_page = (task.end_key[count - 1] + kPageTokens - 1) / kPageTokens;
-  const auto keys = [&](int page) {
-    return task.cache + task.pages[smaller(page, end_page - 1)] * task.page_bytes;
+  const int last_page = task.last_key / kPageTokens;
+  const auto head_in = [&](int page) {
+    return task.cache + task.pages[smaller(page, last_page)] * task.page_bytes;
   };
-  const auto values = [&](int page) { return keys(page) + int8_half_bytes(head_dim); };
-
-  for (int begin = task.first_key[0] / kPageTokens; begin < end_page;) {
-    const int span = begin / kSpanPages * kSpanPages;
-    const int end = smaller(span + kSpanPages, end_page);
-    const uint8_t* value_scales[kSpanPages];
-    for (int page = begin; page < end; ++page) {
-      float* out = scores + (page - span) * kPageTokens;
-      for_tiles<Scores>({keys(page), values(page), head_dim, queries, query_scales, out}, count);
-      value_scales[page - span] = values(page) + kPageTokens * head_dim;
+  const int tiles = (count + kInt8AttentionTileRows - 1) / kInt8AttentionTileRows;
+  // As many as the tiles take in a whole span.
+  const int steps = tiles * kSpanPages * (2 * head_dim / kStrip + 1) + count;
+  for (int begin = task.first_key[0] / kPageTokens, end; begin < end_page; begin = end) {
+    end = smaller((begin / kSpanPages + 1) * kSpanPages, end_page);
+    SpanPages pages{{}, end - begin, begin * kPageTokens};
+    Lookahead ahead{{}, end > last_page ? 0 : bytes, (bytes + steps - 1) / steps};
+    for (int i = 0; i < kSpanPages; ++i) {
+      pages.heads[i] = head_in(begin + i);
+      ahead.pages[i] = head_in(end + i);
     }
-    for (int query = 0; query < count; ++query) {
-      advance_softmax(scores + query * kSpanTokens, (begin - span) * kPageTokens,
-                      (end - span) * kPageTokens, task.first_key[query] - span * kPageTokens,
-                      task.end_key[query] - span * kPageTokens, task.peaks[query],
-                      totals + query * kLanes, task.out + query * head_dim, head_dim);
-    }
-    for (int query = 0; query < count; ++query) {
-      for (int page = begin - span; page < end - span; ++page) {
-        const int at = query * kSpanTokens + page * kPageTokens;
-        weight_scales[query * kSpanPages + page].scale =
-            round_weights(scores + at, value_scales[page], weights + at);
-      }
-    }
-    for (int page = begin; page < end; ++page) {
-      for_tiles<WeightedValues>(
-          {values(page), keys(page + kSpanPages), head_dim, weights + (page - span) * kPageTokens,
-           weight_scales + (page - span), task.out},
-          count);
-    }
-    begin = end;
+    attend_span(task, queries, pages, ahead);
   }
-  end_softmax(task, totals);
+  end_softmax(task, queries.totals);
+  for (int query = 0; query < count; ++query) task.peaks[query] /= kLog2E;
 }
 
 // The product with a Hadamard matrix, in blocks of the largest power of two that divides `count`.

@@ -39,6 +39,7 @@ struct IntegerInputs {
   static constexpr int kVectors = kValues / 4;  // of weight codes, in each half
   static constexpr int kBytes = kValues + 8 + 4 * kOffsets;
   static constexpr int kTileRows = kValues == 16 ? kShortStepTileRows : kLongStepTileRows;
+  static constexpr int kDotRows = kValues == 16 ? kShortStepDotRows : kLongStepDotRows;
   static constexpr int kUnrolledRows =
       kUnrolled < kUnrolledIntegerRows ? kUnrolled : kUnrolledIntegerRows;
 
@@ -61,8 +62,13 @@ struct IntegerInputs {
     if constexpr (kRows <= kUnrolledRows) {
       add_rows<kLargest, kRows>(codes, step, bases, tile.data, sums);
     } else {
+      int row = 0;
       LEADOUT_KEEP_LOOP
-      for (int row = 0; row < tile.rows; ++row) {
+      for (; row + kDotRows <= tile.rows; row += kDotRows) {
+        add_rows<kLargest, kDotRows>(codes, step, bases, tile.data + row * kBytes, sums + row);
+      }
+      LEADOUT_KEEP_LOOP
+      for (; kDotRows > 1 && row < tile.rows; ++row) {
         add_rows<kLargest, 1>(codes, step, bases, tile.data + row * kBytes, sums + row);
       }
     }
@@ -82,8 +88,9 @@ struct IntegerInputs {
   static LEADOUT_INLINE void add_rows(const Ints (&codes)[2][kVectors], const StepScales& step,
                                       const Floats (&bases)[2], const uint8_t* tile,
                                       Floats (*sums)[2]) {
-    add_dots<kLargest, kRows>(
-        codes, tile, kBytes,
+    constexpr int kFirst = kRows < kDotRows ? kRows : kDotRows;
+    add_dots<kLargest, kFirst, kVectors>(
+        [&](int half, int i) LEADOUT_INLINE_LAMBDA { return codes[half][i]; }, tile, kBytes,
         [&](int row, int) LEADOUT_INLINE_LAMBDA {
           return splat(load<int32_t>(tile + row * kBytes + kValues + 4));
         },
@@ -98,6 +105,9 @@ struct IntegerInputs {
           }
           sum = fused(product, splat(load<float>(numbers)), sum);
         });
+    if constexpr (kRows > kFirst) {
+      add_rows<kLargest, kRows - kFirst>(codes, step, bases, tile + kFirst * kBytes, sums + kFirst);
+    }
   }
 };
 

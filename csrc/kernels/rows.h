@@ -1,10 +1,12 @@
 // Element-wise work on one row.
 
+constexpr float kLog2E = 1.44269504f;
+
 // Exactly 1 at 0, and exactly 0 below -87, so that a masked key changes nothing. A NaN stays
 // one, because `larger` and `smaller` give their second operand for it.
 LEADOUT_INLINE Floats exponential(Floats x) {
   const Floats bounded = smaller(splat(88.0f), larger(splat(-87.0f), x));
-  const Floats shifted = fused(bounded, splat(1.44269504f), splat(kIntegerBase));
+  const Floats shifted = fused(bounded, splat(kLog2E), splat(kIntegerBase));
   const Floats whole = shifted - kIntegerBase;
   Floats rest = fused(whole, splat(-0.693359375f), bounded);
   rest = fused(whole, splat(2.12194440e-4f), rest);

@@ -2,8 +2,9 @@
 //
 //   kName
 //   kShortStepTileRows, kLongStepTileRows   for int8 activations in steps of 16 and of 32
+//   kShortStepDotRows, kLongStepDotRows     how many of those rows `add_dots` gets at a time
 //   kUnrolledIntegerRows     the most heights of integer tiles that have code of their own
-//   kFloatTileRows, kAttentionTileRows
+//   kFloatTileRows, kAttentionTileRows, kInt8AttentionTileRows
 //   kSingleRowStreams        runs of panels that a tile of one row reads side by side
 //   kUnsignedCodes           whether the dot product wants weight codes unsigned
 //   kByteBias                added to codes that are any int8
@@ -17,7 +18,7 @@
 //   load_e4m3_pair           two vectors from signed E4M3, likewise
 //   decode_nibbles           each byte through a table of 16
 //   look_up                  each 16 bits through a table of 256 or more. See single_look_ups.h.
-//   add_dots                 for some rows of int8 and both halves of a step's codes,
+//   add_dots                 for some rows of int8 and a step's codes, as code(half, i),
 //                            calls finish(row, half, start(row, half) + their dot product).
 //                            `kLargest` is kAnyByte, kUnsignedInputs, or the largest code wherever
 //                            the dot product wants them unsigned. See chained_dots.h.
