@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 from leadout.backends.interface import PAGE_TOKENS
-from leadout.backends.page_copy import PageCopier
+from leadout.backends.page_copy import TensorCopier
 from leadout.cache.disk.folder import PageFolder
 from leadout.cache.disk.tier import DiskTier
 from leadout.cache.tier import Entry
@@ -148,7 +148,7 @@ def restore(work, turns):
         return storage
 
     def tier(storage):
-        copier = PageCopier(storage, torch.device("cpu"))
+        copier = TensorCopier(storage, torch.device("cpu"))
         return closing(DiskTier(PageFolder(work / "restore", None), copier, b""))
 
     def read_into(disk):

@@ -20,11 +20,11 @@ from pathlib import Path
 import torch
 import triton
 
+from leadout.backends.checking.samples import Samples
+from leadout.backends.coding import Coding
 from leadout.backends.cuda.backend import CudaBackend
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.products import has_fp4_cores
-from leadout.backends.cuda.samples import Samples
-from leadout.backends.cuda.weights import Coding
 from leadout.backends.interface import Pick
 from leadout.tools.doctor.card.random_laguna import BF16, NVFP4, LagunaShape, RandomLaguna
 from support.gpu_cards import CARDS, as_mma_sync, compiling_for, with_mma_sync

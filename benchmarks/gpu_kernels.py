@@ -12,9 +12,9 @@ from statistics import median
 import torch
 from torch.nn import functional
 
+from leadout.backends.checking.samples import Samples
 from leadout.backends.cuda.graphs import GraphRecorder
 from leadout.backends.cuda.products import Groups, Product, Projections, expert_block, multiply
-from leadout.backends.cuda.samples import Samples
 from leadout.backends.cuda.tiers import Resident
 from leadout.backends.cuda.weights import pack
 from leadout.backends.interface import (

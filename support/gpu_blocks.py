@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from leadout.backends.cuda.weights import Coding
+from leadout.backends.coding import Coding
 from leadout.backends.interface import AttentionSettings, AttentionWeights, PagedCache, Rotary
 
 FP8 = torch.float8_e4m3fn

@@ -3,6 +3,7 @@
 Benchmarks and tests both use it, to reach logits and single forward passes.
 """
 
+import importlib.util
 from dataclasses import replace
 
 import torch
@@ -26,13 +27,18 @@ except ImportError:  # a bare checkout, which can still test a GPU
     KERNELS = []
 else:
     KERNELS = supported_kernels()
-BACKENDS = ["reference", *KERNELS]
+MLX = ["mlx"] if importlib.util.find_spec("mlx") else []
+BACKENDS = ["reference", *KERNELS, *MLX]
 FP8 = torch.float8_e4m3fn
 
 
 def make_backend(name, threads=2):
     if name == "cuda":
         return create_backend(name)
+    if name.startswith("mlx"):
+        from support.mlx_backend import TorchFacing
+
+        return TorchFacing(in_bf16=name == "mlx-bf16")
     return (
         ReferenceBackend(torch.device("cpu")) if name == "reference" else CpuBackend(threads, name)
     )

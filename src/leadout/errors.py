@@ -17,6 +17,10 @@ class OptionError(LeadoutError):
     """A start-up option is invalid, or cannot be honoured on this machine."""
 
 
+class SelfCheckError(OptionError):
+    """A back end computes wrongly on this machine."""
+
+
 class RequestError(LeadoutError):
     """A request is invalid. Other requests are unaffected."""
 

@@ -95,13 +95,14 @@ def test_back_ends_agree(
     (token, _, expected), *others = (each.pick(logits, forced)[0] for each in backends)
     assert token == size // 2
     assert expected.chosen == pytest.approx(float(logits[0].log_softmax(0)[token]), abs=1e-5)
-    for other in others:
+    for name, other in zip(BACKENDS[1:], others, strict=True):
+        margin = 5e-5 if name == "mlx" else 1e-5  # its CPU device sums in one chain of FP32
         assert (other.token, other.logprobs.chosen) == (
             token,
-            pytest.approx(expected.chosen, abs=1e-5),
+            pytest.approx(expected.chosen, abs=margin),
         )
         assert other.logprobs.top == [
-            (top, pytest.approx(each, abs=1e-5)) for top, each in expected.top
+            (top, pytest.approx(each, abs=margin)) for top, each in expected.top
         ]
 
 

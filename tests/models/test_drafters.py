@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from leadout.backends.batch import Segment
 from leadout.errors import CheckpointError
 from support import judges, tiny
-from support.rig import FP8, KERNELS, Rig, relative_error
+from support.rig import FP8, KERNELS, MLX, Rig, relative_error
 
 TOKENS = tiny.random_tokens(140)
 DEPTH = judges.BLOCK - 1
@@ -39,8 +39,9 @@ def error_against(drafter, model, rig, length, chunk=None):
 
 
 @pytest.mark.parametrize("family", ["laguna", "granitemoe"])
-def test_reference_matches_before_and_past_the_window(tiny_model, drafter, family):
-    rig = Rig(tiny_model(family), drafter=drafter.folder, cache_dtype=torch.float32)
+@pytest.mark.parametrize("backend", ["reference", *MLX])
+def test_drafts_match_before_and_past_the_window(tiny_model, drafter, family, backend):
+    rig = Rig(tiny_model(family), backend, drafter=drafter.folder, cache_dtype=torch.float32)
     for length in LENGTHS:
         assert error_against(drafter, tiny_model(family), rig, length, chunk=7) < 1e-4
 
@@ -57,7 +58,7 @@ def test_both_caches_and_any_chunking(tiny_model, drafter, backend, cache_dtype,
         assert torch.equal(drafted(rig, 100, chunk), whole)
 
 
-@pytest.mark.parametrize("backend", ["reference", KERNELS[0]])
+@pytest.mark.parametrize("backend", ["reference", KERNELS[0], *MLX])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_generic_drafters_obey_is_causal(tiny_model, tmp_path, backend, is_causal):
     drafter = judges.GenericDrafter(tmp_path, is_causal=is_causal)

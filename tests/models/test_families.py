@@ -5,7 +5,7 @@ import torch
 
 from leadout.models.precision import Conversion
 from support import tiny
-from support.rig import FP8, KERNELS, Rig, mean_kl, relative_error
+from support.rig import FP8, KERNELS, MLX, Rig, mean_kl, relative_error
 
 TOKENS = tiny.random_tokens(3 * tiny.WINDOW)
 
@@ -16,8 +16,10 @@ def expected_logits(folder):
 
 
 def assert_matches_transformers(folder):
-    logits = Rig(folder, cache_dtype=torch.float32).logits(TOKENS, chunk=50)
-    assert relative_error(logits, expected_logits(folder)) < 1e-4
+    expected = expected_logits(folder)
+    for backend in ("reference", *MLX):
+        logits = Rig(folder, backend, cache_dtype=torch.float32).logits(TOKENS, chunk=50)
+        assert relative_error(logits, expected) < 1e-4, backend
 
 
 def typical_error(found, expected):
@@ -26,7 +28,7 @@ def typical_error(found, expected):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_reference_matches_transformers(tiny_model, family):
+def test_reference_and_mlx_match_transformers(tiny_model, family):
     assert_matches_transformers(tiny_model(family))
 
 
@@ -43,7 +45,7 @@ def test_reference_matches_transformers(tiny_model, family):
         ("granitemoe", {"dtype": torch.float32}),
     ],
 )
-def test_variants_match_transformers_on_both_back_ends(tmp_path, family, overrides):
+def test_variants_match_transformers_on_each_back_end(tmp_path, family, overrides):
     assert_matches_transformers(tiny.write_model(tmp_path, family, **overrides))
     logits = Rig(tmp_path, KERNELS[0]).logits(TOKENS)
     assert typical_error(logits, Rig(tmp_path).logits(TOKENS)) < 1e-3
@@ -80,7 +82,7 @@ def test_kernels_match_the_reference(
     assert typical_error(found, expected) < tolerance
 
 
-@pytest.mark.parametrize("backend", ["reference", *KERNELS])
+@pytest.mark.parametrize("backend", ["reference", *KERNELS, *MLX])
 @pytest.mark.parametrize("head_dim", [96, 128])
 def test_the_int8_cache_holds_with_key_channels_that_stand_out(tmp_path, backend, head_dim):
     """Two slow-turning channels are 20 times the others, and the queries' as much smaller."""

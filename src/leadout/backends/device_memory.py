@@ -21,8 +21,10 @@ class DeviceMemory:
     total_bytes: int
     # It includes the page cache, which "free" memory does not.
     available_bytes: int
-    # "unified" is a GPU that uses the host's memory, as in a DGX Spark.
-    kind: Literal["host", "gpu", "unified"] = "host"
+    # "unified" is an NVIDIA GPU that uses the host's memory, as in a DGX Spark. "metal" is a Mac's.
+    kind: Literal["host", "gpu", "unified", "metal"] = "host"
+    # The most that Metal keeps resident.
+    working_set_bytes: int | None = None
 
     @property
     def reserve_bytes(self) -> int:
@@ -30,7 +32,7 @@ class DeviceMemory:
         return 0 if self.kind == "gpu" else min(self.total_bytes // _RESERVE_SHARE, _MOST_RESERVE)
 
     def usable_bytes(self, utilization: float) -> int:
-        share = int(utilization * self.total_bytes)
+        share = min(int(utilization * self.total_bytes), self.working_set_bytes or self.total_bytes)
         return max(min(share, self.available_bytes - self.reserve_bytes), 0)
 
 

@@ -1,16 +1,16 @@
 """What a back end provides.
 
-Models bind their weights once and get callables back. Activations are FP32 `[rows, width]`
-tensors. A callable may return a buffer of its own, which is valid until its next call, and a block
-may overwrite the residual stream that it is given. One thread at a time may use a back end.
+Models bind their weights once and get callables back. A callable may return a buffer of its own,
+which is valid until its next call, and a block may overwrite the residual stream that it is given.
+One thread at a time may use a back end.
 
 A row's result must depend on that row alone: not on the other rows, their number, or the threads.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -18,9 +18,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.batch import BatchBuffer
+from leadout.backends.page_copy import PageCopier
 from leadout.backends.scores import Logprobs
 from leadout.backends.transfers import Uploader
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
+
+# FP32 [rows, width] in a back end's own type: MLX's arrays on `mlx`, and else PyTorch's tensors.
+# The models and the engine only pass them on.
+Activations = Any
 
 PAGE_TOKENS = 32
 CACHE_DTYPES = {"bfloat16": torch.bfloat16, "fp8": torch.float8_e4m3fn, "int8": torch.int8}
@@ -191,12 +196,20 @@ NO_TOKEN = -1
 
 
 class Block(Protocol):
-    def __call__(self, hidden: Tensor, spans: Tensor) -> Tensor:
+    def __call__(self, hidden: Activations, spans: Tensor) -> Activations:
         """The next residual stream. `spans` is int32 [sequences, 4], as `Span`."""
 
 
+class Taps(NamedTuple):
+    """Blocks that only keep their rows."""
+
+    blocks: Sequence[Block]
+    # From the number of rows in the last pass to what the blocks kept of it, side by side.
+    features: Callable[[int], Activations]
+
+
 class ContextWriter(Protocol):
-    def __call__(self, features: Tensor, spans: Tensor) -> None:
+    def __call__(self, features: Activations, spans: Tensor) -> None:
         """`features` has the rows of the spans. A row may wait for its page to fill."""
 
     def flush(self, spans: Tensor) -> None:
@@ -204,16 +217,16 @@ class ContextWriter(Protocol):
 
 
 class RowNorm(Protocol):
-    def __call__(self, hidden: Tensor, rows: Tensor | None = None) -> Tensor:
+    def __call__(self, hidden: Activations, rows: Tensor | None = None) -> Activations:
         """All rows, or those in the int32 tensor `rows`. Never a view of `hidden`."""
 
 
 class Linear(Protocol):
-    def __call__(self, rows: Tensor, scale: float = 1.0) -> Tensor: ...
+    def __call__(self, rows: Activations, scale: float = 1.0) -> Activations: ...
 
 
 class Embedding(Protocol):
-    def __call__(self, tokens: Tensor, scale: float) -> Tensor: ...
+    def __call__(self, tokens: Tensor, scale: float) -> Activations: ...
 
 
 class Backend(Protocol):
@@ -227,7 +240,8 @@ class Backend(Protocol):
         """What decides the bits of its results, besides Leadout's own code and the weights."""
 
     @property
-    def device(self) -> torch.device: ...
+    def device(self) -> torch.device:
+        """Of its batches and page tables."""
 
     @property
     def uploader(self) -> Uploader | None:
@@ -243,6 +257,9 @@ class Backend(Protocol):
 
     def wait(self) -> None:
         """Return when all the work that is queued has been done."""
+
+    def leave_thread(self) -> None:
+        """The last call of a thread that has run rounds, and is about to end."""
 
     def batch_buffer(self, max_rows: int) -> BatchBuffer: ...
 
@@ -276,8 +293,8 @@ class Backend(Protocol):
         output_scale: float,
     ) -> Block: ...
 
-    def cache_storage(self, attention: Block) -> Sequence[Tensor]:
-        """All of that block's cache, as views of uint8 [pages, bytes]."""
+    def page_copier(self, attentions: Mapping[int | None, Sequence[Block]]) -> PageCopier:
+        """For the caches of all its attention blocks, which are given by window."""
 
     def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
         """Before any layer is bound; the result is ready once all are.
@@ -293,8 +310,8 @@ class Backend(Protocol):
         The block takes any rows, and does not look at the spans.
         """
 
-    def tap(self, norm: Norm | None, out: Tensor) -> Block:
-        """A block that only copies its rows, through the norm, to the top of `out`."""
+    def taps(self, norms: Sequence[Norm | None], max_rows: int, width: int) -> Taps:
+        """A block for each norm, through which it passes the rows that it keeps."""
 
     def context_writer(
         self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
@@ -309,7 +326,7 @@ class Backend(Protocol):
 
     def pick(
         self,
-        logits: Tensor,
+        logits: Activations,
         picks: Sequence[Pick],
         *,
         tokens: Tensor | None = None,

@@ -1,6 +1,7 @@
-"""Finishing picks on the back ends that return each result as they compute it."""
+"""The results of picks: finished as they are computed, or read from a device on demand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import overload
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +11,28 @@ from leadout.backends.scores import Logprobs
 
 # Takes logits, a row and a count. Gives the row's log-sum-exp, and its likeliest tokens in order.
 Rank = Callable[[Tensor, int, int], tuple[float, list[int]]]
+
+
+class LazyPicks(Sequence[Picked]):
+    """Only the rows that are read are unpacked: most of a rejected draft's never are."""
+
+    def __init__(self, count: int, read: Callable[[int], Picked]) -> None:
+        self._indices = range(count)
+        self._read = read
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Picked: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Picked]: ...
+
+    def __getitem__(self, index: int | slice) -> Picked | list[Picked]:
+        if isinstance(index, slice):
+            return [self._read(each) for each in self._indices[index]]
+        return self._read(self._indices[index])
 
 
 def finish_pick(logits: Tensor, pick: Pick, token: int, confidence: float, rank: Rank) -> Picked:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from leadout.checkpoints.stored import StoredMatrix
 
 
@@ -37,6 +39,7 @@ class RoundShape:
     # The width of all the drafter's taps, and the outputs of its own head; 0 without them.
     tapped: int
     draft_vocab_size: int
+    context: int
     rows: int
     logit_rows: int
     requests: int
@@ -52,9 +55,14 @@ class MemoryModel(Protocol):
     OFFLOADED_CHUNKS: tuple[int, ...]
     # What it keeps in the host's memory besides the program.
     HOST_BYTES: int
+    # Whether attention is at least as fast with an 8-bit cache.
+    FAST_8_BIT_CACHE: bool
 
     def matrix_bytes(self, matrix: StoredMatrix, converted_bytes: int | None, shares: int) -> int:
         """Over all the `shares` into which ranks cut it."""
+
+    def token_bytes(self, dtype: torch.dtype, head_dim: int) -> int:
+        """Of a key and a value of one head."""
 
     def slow_bytes(self, expert_bytes: int, fast_bytes: int) -> int:
         """What the slow tier takes."""

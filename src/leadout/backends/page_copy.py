@@ -1,6 +1,7 @@
 """Copying whole pages between the attention layers' caches and the host's memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -26,28 +27,41 @@ class Fence:
             self._event.synchronize()
 
 
-class PageCopier:
+class PageCopier(Protocol):
     """A record holds one page of each layer of a group, side by side, and may be longer.
 
     Copies take their place in the queue of passes, and make the host wait for nothing. The records
     must be left alone until the copy's fence has passed.
     """
 
+    page_bytes: Mapping[int | None, int]  # by window
+
+    @property
+    def is_thread_safe(self) -> bool:
+        """Whether other threads may copy into pages that no pass is using."""
+
+    def allocate(self, count: int, size: int) -> list[Tensor]:
+        """The host's buffers for records. It comes before any copy, none of which is larger."""
+
+    def copy_out(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence: ...
+
+    def copy_in(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence: ...
+
+
+class TensorCopier(PageCopier):
     def __init__(
         self, storage: Mapping[int | None, Sequence[Tensor]], device: torch.device
     ) -> None:
-        """`storage` has, by window, what `Backend.cache_storage` gives for each layer."""
+        """`storage` has, by window, what `TensorBackend.cache_storage` gives for each layer."""
         self.page_bytes = {w: sum(part.shape[1] for part in parts) for w, parts in storage.items()}
         self._storage = storage
         self._gpu = device if device.type == "cuda" else None
 
     @property
     def is_thread_safe(self) -> bool:
-        """Whether other threads may copy into pages that no pass is using."""
         return self._gpu is None
 
     def allocate(self, count: int, size: int) -> list[Tensor]:
-        """The host's buffers for records. It comes before any copy, none of which is larger."""
         if self._gpu:
             self._staging = torch.zeros(size, dtype=torch.uint8, device=self._gpu)
         return [

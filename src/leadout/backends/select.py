@@ -10,6 +10,8 @@ from leadout.backends.cuda import memory as cuda_memory
 from leadout.backends.device_memory import DeviceMemory
 from leadout.backends.interface import Backend
 from leadout.backends.memory import MemoryModel
+from leadout.backends.mlx.device import require_mlx
+from leadout.backends.mlx.memory import MlxMemory
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.errors import OptionError
 
@@ -26,16 +28,26 @@ def create_backend(
     enforce_eager: bool = False,
     gpu: int = 0,
 ) -> Backend:
-    """`auto` is `cuda` where there is an NVIDIA GPU, and otherwise `cpu`."""
+    """`auto` is `cuda` where there is an NVIDIA GPU, and otherwise `cpu`.
+
+    Whether a Mac takes `mlx` depends on the model, so the loader decides that.
+    """
     has_gpu = torch.cuda.is_available()
     if name == "auto":
         name = "cuda" if has_gpu and not torch.version.hip else "cpu"
     if threads and name != "cpu":
         log.warning("The thread count has no effect on the %s back end.", name)
     if enforce_eager and name != "cuda":
-        log.warning("--enforce-eager has no effect on the %s back end: it has no graphs.", name)
+        log.warning(
+            "--enforce-eager has no effect on the %s back end: it captures no graphs.", name
+        )
     if name == "reference":
         return ReferenceBackend(torch.device("cuda", gpu) if has_gpu else torch.device("cpu"))
+    if name == "mlx":
+        require_mlx()
+        from leadout.backends.mlx.self_check import CheckedBackend
+
+        return CheckedBackend()
     if name == "cuda":
         return _cuda_backend(gpu, w4a4, enforce_eager)
     if w4a4:
@@ -53,8 +65,10 @@ def create_backend(
     return CpuBackend(threads)
 
 
-def memory_model(memory: DeviceMemory) -> MemoryModel:
+def memory_model(memory: DeviceMemory, name: str) -> MemoryModel:
     """The reference back end is planned like the other one on its device."""
+    if memory.kind == "metal" or name == "mlx":
+        return MlxMemory(float_bytes=2 if memory.kind == "metal" else 4)
     if memory.kind == "host":
         return cpu_memory
     return cuda_memory

@@ -8,7 +8,9 @@ from leadout.config.choices import choices
 from leadout.config.speculative import SpeculativeConfig
 from leadout.errors import OptionError
 
-BackendName = Literal["auto", "reference", "cpu", "cuda"]
+# Those whose activations the tools can read.
+TensorBackendName = Literal["auto", "reference", "cpu", "cuda"]
+BackendName = Literal[TensorBackendName, "mlx"]
 Quantization = Literal["nvfp4", "8bit"]
 ExpertPrecision = Literal["checkpoint", Quantization]
 DensePrecision = Literal["auto", "checkpoint", Quantization]

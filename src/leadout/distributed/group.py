@@ -4,7 +4,7 @@ import socket
 import threading
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed
@@ -76,7 +76,7 @@ class Group:
         def block(hidden: Tensor, spans: Tensor) -> Tensor:
             before = _operand(self._before[: len(hidden)])
             before[:] = _operand(hidden)
-            hidden = shard(hidden, spans)
+            hidden = cast(Tensor, shard(hidden, spans))
             added = _operand(hidden)
             added -= before
             self._sum(hidden)

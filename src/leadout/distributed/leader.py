@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -154,7 +155,7 @@ class Team:
                 self.tell_all({"tables": self._tables, "spans": self._spans})
                 self._tables = []
                 group.share(hidden)
-                return layers(hidden, spans)
+                return cast(Tensor, layers(hidden, spans))
             except Exception as error:
                 # The ranks are out of step for good. If one died, its link will name it.
                 with suppress(queue.Empty):

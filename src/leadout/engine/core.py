@@ -134,8 +134,10 @@ class EngineCore:
                 self._end_jobs()
                 self._scheduler.cache.shut_down()
         finally:
+            backend = self._runner.backend
             del self._runner  # the weights and the cache
             self._end_jobs()
+            backend.leave_thread()
 
     def _end_jobs(self) -> None:
         with self._changed:

@@ -13,10 +13,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from leadout.backends.batch import Batch, BatchBuffer, Segment
-from leadout.backends.interface import NO_TOKEN, Backend, Pick, Picked
+from leadout.backends.interface import NO_TOKEN, Activations, Backend, Pick, Picked
 from leadout.cache.experts import ExpertCache
 from leadout.engine.interface import Origin, Token
 from leadout.engine.job import Job
@@ -138,7 +136,7 @@ class RoundRunner:
         """After a pass that has been waited for. Returns its misses."""
         return self.experts.after_round(rows) if self.experts else 0
 
-    def forward(self, segments: Sequence[Segment], steps: Sequence[JobStep] = ()) -> Tensor:
+    def forward(self, segments: Sequence[Segment], steps: Sequence[JobStep] = ()) -> Activations:
         """Each of `steps` scores its prompt from its segment, if it was asked to."""
         batch = self.buffer.fill(segments)
         residuals = self.decoder.residuals(batch)
@@ -154,7 +152,7 @@ class RoundRunner:
         return logits
 
     def _score(
-        self, job: Job, positions: range, first_row: int, residuals: Tensor, batch: Batch
+        self, job: Job, positions: range, first_row: int, residuals: Activations, batch: Batch
     ) -> None:
         """No more rows of logits exist at once than in a round with drafts."""
         count, offset = job.request.params.prompt_logprobs, first_row - job.computed
@@ -171,7 +169,7 @@ class RoundRunner:
             del logits  # or the next tile's would be allocated beside them
 
     def _commit(
-        self, steps: Sequence[JobStep], segments: Sequence[Segment], logits: Tensor
+        self, steps: Sequence[JobStep], segments: Sequence[Segment], logits: Activations
     ) -> None:
         """Each job takes its rows in turn, so its sampler has seen every token before the next.
 
@@ -200,7 +198,7 @@ class RoundRunner:
                     if real and all(holds):
                         live.append((step, row))
 
-    def _commit_token(self, step: JobStep, pick: Pick, picked: Picked, logits: Tensor) -> bool:
+    def _commit_token(self, step: JobStep, pick: Pick, picked: Picked, logits: Activations) -> bool:
         """Whether the next row holds too: it does if it was computed from this very token."""
         job, place = step.job, len(step.tokens)
         origin: Origin = "target"

@@ -7,6 +7,7 @@ from dataclasses import replace
 from leadout.backends.device_memory import gibibytes
 from leadout.loader.offload import asked_share, why_not
 from leadout.loader.plan import Plan
+from leadout.loader.refusal import working_set_remedy
 from leadout.loader.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,8 @@ _SLOW_CONVERSION_BYTES = 8 * 10**9
 def announce(plan: Plan) -> None:
     for step in plan.steps:
         log.warning("To fit the memory: %s (%s)", step.description, step.flag)
+    if plan.steps and (command := working_set_remedy(plan)):
+        log.warning("Metal's working set is the limit. %s raises it until a restart.", command)
     _announce_tiers(plan)
     conversion, experts = plan.conversion, _converted_experts(plan)
     if experts:

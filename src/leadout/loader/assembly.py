@@ -136,7 +136,7 @@ def _bind(
         # Rank 0 holds the whole drafter, which is too small to repay its collectives.
         drafter_binder = replace(binder, conversion=plan.drafter_conversion, shard=Shard())
         model = DFlash(layout, drafter_binder, decoder, features, plan.files.layout.vocab_size)
-        drafter = DFlashDrafter(model, backend, MAX_DRAFT_ROWS, speculative.min_confidence)
+        drafter = DFlashDrafter(model, backend, plan.draft_pass_rows, speculative.min_confidence)
     policy, drafters = _policy(plan, drafter)
     runner = RoundRunner(
         backend=backend,

@@ -5,11 +5,9 @@ import logging
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from leadout.backends.device_memory import gibibytes
 from leadout.backends.interface import Backend, Block
-from leadout.backends.page_copy import PageCopier
 from leadout.cache.disk.folder import PageFolder
 from leadout.cache.disk.tier import DiskTier
 from leadout.config.engine import EngineOptions
@@ -37,14 +35,14 @@ class DiskCacheBuilder:
         self._folder = folder
         self._backend = backend
         self._local_ranks = plan.options.local_ranks
-        self._storage: dict[int | None, list[Tensor]] = {}
+        self._attentions: dict[int | None, list[Block]] = {}
 
     def add(self, window: int | None, attention: Block) -> None:
-        self._storage.setdefault(window, []).extend(self._backend.cache_storage(attention))
+        self._attentions.setdefault(window, []).append(attention)
 
     def tier(self, identities: list[str], rank: int = 0) -> DiskTier:
         """`identities` are those of all the ranks, in order."""
-        copier = PageCopier(self._storage, self._backend.device)
+        copier = self._backend.page_copier(self._attentions)
         identity = json.dumps([identities, rank]).encode()
         return DiskTier(self._folder, copier, identity, self._local_ranks)
 

@@ -4,6 +4,8 @@ import logging
 from dataclasses import replace
 
 from leadout.backends.device_memory import device_memory
+from leadout.backends.mlx.device import mlx_memory, release_memory
+from leadout.backends.select import create_backend
 from leadout.config.engine import EngineOptions
 from leadout.distributed.leader import Team, TeamEngine
 from leadout.engine.interface import Engine
@@ -12,9 +14,11 @@ from leadout.errors import (
     CheckpointError,
     LeadoutError,
     OptionError,
+    SelfCheckError,
     is_out_of_gpu_memory,
 )
 from leadout.loader.announce import announce
+from leadout.loader.apple import asked_plan, wants_mlx
 from leadout.loader.assembly import Tapped, assemble
 from leadout.loader.binding import Progress
 from leadout.loader.disk_cache import open_folder
@@ -53,6 +57,13 @@ def _load(
 ) -> Engine:
     if options.node_rank:
         raise OptionError("only machine 0 takes requests; start the others with `leadout serve`")
+    if tapped and options.backend == "mlx":
+        raise OptionError("the mlx back end cannot record a model's features; use --backend cpu")
+    if wants_mlx(options) and not tapped:
+        files = files or resolve(options)
+        if engine := _load_on_mlx(options, progress, files):
+            return engine
+        options = replace(options, backend="cpu")
     backend = rank_backend(options, 0)
     files = files or resolve(options)
     if options.w4a4 and not any(matrix.input_scale for matrix, _ in matrices(files.layout)):
@@ -75,6 +86,27 @@ def _load(
     except BaseException as error:
         team.close(error)
         raise
+
+
+def _load_on_mlx(
+    options: EngineOptions, progress: Progress | None, files: ModelFiles
+) -> Engine | None:
+    """`None` where the CPU has to take over, which has then been said."""
+    if not (asked := asked_plan(options, files, mlx_memory())).is_on_mlx:
+        return None
+
+    def start() -> Engine:
+        backend = create_backend("mlx", options.threads, enforce_eager=options.enforce_eager)
+        log.info("Running on the %s", backend.description)
+        folder = open_folder(options)
+        return assemble(_downloaded(asked), backend, folder, progress, None, None)
+
+    try:
+        return start()
+    except SelfCheckError as error:
+        log.warning("Falling back to the CPU, since %s. Please report it.", str(error))
+    release_memory()  # now that the error no longer holds what was bound
+    return None
 
 
 def _downloaded(asked: Plan) -> Plan:

@@ -23,8 +23,8 @@ def why_not(options: EngineOptions, files: ModelFiles, memory: DeviceMemory) -> 
         return "this model has no routed experts"
     if memory.kind == "unified":
         return "this GPU shares the host's memory"
-    if options.backend == "reference":
-        return "the reference back end keeps every expert in memory"
+    if (name := "mlx" if memory.kind == "metal" else options.backend) in ("mlx", "reference"):
+        return f"the {name} back end keeps every expert in memory"
     return "each rank keeps all of its share" if options.tensor_parallel_size > 1 else None
 
 

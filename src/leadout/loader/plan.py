@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any, Literal
 
 from leadout.backends.device_memory import DeviceMemory
-from leadout.backends.interface import CACHE_DTYPES, PAGE_TOKENS, token_bytes
+from leadout.backends.interface import CACHE_DTYPES, PAGE_TOKENS
 from leadout.backends.memory import MemoryModel, RoundShape
+from leadout.backends.mlx.memory import MlxMemory
 from leadout.backends.select import memory_model
 from leadout.cache.disk.tier import buffer_bytes
 from leadout.cache.sizing import CacheDemand, CachePlan, pages_for
@@ -25,6 +26,8 @@ MAX_DRAFT_ROWS = 128
 # A copy of this many and its anchor are two full tiles of the kernels.
 _COPY_DEPTH = 31
 _FREE_GPU_SHARE = 32
+# MLX takes and wires all of its cache at the start, so by default it holds only so many contexts.
+_MLX_CONTEXTS = 4
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,10 @@ class Plan:
         return replace(self.given, **changes)
 
     @property
+    def is_on_mlx(self) -> bool:
+        return isinstance(self._backend, MlxMemory)
+
+    @property
     def drafter(self) -> DrafterFiles | None:
         return None if self.options.speculative.method == "ngram" else self.files.drafter
 
@@ -88,7 +95,7 @@ class Plan:
         if (asked := self.options.kv_cache_dtype) != "auto":
             return "fp8" if asked == "fp8_e4m3" else asked
         has_scales = any(layer.attention.cache_scales for layer in self.files.layout.layers)
-        return "int8" if has_scales else "bfloat16"
+        return "int8" if has_scales and self._backend.FAST_8_BIT_CACHE else "bfloat16"
 
     @property
     def max_draft_tokens(self) -> int:
@@ -129,6 +136,11 @@ class Plan:
     @property
     def max_round_rows(self) -> int:
         return self.prefill_rows + self.options.max_num_seqs + MAX_DRAFT_ROWS
+
+    @property
+    def draft_pass_rows(self) -> int:
+        """A second pass of the drafter would cost MLX another evaluation."""
+        return self.max_round_rows if self.is_on_mlx else MAX_DRAFT_ROWS
 
     @cached_property
     def weights(self) -> Sequence[Weights]:
@@ -293,6 +305,8 @@ class Plan:
         else:
             # The host's other programs grow too, unless its owner has said how much to take.
             wanted = budget if options.gpu_memory_utilization else budget // 2
+        if self.is_on_mlx and not options.gpu_memory_utilization:
+            wanted = min(wanted, _MLX_CONTEXTS * self.demand.least_bytes)
         if not options.enable_prefix_caching:
             wanted = min(wanted, options.max_num_seqs * self.demand.least_bytes)
         roomy = self.demand.plan(budget, take_all=False)
@@ -305,7 +319,7 @@ class Plan:
 
     @property
     def _backend(self) -> MemoryModel:
-        return memory_model(self.memory)
+        return memory_model(self.memory, self.given.backend)
 
     def _workspace_bytes(self, weight_bytes: int) -> int:
         layout, drafter = self.files.layout, self.drafter.layout if self.drafter else None
@@ -316,6 +330,7 @@ class Plan:
             layers=[layer_shape(layer, self.conversion) for layer in layers],
             tapped=drafter.fuse.shape[1] if drafter else 0,
             draft_vocab_size=drafter.head.shape[0] if drafter and drafter.head else 0,
+            context=self.max_model_len,
             rows=self.max_round_rows,
             logit_rows=self.options.max_num_seqs + MAX_DRAFT_ROWS,
             requests=self.options.max_num_seqs,
@@ -335,7 +350,10 @@ class Plan:
             settings = layer.attention.settings
             heads = layer.attention.key.shape[0] // settings.head_dim // ranks
             pages.append(
-                (settings.window, PAGE_TOKENS * heads * token_bytes(dtype, settings.head_dim))
+                (
+                    settings.window,
+                    PAGE_TOKENS * heads * self._backend.token_bytes(dtype, settings.head_dim),
+                )
             )
         return pages
 

@@ -48,7 +48,8 @@ def refusal(failed: Plan) -> str:
         problem += ", even with " + " ".join(dict(_flags(failed)).values())
     if ways := list(_remedies(failed)):
         return f"{problem}. It fits {'; or '.join(ways)}"
-    return f"{problem}. Use a smaller checkpoint, or more devices with --tensor-parallel-size"
+    other = "--backend cpu" if failed.is_on_mlx else "more devices with --tensor-parallel-size"
+    return f"{problem}. Use a smaller checkpoint, or {other}"
 
 
 def slow_tier(plan: Plan) -> str:
@@ -64,11 +65,25 @@ def ceiling(plan: Plan) -> str:
     memory, share = plan.memory, plan.options.memory_ceiling
     if plan.usable_bytes == int(share * memory.total_bytes):
         return f"--gpu-memory-utilization {share:g} of {gibibytes(memory.total_bytes)}"
+    if command := working_set_remedy(plan):
+        return f"Metal's working set, which {command} raises"
     reserve = f", less {gibibytes(memory.reserve_bytes)} for the host"
     return (
         f"{gibibytes(memory.available_bytes)} available of {gibibytes(memory.total_bytes)}"
         f"{reserve if memory.reserve_bytes else ''}"
     )
+
+
+def working_set_remedy(plan: Plan) -> str | None:
+    """The command that lifts Metal's limit as far as the others allow, if that is the lowest."""
+    unlimited = _without_working_set(plan).usable_bytes
+    if unlimited > plan.usable_bytes:
+        return f"`sudo sysctl iogpu.wired_limit_mb={-(-unlimited // 2**20)}`"
+    return None
+
+
+def _without_working_set(plan: Plan) -> Plan:
+    return replace(plan, memory=replace(plan.memory, working_set_bytes=None))
 
 
 def _flags(plan: Plan) -> Iterator[tuple[str, str]]:
@@ -91,6 +106,8 @@ def _remedies(failed: Plan) -> Iterator[str]:
         given, default = getattr(options, name), getattr(EngineOptions, name)
         if given != default and fits(asked.changed(**{name: default})):
             yield f"without --{name.replace('_', '-')} {given}"
+    if (command := working_set_remedy(asked)) and fits(_without_working_set(asked)):
+        yield f"after {command}"
     share = math.ceil(100 * failed.total_bytes / max(asked.memory.total_bytes, 1)) / 100
     if share <= _MOST_UTILIZATION and fits(asked.changed(gpu_memory_utilization=share)):
         yield f"with --gpu-memory-utilization {share:g}"

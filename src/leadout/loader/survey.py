@@ -8,9 +8,8 @@ from leadout.checkpoints.gguf.choice import matching
 from leadout.checkpoints.locate import gguf_repository
 from leadout.config.engine import EngineOptions
 from leadout.errors import LeadoutError, UnsupportedTypeError
+from leadout.loader.apple import asked_plan
 from leadout.loader.fitting import fit
-from leadout.loader.offload import slow_tier_bytes
-from leadout.loader.plan import Plan
 from leadout.loader.report import report
 from leadout.loader.resolve import resolve
 
@@ -29,7 +28,7 @@ def survey(
         plan = None
         try:
             own = resolve(chosen)
-            plan = report(fit(Plan(chosen, own, memory, slow_tier_bytes(own, memory, host_bytes))))
+            plan = report(fit(asked_plan(chosen, own, memory, host_bytes)))
             verdict, reason = "fits" if plan["fits"] else "too_large", plan["refusal"]
         except LeadoutError as error:
             verdict = "unsupported" if isinstance(error, UnsupportedTypeError) else "failed"

@@ -26,6 +26,7 @@ from leadout.backends.interface import (
     Offload,
     PagedCache,
     RowNorm,
+    Taps,
 )
 from leadout.checkpoints.read_ahead import read_ahead
 from leadout.checkpoints.stored import StoredMatrix, read_scale, read_vector
@@ -78,8 +79,9 @@ class Binder:
     def linear(self, stored: StoredMatrix) -> Linear:
         return self.backend.linear(self._read("dense", stored)[0])
 
-    def tap(self, layout: NormLayout | None, out: Tensor) -> Block:
-        return self.backend.tap(self._norm(layout) if layout else None, out)
+    def taps(self, layouts: Sequence[NormLayout | None], max_rows: int, width: int) -> Taps:
+        norms = [self._norm(layout) if layout else None for layout in layouts]
+        return self.backend.taps(norms, max_rows, width)
 
     def context_writer(self, layout: DrafterLayout, attentions: Sequence[Block]) -> ContextWriter:
         return self.backend.context_writer(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from leadout.backends.batch import Batch
-from leadout.backends.interface import Block
+from leadout.backends.interface import Activations, Block
 from leadout.models.binding import Binder
 from leadout.models.layout import ModelLayout
 from leadout.models.precision import shared_role
@@ -47,18 +47,18 @@ class Decoder:
         )
         self._layers = binder.chain(blocks)
 
-    def __call__(self, batch: Batch) -> Tensor | None:
+    def __call__(self, batch: Batch) -> Activations | None:
         """Logits for the batch's output rows, if it has any."""
         residuals = self.residuals(batch)
         if not batch.output_rows.shape[0]:
             return None
         return self.logits(residuals, batch.output_rows, batch.spans)
 
-    def residuals(self, batch: Batch) -> Tensor:
+    def residuals(self, batch: Batch) -> Activations:
         """Runs the layers, which fills the cache. `logits` leaves the result as it is."""
         return self._layers(self.embed(batch.tokens, self._embedding_scale), batch.spans)
 
-    def logits(self, residuals: Tensor, rows: Tensor, spans: Tensor) -> Tensor:
+    def logits(self, residuals: Activations, rows: Tensor, spans: Tensor) -> Activations:
         if self._last_mlp:
             normed = self._final_norm(self._last_mlp(self._select(residuals, rows), spans))
         else:

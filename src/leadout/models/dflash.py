@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from leadout.backends.batch import Batch
-from leadout.backends.interface import Block
+from leadout.backends.interface import Activations, Block
 from leadout.checkpoints.stored import read_vector
 from leadout.errors import CheckpointError
 from leadout.models.binding import Binder
@@ -16,11 +16,9 @@ class Features:
     """What the target's taps copied in its last pass, side by side."""
 
     def __init__(self, layout: DrafterLayout, binder: Binder, max_rows: int) -> None:
-        self.rows = torch.empty(max_rows, layout.fuse.shape[1], device=binder.backend.device)
-        parts = zip(
-            layout.taps, layout.tap_norms, self.rows.chunk(len(layout.taps), 1), strict=True
-        )
-        self.taps = [Tap(layer, binder.tap(norm, columns)) for layer, norm, columns in parts]
+        width = layout.fuse.shape[1] // len(layout.taps)
+        blocks, self.rows = binder.taps(layout.tap_norms, max_rows, width)
+        self.taps = list(map(Tap, layout.taps, blocks))
 
 
 class DFlash:
@@ -56,9 +54,9 @@ class DFlash:
 
     def write_context(self, batch: Batch) -> None:
         """Cache the target's last pass. Rows that it rejects are overwritten before any is read."""
-        self._context(self._features.rows[: len(batch.tokens)], batch.spans)
+        self._context(self._features.rows(len(batch.tokens)), batch.spans)
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch) -> Activations:
         """Each segment is an anchor and masks; a mask's row predicts the token in its own place.
 
         The block's keys and values go where the context of those positions will later go.

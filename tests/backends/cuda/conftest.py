@@ -63,7 +63,7 @@ def reference():
 
 @pytest.fixture
 def samples():
-    from leadout.backends.cuda.samples import Samples
+    from leadout.backends.checking.samples import Samples
 
     return Samples()
 

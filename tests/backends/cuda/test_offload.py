@@ -9,9 +9,10 @@ import torch
 
 pytest.importorskip("triton")
 
+from leadout.backends.coding import Coding
 from leadout.backends.cuda import feed_forward
 from leadout.backends.cuda.backend import CudaBackend
-from leadout.backends.cuda.weights import Coding
+from leadout.backends.cuda.sizes import step_bytes
 from leadout.backends.interface import Experts, Offload, Routing
 from leadout.cache import experts as policy
 from leadout.engine.pacing import Pacer
@@ -49,7 +50,7 @@ def test_rows_keep_their_bits_while_experts_move(
     if last[0] != NVFP4 and not is_installed("gguf"):
         pytest.skip("gguf is not installed")
     codings, generator = [(NVFP4,) * 3, (NVFP4,) * 3, last], np.random.default_rng(0)
-    monkeypatch.setattr(feed_forward, "STAGING_BYTES", 3 * 3 * WIDTH * NVFP4.step_bytes)
+    monkeypatch.setattr(feed_forward, "STAGING_BYTES", 3 * 3 * WIDTH * step_bytes(NVFP4))
     backend, tiers = tiered(device, share, len(codings))
     resident, moved = (layers(each, type(samples)(), codings) for each in (cuda, backend))
     hidden = samples.normal(many_rows, WIDTH).to(device.place)

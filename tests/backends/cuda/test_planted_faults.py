@@ -8,9 +8,9 @@ import torch
 
 pytest.importorskip("triton")
 
+from leadout.backends.coding import Coding
 from leadout.backends.cuda.backend import CudaBackend
 from leadout.backends.cuda.graphs import GraphRecorder
-from leadout.backends.cuda.weights import Coding
 from leadout.backends.interface import Pick
 from leadout.tools.doctor.card.random_laguna import RandomLaguna
 from support.emulator.kernel import KernelFaultError

@@ -7,8 +7,10 @@ import torch
 
 pytest.importorskip("triton")
 
+from leadout.backends.coding import Coding
 from leadout.backends.cuda import products
-from leadout.backends.cuda.weights import Coding, pack
+from leadout.backends.cuda.sizes import step_bytes
+from leadout.backends.cuda.weights import pack
 from leadout.backends.reference.ops import round_to_nvfp4
 from leadout.quant.formats import KEPT_FORMATS
 from leadout.quant.matrices import BlockMatrix, FloatMatrix
@@ -78,7 +80,7 @@ def test_ggml_types_give_the_gguf_packages_weights(cuda, device, samples, many_r
 
     whole = samples.matrix(Coding(kind), 128, 256)
     tiles = pack(whole, device.place, 2).tensors.codes
-    assert tiles.nbytes == 128 * 2 * Coding(kind).step_bytes <= 1.04 * whole.nbytes
+    assert tiles.nbytes == 128 * 2 * step_bytes(Coding(kind)) <= 1.04 * whole.nbytes
 
 
 def test_nvfp4_is_exact_for_every_code_with_every_scale(cuda):

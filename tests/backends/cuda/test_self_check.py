@@ -8,10 +8,10 @@ import torch
 
 pytest.importorskip("triton")
 
+from leadout.backends.checking.kinds import MlpKind
+from leadout.backends.checking.samples import Samples
 from leadout.backends.cuda import attention, residual, weights
 from leadout.backends.cuda.backend import CudaBackend
-from leadout.backends.cuda.kinds import MlpKind
-from leadout.backends.cuda.samples import Samples
 from leadout.backends.cuda.self_check import CheckedBackend
 from leadout.backends.interface import Routing
 from leadout.backends.reference import ops

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadout.backends.batch import TensorInputs
 from leadout.backends.cpu import _native, ops
 from leadout.backends.cpu.cores import default_threads
 from leadout.backends.cpu.expert_file import open_copy
@@ -37,6 +36,7 @@ from leadout.backends.interface import (
     RowNorm,
 )
 from leadout.backends.logprobs import finish_pick
+from leadout.backends.tensors import TensorBackend
 from leadout.errors import OptionError
 from leadout.quant.formats import INT8_BLOCK, NVFP4_BLOCK
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
@@ -58,7 +58,7 @@ def supported_kernels() -> list[str]:
     return _native.supported_kernels()
 
 
-class CpuBackend(TensorInputs):
+class CpuBackend(TensorBackend):
     def __init__(self, threads: int | None = None, kernels: str | None = None) -> None:
         assert _native.PAGE_TOKENS == PAGE_TOKENS
         threads = threads or default_threads()

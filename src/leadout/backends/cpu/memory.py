@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from leadout.backends.interface import PAGE_TOKENS
+from leadout.backends import interface
 from leadout.backends.memory import LayerShape, RoundShape
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.quant.formats import KEPT_FORMATS
@@ -11,6 +11,8 @@ from leadout.quant.formats import KEPT_FORMATS
 PREFILL_CHUNKS: tuple[int, ...] = (512, 128)
 OFFLOADED_CHUNKS: tuple[int, ...] = (4096, 2048, 512, 128)
 HOST_BYTES = 0
+FAST_8_BIT_CACHE = True
+token_bytes = interface.token_bytes
 # Weights and temporaries are handed out from mappings of this size.
 MAPPING_BYTES = 256 * 2**20
 _FLOAT_BYTES = 4
@@ -44,7 +46,7 @@ def round_bytes(shape: RoundShape) -> int:
     values += logit_rows * (shape.vocab_size + shape.draft_vocab_size)
     if shape.tapped:
         # Taps are copied and staged, and up to a page of them waits for each request.
-        values += (2 * rows + shape.requests * PAGE_TOKENS) * shape.tapped + rows * hidden
+        values += (2 * rows + shape.requests * interface.PAGE_TOKENS) * shape.tapped + rows * hidden
     return temporaries + values * _FLOAT_BYTES
 
 

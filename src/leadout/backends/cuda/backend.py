@@ -6,7 +6,6 @@ import torch
 import triton
 from torch import Tensor
 
-from leadout.backends.batch import TensorInputs
 from leadout.backends.cuda.attention import Attention, Context
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.feed_forward import FeedForward
@@ -35,6 +34,7 @@ from leadout.backends.interface import (
     Picked,
     RowNorm,
 )
+from leadout.backends.tensors import TensorBackend
 from leadout.backends.transfers import Uploader
 from leadout.quant.formats import INT8_BLOCK, NVFP4_BLOCK
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
@@ -42,7 +42,7 @@ from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 _CONVERTED_BLOCKS = 128
 
 
-class CudaBackend(TensorInputs):
+class CudaBackend(TensorBackend):
     def __init__(self, device: Device, *, enforce_eager: bool = False) -> None:
         self._device = device
         self._run = lane_run(device)

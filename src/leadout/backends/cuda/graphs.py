@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -55,7 +56,7 @@ class Graphs:
         if not self._replays:
             self._record_all(hidden.shape[1])
         if (rows := len(hidden)) > self._most:
-            return self._blocks(hidden, spans)
+            return cast(Tensor, self._blocks(hidden, spans))
         size = power_of_two(rows)
         sequences = 1 if len(spans) == 1 else size
         self._hidden[:rows] = hidden

@@ -3,6 +3,7 @@
 None of this has been measured on a GPU.
 """
 
+from leadout.backends import interface
 from leadout.backends.cuda.sizes import STEP, ggml_step_bytes, padded
 from leadout.backends.memory import LayerShape, RoundShape
 from leadout.backends.transfers import PINNED_PIECE_BYTES
@@ -18,6 +19,8 @@ SLAB_BYTES = STAGING_BYTES = 512 * 2**20
 RUNTIME_BYTES = 1280 * 2**20
 # The buffers that weights were read into, which PyTorch keeps pinned.
 HOST_BYTES = 8 * PINNED_PIECE_BYTES
+FAST_8_BIT_CACHE = True
+token_bytes = interface.token_bytes
 # PyTorch's allocator keeps the blocks of one size while it hands out another.
 _ALLOCATOR_FACTOR = 2
 # The target's and the drafter's logits, and three rows of scratch memory to pick from each.

@@ -5,8 +5,7 @@ Log-probabilities take a second launch, and come back in the same download.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import overload
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.kernels import sampling
 from leadout.backends.interface import NO_TOKEN, Pick, Picked
+from leadout.backends.logprobs import LazyPicks
 from leadout.backends.scores import Logprobs
 from leadout.backends.transfers import upload_into
 
@@ -38,37 +38,19 @@ def pick_tokens(
     )
     if max(counts) >= 0:
         launch(sampling.rank, (len(picks),), *common)
-    return _Results(device.download(results), counts)
+    fetch = device.download(results)
+    return LazyPicks(len(picks), lambda index: _unpack(fetch()[index], counts[index]))
 
 
-class _Results(Sequence[Picked]):
-    """Only the rows that are read are unpacked: most of a rejected draft's never are."""
-
-    def __init__(self, fetch: Callable[[], NDArray[np.int32]], counts: Sequence[int]) -> None:
-        self._fetch = fetch
-        self._counts = counts
-
-    def __len__(self) -> int:
-        return len(self._counts)
-
-    @overload
-    def __getitem__(self, index: int) -> Picked: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[Picked]: ...
-
-    def __getitem__(self, index: int | slice) -> Picked | list[Picked]:
-        if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
-        count, row = self._counts[index], self._fetch()[index]
-        integers, floats = row.tolist(), row.view(np.float32).tolist()
-        token, (confidence, peak, mass, chosen), rank = integers[0], floats[1:5], integers[5]
-        if count < 0 or token == NO_TOKEN:
-            return Picked(token, confidence)
-        total = peak + math.log(mass)
-        places = range(sampling.TOP.value, sampling.TOP.value + 2 * count, 2)
-        top = [(integers[place], floats[place + 1] - total) for place in places]
-        return Picked(token, confidence, Logprobs(chosen - total, rank, top))
+def _unpack(row: NDArray[np.int32], count: int) -> Picked:
+    integers, floats = row.tolist(), row.view(np.float32).tolist()
+    token, (confidence, peak, mass, chosen), rank = integers[0], floats[1:5], integers[5]
+    if count < 0 or token == NO_TOKEN:
+        return Picked(token, confidence)
+    total = peak + math.log(mass)
+    places = range(sampling.TOP.value, sampling.TOP.value + 2 * count, 2)
+    top = [(integers[place], floats[place + 1] - total) for place in places]
+    return Picked(token, confidence, Logprobs(chosen - total, rank, top))
 
 
 def _request(picks: Sequence[Pick], counts: Sequence[int]) -> NDArray[np.int32]:

@@ -15,7 +15,7 @@ from leadout.backends.cuda.kernels.fp4 import fp4_product
 from leadout.backends.cuda.kernels.product import product
 from leadout.backends.cuda.kernels.quantize import inputs_to_nvfp4
 from leadout.backends.cuda.kernels.rows import MOST_SEGMENTS
-from leadout.backends.cuda.sizes import PANEL, STEP, padded
+from leadout.backends.cuda.sizes import PANEL, STEP, padded, step_bytes
 from leadout.backends.cuda.weights import Packed, pack, side_by_side
 from leadout.quant.formats import NVFP4_BLOCK
 from leadout.quant.matrices import BlockMatrix, Matrix
@@ -223,7 +223,7 @@ def _depth(each: Product) -> int:
 
 
 def _stage_bytes(tile: Tile, each: Product) -> int:
-    weight_bytes = sum(matrix.coding.step_bytes for matrix in each.matrices)
+    weight_bytes = sum(step_bytes(matrix.coding) for matrix in each.matrices)
     return (tile.outputs * weight_bytes + tile.rows * 2 * STEP) * _depth(each) // STEP
 
 

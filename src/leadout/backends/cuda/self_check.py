@@ -5,32 +5,30 @@ compared with the reference back end. It runs the binaries that the model will r
 shape and through the graphs, so it also compiles them before the first request.
 """
 
-import itertools
 import logging
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from leadout.backends.cuda.attention import check_head_dim
-from leadout.backends.cuda.backend import CudaBackend
-from leadout.backends.cuda.device import Device
-from leadout.backends.cuda.kinds import AttentionKind, MlpKind, codings_of, narrowest
-from leadout.backends.cuda.samples import Samples
-from leadout.backends.cuda.sizes import STEP
-from leadout.backends.cuda.trials import (
+from leadout.backends.checking.judging import (
     SHORT_ROWS,
     TOLERANCE,
     Build,
     MismatchError,
-    Trials,
     require_close,
+    require_same_picks,
     spans_of,
 )
-from leadout.backends.cuda.weights import Coding, coding_of
+from leadout.backends.checking.kinds import AttentionKind, MlpKind, narrowest
+from leadout.backends.checking.samples import Samples
+from leadout.backends.coding import Coding, coding_of
+from leadout.backends.cuda.attention import check_head_dim
+from leadout.backends.cuda.backend import CudaBackend
+from leadout.backends.cuda.device import Device
+from leadout.backends.cuda.sizes import STEP
+from leadout.backends.cuda.trials import Trials
 from leadout.backends.interface import (
     AttentionSettings,
     AttentionWeights,
@@ -45,8 +43,6 @@ from leadout.backends.interface import (
     Norm,
     Offload,
     PagedCache,
-    Pick,
-    Picked,
     RowNorm,
 )
 from leadout.backends.reference import ops
@@ -81,7 +77,7 @@ class CheckedBackend(CudaBackend):
         with self._checking("conversion"):
             self._check_conversions()
         with self._checking("sampling"):
-            self._check_picks()
+            require_same_picks(self, self._reference, lambda logits: logits.to(self.device))
 
     def embedding(self, table: Matrix) -> Embedding:
         self._check_embedding(coding_of(table), table.shape[1])
@@ -131,16 +127,9 @@ class CheckedBackend(CudaBackend):
     def feed_forward(
         self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
     ) -> Block:
-        kind = MlpKind(len(norm.weight), codings_of(shared) if shared else ())
-        if experts:
-            mlps = iter(experts.mlps)
-            first = next(mlps)
-            experts = replace(experts, mlps=itertools.chain([first], mlps))
-            routed = experts.routing, coding_of(experts.router), codings_of(first)
-            kind = replace(kind, routed=routed)
+        kind, experts = MlpKind.of(norm, experts, shared)
         if self._is_new(kind):
-            name = f"the {'/'.join(dict.fromkeys(each.kind for each in kind.codings))} MLP"
-            self._compare(name, kind.build, kind.clear_rows(self._trials.rows), kind.codings)
+            self._compare(kind.name, kind.build, kind.clear_rows(self._trials.rows), kind.codings)
         return super().feed_forward(norm, experts, shared, output_scale)
 
     def context_writer(
@@ -242,30 +231,3 @@ class CheckedBackend(CudaBackend):
                 found.copy_to(matrix.values.device).dequantize(), expected.dequantize()
             ):
                 raise MismatchError(f"to {found.precision} gives other weights than the reference")
-
-    def _check_picks(self) -> None:
-        logits = 3 * Samples().normal(2, 5000)
-        edited = logits[1].topk(3).indices.int().numpy()
-        edits = np.array([[-1, 1.5, 0.5]] * 3, np.float32)
-        plain = [Pick(0), Pick(1, 1.0, 20, noise_key=2**63 + 5), Pick(0, 1.5, 0, 0.9, 0.001, 7)]
-        allowed = np.full(150, 0x5555AAAA, np.int32)
-        others = [
-            Pick(1, 0.7, 5, 0.8, 0.0, 9, edited, edits, allowed),
-            Pick(0, forced=11, logprobs=3),
-        ]
-        names = torch.arange(5000, dtype=torch.int32) * 2
-        for picks, tokens in [([*plain, *others], None), (plain, names)]:
-            own = None if tokens is None else tokens.to(self.device)
-            found = _numbers(self.pick(logits.to(self.device), picks, tokens=own, confidence=True))
-            expected = _numbers(self._reference.pick(logits, picks, tokens=tokens, confidence=True))
-            if len(found) != len(expected) or not np.allclose(found, expected, rtol=0, atol=1e-3):
-                raise MismatchError(f"gives {found}, and the reference {expected}")
-
-
-def _numbers(results: Sequence[Picked]) -> list[float]:
-    numbers: list[float] = []
-    for token, confidence, logprobs in results:
-        numbers += token, confidence
-        if logprobs:
-            numbers += logprobs.chosen, *itertools.chain(*logprobs.top)
-    return numbers

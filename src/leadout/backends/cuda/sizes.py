@@ -1,10 +1,11 @@
 """The sizes of the kernels' tiles of weights. It imports no Triton."""
 
-from leadout.quant.formats import KeptFormat
+from leadout.backends.coding import LONGEST_BLOCK, Coding
+from leadout.quant.formats import CODE_BITS, KEPT_FORMATS, KeptFormat
 
 # The outputs and the inputs of a tile. Both dimensions of a matrix are padded to whole steps.
 PANEL = 64
-STEP = 128
+STEP = LONGEST_BLOCK
 # The inputs of a step that each of four lanes decodes.
 LANE = STEP // 4
 
@@ -22,6 +23,16 @@ def detail_bytes(format: KeptFormat) -> int:
         return min(steps * (1 + format.offsets), 2)
     high_bits = LANE // format.codebook.shape[1] * (format.bits - 8)
     return -(-(4 * (steps - format.even_signs) + high_bits) // 8)
+
+
+def step_bytes(coding: Coding) -> int:
+    """Of one output."""
+    if coding.kind == "bf16":
+        return 2 * STEP
+    if coding.kind in KEPT_FORMATS:
+        return ggml_step_bytes(KEPT_FORMATS[coding.kind])
+    scales = STEP // coding.block * coding.scale_type.itemsize * (1 + coding.offsets)
+    return scales + STEP * CODE_BITS[coding.kind] // 8
 
 
 def ggml_step_bytes(format: KeptFormat) -> int:

@@ -9,7 +9,6 @@ them to the tensor cores, so a lane fetches 16 bytes at once and exchanges nothi
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,33 +16,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from leadout.backends.coding import Coding, coding_of
 from leadout.backends.cuda.ggml_tiles import ggml_constants, ggml_table, ggml_tiles
 from leadout.backends.cuda.kernels import dequantize
-from leadout.backends.cuda.sizes import PANEL, STEP, ggml_step_bytes, padded
-from leadout.quant.formats import CODE_BITS, KEPT_FORMATS
+from leadout.backends.cuda.sizes import PANEL, STEP, padded
+from leadout.quant.formats import KEPT_FORMATS
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, GgmlMatrix, Matrix
-
-
-class Coding(NamedTuple):
-    """All that decides which kernel reads a matrix."""
-
-    # A precision, "bf16", or a key of `KEPT_FORMATS`, which then decides all the rest.
-    kind: str
-    block: int = STEP
-    scale_type: torch.dtype = torch.float32
-    offsets: bool = False
-    # With an input scale. Its codes then stay in the order that the FP4 tensor cores read.
-    w4a4: bool = False
-
-    @property
-    def step_bytes(self) -> int:
-        """Of one output."""
-        if self.kind == "bf16":
-            return 2 * STEP
-        if self.kind in KEPT_FORMATS:
-            return ggml_step_bytes(KEPT_FORMATS[self.kind])
-        scales = STEP // self.block * self.scale_type.itemsize * (1 + self.offsets)
-        return scales + STEP * CODE_BITS[self.kind] // 8
 
 
 class Tensors(NamedTuple):
@@ -146,20 +124,6 @@ class Packed:
         self.tensors.factors.view(self.experts, -1)[expert] = matrix.tensors.factors
         if self.input_scales is not None and matrix.input_scales is not None:
             self.input_scales[expert : expert + 1] = matrix.input_scales
-
-
-def coding_of(matrix: Matrix) -> Coding:
-    if isinstance(matrix, FloatMatrix):
-        return Coding("bf16")
-    if isinstance(matrix, GgmlMatrix):
-        return Coding(matrix.kind)
-    return Coding(
-        matrix.precision,
-        math.gcd(matrix.block, STEP),
-        matrix.block_scales.dtype,
-        matrix.offsets is not None,
-        matrix.input_scale is not None,
-    )
 
 
 def pack(matrix: Matrix, place: torch.device, run: int) -> Packed:

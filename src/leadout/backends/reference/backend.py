@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.backends.cpu import get_cpu_capability
 
-from leadout.backends.batch import TensorInputs
 from leadout.backends.interface import (
     AttentionSettings,
     AttentionWeights,
@@ -30,13 +29,14 @@ from leadout.backends.logprobs import finish_pick
 from leadout.backends.reference import ops
 from leadout.backends.reference.blocks import Attention, EagerContext, FeedForward
 from leadout.backends.reference.sampling import pick_token, rank_tokens
+from leadout.backends.tensors import TensorBackend
 from leadout.quant import quantize
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 
 Weights = TypeVar("Weights", AttentionWeights, Experts, Mlp, Norm)
 
 
-class ReferenceBackend(TensorInputs):
+class ReferenceBackend(TensorBackend):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.description = f"reference back end, PyTorch on {device}"

@@ -13,7 +13,7 @@ from leadout.cli.flags import values
 from leadout.cli.flags.parser import Flag, Parser
 from leadout.cli.terminal import loading_progress
 from leadout.config.choices import choices, in_words
-from leadout.config.engine import BackendName, DensePrecision, Quantization
+from leadout.config.engine import DensePrecision, Quantization, TensorBackendName
 from leadout.errors import OptionError
 from leadout.tools.convert.text import DEFAULT_CONTEXT, DEFAULT_TOKENS, Text
 
@@ -40,7 +40,9 @@ _TEXT = (
     Flag("--text", values.location, "a text file, for KL, top-1 agreement and perplexity"),
     Flag("--max-tokens", values.integer, f"how much of it to use ({DEFAULT_TOKENS} by default)"),
     Flag("--max-model-len", values.integer, f"in sequences this long ({DEFAULT_CONTEXT})"),
-    Flag("--backend", values.one_of(choices(BackendName)), in_words(choices(BackendName))),
+    Flag(
+        "--backend", values.one_of(choices(TensorBackendName)), in_words(choices(TensorBackendName))
+    ),
     Flag("--threads -t", values.integer_or_auto, "CPU threads"),
     *(
         Flag(

@@ -78,6 +78,8 @@ def _check_gpu(*, as_json: bool) -> int:
 def _gpu_lines(report: Mapping[str, Any]) -> Iterator[str]:
     memory = "unified" if report["unified_memory"] else "its own"
     yield f"GPU: {report['card']}, {report['memory_bytes'] / 2**30:.0f} GiB of {memory} memory"
+    if working_set := report["working_set_bytes"]:
+        yield f"Metal's working set: {working_set / 2**30:.0f} GiB (`sysctl iogpu.wired_limit_mb`)"
     yield f"Software: {', '.join(f'{name} {value}' for name, value in report['software'].items())}"
     if report["timings"]:
         yield (

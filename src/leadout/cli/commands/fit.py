@@ -79,18 +79,20 @@ def _plan(
 ) -> tuple[dict[str, Any], Iterator[str]]:
     # Imported late: they bring in torch, which --help should not wait for.
     from leadout.backends.device_memory import DeviceMemory, device_memory
+    from leadout.backends.mlx.device import mac_memory, mlx_memory
     from leadout.backends.select import create_backend
     from leadout.loader import refusal, report
+    from leadout.loader.apple import asked_plan, wants_mlx
     from leadout.loader.fitting import fit
-    from leadout.loader.offload import slow_tier_bytes
-    from leadout.loader.plan import Plan
     from leadout.loader.resolve import resolve
     from leadout.loader.survey import survey
 
     if host_size and options.backend not in ("auto", "cuda"):
-        raise OptionError("--host-memory is for a GPU; on a CPU, --memory is the host's")
+        raise OptionError("--host-memory is for a GPU; on a CPU or a Mac, --memory is the host's")
     if size and host_size:
         memory = DeviceMemory(size, size, "gpu")
+    elif wants_mlx(options):
+        memory = mac_memory(size) if size else mlx_memory()
     elif size and options.backend != "auto":
         memory = DeviceMemory(size, size, "gpu" if options.backend == "cuda" else "host")
     else:
@@ -102,7 +104,7 @@ def _plan(
     if surveyed := survey(options, memory, host_size):
         return surveyed, _survey_lines(surveyed)
     files = resolve(options)
-    plan = fit(Plan(options, files, memory, slow_tier_bytes(files, memory, host_size)))
+    plan = fit(asked_plan(options, files, memory, host_size))
     planned = report.report(plan)
     return planned, _lines(planned, refusal.ceiling(plan))
 

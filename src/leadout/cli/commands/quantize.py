@@ -12,7 +12,7 @@ from leadout.cli.flags import values
 from leadout.cli.flags.parser import Flag, Parser
 from leadout.cli.terminal import loading_progress
 from leadout.config.choices import choices, in_words
-from leadout.config.engine import BackendName
+from leadout.config.engine import TensorBackendName
 from leadout.errors import OptionError
 from leadout.tools.convert.text import DEFAULT_TOKENS, Text
 
@@ -52,8 +52,8 @@ _SCALES = (
     Flag("--max-tokens", values.integer, f"how much of it to use ({DEFAULT_TOKENS} by default)"),
     Flag(
         "--backend",
-        values.one_of(choices(BackendName)),
-        f"{in_words(choices(BackendName))}, to run that text on",
+        values.one_of(choices(TensorBackendName)),
+        f"{in_words(choices(TensorBackendName))}, to run that text on",
     ),
 )
 

@@ -76,16 +76,13 @@ class _TappedDecoder(Decoder):
         taps: Sequence[int],
         note: Callable[[Batch, Tensor], None],
     ) -> None:
-        self._rows = torch.empty(
-            max_rows, len(taps) * layout.hidden_size, device=binder.backend.device
-        )
+        blocks, self._rows = binder.taps([None] * len(taps), max_rows, layout.hidden_size)
         self._note = note
-        parts = zip(taps, self._rows.chunk(len(taps), 1), strict=True)
-        super().__init__(layout, binder, [Tap(tap, binder.tap(None, out)) for tap, out in parts])
+        super().__init__(layout, binder, list(map(Tap, taps, blocks)))
 
     def residuals(self, batch: Batch) -> Tensor:
-        residuals = super().residuals(batch)
-        self._note(batch, self._rows[: len(batch.tokens)])
+        residuals: Tensor = super().residuals(batch)
+        self._note(batch, self._rows(len(batch.tokens)))
         return residuals
 
 

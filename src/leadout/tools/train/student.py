@@ -108,7 +108,8 @@ class Student:
         batch = Batch(
             tokens.flatten().to(self.device), torch.tensor(spans), outputs.to(self.device)
         )
-        return self._model(batch).view(len(blocks), depth, -1)
+        logits: Tensor = self._model(batch)
+        return logits.view(len(blocks), depth, -1)
 
     def labels(self, examples: Sequence[Example], depth: int) -> Tensor:
         """[anchors, depth]: the tokens that followed."""

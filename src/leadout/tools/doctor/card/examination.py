@@ -1,51 +1,105 @@
-"""What an owner of a card can tell us of it: the self-check's verdict, and a few layers' speed.
+"""What an owner of a GPU can tell us of it: the self-check's verdict, and a few layers' speed.
 
 Nothing in the report names the machine or its owner.
 """
 
 import platform
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from leadout.backends.device_memory import device_memory
+from leadout.backends.device_memory import DeviceMemory, device_memory
+from leadout.backends.mlx import device as apple
 from leadout.backends.select import require_triton
 from leadout.errors import OptionError
-from leadout.loader.page_cache import make_room_for_cuda
+from leadout.loader.page_cache import make_room, make_room_for_cuda
+from leadout.tools.doctor.card import workload
+from leadout.tools.doctor.card.timing import measure_ceilings
 from leadout.version import installed_version
 
+Report = dict[str, Any]
 
-def examine_gpu() -> dict[str, Any]:
+
+def examine_gpu() -> Report:
     """Raises `OptionError` without a GPU. A failed self-check is part of the report."""
+    return _examine_metal() if apple.has_metal() else _examine_cuda()
+
+
+def _examine_cuda() -> Report:
     if not torch.cuda.is_available():
         raise OptionError(
             f"PyTorch {torch.__version__} sees no NVIDIA GPU; check the driver, and that PyTorch "
-            "is a CUDA build"
+            "is a CUDA build. A Mac needs Apple silicon, and an arm64 build of Python"
         )
     require_triton()
     from leadout.backends.cuda.device import open_device
-    from leadout.tools.doctor.card.workload import Workload
+    from leadout.backends.cuda.products import has_fp4_cores
+    from leadout.backends.cuda.self_check import CheckedBackend
 
     make_room_for_cuda(0)
     device = open_device(0)
     memory = device_memory(device.place)
-    report: dict[str, Any] = {
+
+    def run(report: Report) -> None:
+        work = workload.Workload().within(memory)
+        if memory.kind == "unified":
+            make_room(workload.ROOM_FOR_ALL_EXPERTS)
+        backend = CheckedBackend(device)
+        report["not_bit_equal"] = backend.not_bit_equal
+        ceilings = measure_ceilings(backend, work.matrix_side)
+        device.release()
+        work.run(backend, ceilings, report)
+        if device.card.capability >= (10, 0) and has_fp4_cores(device):
+            device.release()
+            work.run_w4a4(backend, ceilings, report)
+
+    software = {"triton": installed_version("triton"), "CUDA": torch.version.cuda}
+    return _report(str(device.card), memory, software, run)
+
+
+def _examine_metal() -> Report:
+    import mlx.core as mx
+
+    from leadout.backends.mlx.self_check import CheckedBackend
+    from leadout.tools.doctor.card.mlx_ceilings import measure_mlx_ceilings
+
+    memory = apple.mlx_memory()
+
+    def run(report: Report) -> None:
+        work = workload.Workload().within(memory)
+        # With the default cache, and one round at a time as in a server.
+        work = replace(work, shape=replace(work.shape, cache_dtype=torch.bfloat16), burst=1)
+        backend = CheckedBackend()
+        report["not_bit_equal"] = backend.not_bit_equal
+        work.run(backend, measure_mlx_ceilings(work.matrix_side), report)
+
+    software = {"mlx": installed_version("mlx"), "macOS": platform.mac_ver()[0]}
+    return _report(str(mx.device_info()["device_name"]), memory, software, run)
+
+
+def _report(
+    card: str, memory: DeviceMemory, software: Report, run: Callable[[Report], None]
+) -> Report:
+    report: Report = {
         "version": 1,
         "ok": True,
         "fault": None,
-        "card": str(device.card),
+        "card": card,
         "memory_bytes": memory.total_bytes,
-        "unified_memory": memory.kind == "unified",
+        "unified_memory": memory.kind != "gpu",
+        "working_set_bytes": memory.working_set_bytes,
         "software": {
-            **{name: installed_version(name) for name in ("leadout", "torch", "triton")},
-            "CUDA": torch.version.cuda,
+            **{name: installed_version(name) for name in ("leadout", "torch")},
+            **software,
             "Python": f"{platform.python_version()} on {platform.machine()}",
         },
         "not_bit_equal": [],
         "timings": [],
     }
     try:
-        Workload().run(device, memory, report)
+        run(report)
     except OptionError as error:
         report |= {"ok": False, "fault": str(error)}
     return report

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from leadout.backends.batch import Segment
-from leadout.backends.cuda.samples import Samples
-from leadout.backends.cuda.sizes import STEP
-from leadout.backends.cuda.weights import Coding
+from leadout.backends.checking.samples import Samples
+from leadout.backends.coding import Coding
+from leadout.backends.cuda.sizes import STEP, step_bytes
 from leadout.backends.interface import (
     PAGE_TOKENS,
+    Activations,
     AttentionSettings,
     Backend,
     PagedCache,
@@ -91,18 +92,17 @@ class RandomLaguna:
             )
         else:
             # As under a drafter, the last layer is tapped, and so runs whole in every pass.
-            tapped = torch.empty(max_rows, shape.hidden, device=backend.device)
-            tap = Tap(shape.layers - 1, binder.tap(None, tapped))
-            self._decoder = Decoder(self.layout, binder, [tap])
+            [block], _ = binder.taps([None], max_rows, shape.hidden)
+            self._decoder = Decoder(self.layout, binder, [Tap(shape.layers - 1, block)])
 
-    def round(self, position: int, tokens: Sequence[int], outputs: int) -> Tensor | None:
+    def round(self, position: int, tokens: Sequence[int], outputs: int) -> Activations | None:
         batch = self._buffer.fill([Segment(0, position, tokens, outputs)])
         logits = self._decoder(batch)
         if self._drafter:
             self._drafter.write_context(batch)
         return logits
 
-    def draft(self, position: int) -> Tensor:
+    def draft(self, position: int) -> Activations:
         assert self._drafter
         block = [0] + [self._drafter.mask_token] * (DRAFT_BLOCK - 1)
         return self._drafter(self._buffer.fill([Segment(0, position, block, DRAFT_BLOCK - 1)]))
@@ -133,7 +133,7 @@ class _DrawnMatrix(StoredMatrix):
 
     @property
     def nbytes(self) -> int:
-        return self.shape[0] * self.shape[1] * self.drawn_as.step_bytes // STEP
+        return self.shape[0] * self.shape[1] * step_bytes(self.drawn_as) // STEP
 
     def read(self, reading: Reading = MAPPED) -> Matrix:
         return Samples(self.device, seed=self.seed).matrix(self.drawn_as, *self.shape)

@@ -6,7 +6,7 @@ from typing import cast
 
 import torch
 
-from leadout.backends.cuda.weights import Coding
+from leadout.backends.coding import Coding
 from leadout.backends.interface import Mlp, Norm
 from leadout.quant.formats import CODE_BITS, KEPT_FORMATS, KeptFormat, Precision
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, GgmlMatrix, Matrix

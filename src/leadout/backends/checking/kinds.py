@@ -1,19 +1,15 @@
 """The kinds of block that a model has, and a small random block of each for the self-check."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from leadout.backends.cuda.samples import Samples
-from leadout.backends.cuda.sizes import STEP
-from leadout.backends.cuda.trials import (
-    FP8_TOLERANCE,
-    SHORT_ROWS,
-    TOLERANCE,
-)
-from leadout.backends.cuda.weights import Coding, coding_of
+from leadout.backends.checking.judging import FP8_TOLERANCE, SHORT_ROWS, TOLERANCE
+from leadout.backends.checking.samples import Samples
+from leadout.backends.coding import LONGEST_BLOCK, Coding, coding_of
 from leadout.backends.interface import (
     PAGE_TOKENS,
     AttentionSettings,
@@ -106,6 +102,23 @@ class MlpKind:
     # With the codings of the router and of an expert.
     routed: tuple[Routing, Coding, tuple[Coding, ...]] | None = None
 
+    @classmethod
+    def of(
+        cls, norm: Norm, experts: Experts | None, shared: Mlp | None
+    ) -> tuple["MlpKind", Experts | None]:
+        """It reads the first expert, so it also returns the experts as they were."""
+        kind = cls(len(norm.weight), codings_of(shared) if shared else ())
+        if not experts:
+            return kind, None
+        mlps = iter(experts.mlps)
+        first = next(mlps)
+        routed = experts.routing, coding_of(experts.router), codings_of(first)
+        return replace(kind, routed=routed), replace(experts, mlps=itertools.chain([first], mlps))
+
+    @property
+    def name(self) -> str:
+        return f"the {'/'.join(dict.fromkeys(each.kind for each in self.codings))} MLP"
+
     @property
     def codings(self) -> list[Coding]:
         return [*self.shared, *(self.routed[2] if self.routed else ())]
@@ -149,7 +162,7 @@ def input_block(coding: Coding) -> int:
 
 def narrowest(coding: Coding) -> int:
     """The fewest inputs that make whole steps."""
-    return max(STEP, input_block(coding))
+    return max(LONGEST_BLOCK, input_block(coding))
 
 
 def codings_of(mlp: Mlp) -> tuple[Coding, ...]:

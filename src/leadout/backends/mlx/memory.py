@@ -1,0 +1,65 @@
+"""What the mlx back end needs for its weights and its buffers.
+
+None of this has been measured on a Mac.
+"""
+
+import torch
+
+from leadout.backends.memory import LayerShape, RoundShape
+from leadout.backends.mlx.formats import FORMS, cache_form
+from leadout.checkpoints.stored import StoredMatrix
+
+# MLX keeps freed buffers for reuse, up to this size.
+SPARE_BYTES = 2**30
+# Metal holds a buffer until the command buffer that read it has ended, so layers overlap.
+_LAYERS_IN_FLIGHT = 2
+# A row of logits, and the FP32 copies that picking from it sorts, sums and draws noise for.
+_LOGIT_BYTES = 32
+# All the requests draft in one pass, each up to a block of the published drafters.
+_DRAFT_BLOCK = 16
+
+
+class MlxMemory:
+    """A `MemoryModel`. Floats have 2 bytes under Metal, and 4 on MLX's CPU device."""
+
+    PREFILL_CHUNKS: tuple[int, ...] = (2048, 512, 128)
+    OFFLOADED_CHUNKS = PREFILL_CHUNKS
+    HOST_BYTES = 0
+    # MLX's fused attention reads floats alone.
+    FAST_8_BIT_CACHE = False
+
+    def __init__(self, float_bytes: int) -> None:
+        self._float_bytes = float_bytes
+
+    def matrix_bytes(self, matrix: StoredMatrix, converted_bytes: int | None, shares: int) -> int:
+        weights, name = matrix.shape[0] * matrix.shape[1], matrix.type_name
+        if converted_bytes:
+            name = "8bit" if converted_bytes >= weights else "nvfp4"
+        form = FORMS.get(name)
+        return form.nbytes(weights, self._float_bytes) if form else weights * self._float_bytes
+
+    def token_bytes(self, dtype: torch.dtype, head_dim: int) -> int:
+        if dtype.itemsize > 1:
+            return 2 * head_dim * self._float_bytes
+        return 2 * cache_form(dtype == torch.int8, head_dim).nbytes(head_dim, self._float_bytes)
+
+    def slow_bytes(self, expert_bytes: int, fast_bytes: int) -> int:
+        raise AssertionError("no plan gives the mlx back end a slow tier")
+
+    passing_bytes = slow_bytes
+
+    def round_bytes(self, shape: RoundShape) -> int:
+        layer = max(self._layer_bytes(each, shape) for each in shape.layers)
+        streams = 4 * shape.rows * (2 * shape.hidden + 2 * shape.tapped)
+        drafted = _DRAFT_BLOCK * shape.requests if shape.tapped else 0
+        logits = _LOGIT_BYTES * max(shape.logit_rows, drafted) * shape.vocab_size
+        return SPARE_BYTES + _LAYERS_IN_FLIGHT * layer + streams + logits
+
+    def _layer_bytes(self, layer: LayerShape, shape: RoundShape) -> int:
+        """The larger half's. A prefill may join and widen one layer's context."""
+        attention = shape.rows * (6 * layer.queries + 12 * layer.keys)
+        attention += shape.context * 2 * layer.keys
+        mlps = 3 * layer.shared_inner + 6 * shape.hidden
+        if experts := layer.experts:
+            mlps += experts.top_k * 3 * (shape.hidden + experts.inner)
+        return self._float_bytes * max(attention, shape.rows * mlps)

@@ -1,0 +1,36 @@
+"""What the back ends share whose activations and caches are PyTorch's tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from leadout.backends.batch import TensorInputs
+from leadout.backends.interface import Block, Norm, Taps
+from leadout.backends.page_copy import PageCopier, TensorCopier
+
+
+class TensorBackend(TensorInputs, ABC):
+    @abstractmethod
+    def cache_storage(self, attention: Block) -> Sequence[Tensor]:
+        """All of that block's cache, as views of uint8 [pages, bytes]."""
+
+    @abstractmethod
+    def tap(self, norm: Norm | None, out: Tensor) -> Block:
+        """A block that only copies its rows, through the norm, to the top of `out`."""
+
+    def leave_thread(self) -> None:
+        """It keeps nothing for a thread."""
+
+    def page_copier(self, attentions: Mapping[int | None, Sequence[Block]]) -> PageCopier:
+        storage = {
+            window: [part for block in blocks for part in self.cache_storage(block)]
+            for window, blocks in attentions.items()
+        }
+        return TensorCopier(storage, self.device)
+
+    def taps(self, norms: Sequence[Norm | None], max_rows: int, width: int) -> Taps:
+        rows = torch.empty(max_rows, len(norms) * width, device=self.device)
+        parts = zip(norms, rows.chunk(len(norms), 1), strict=True)
+        return Taps([self.tap(*each) for each in parts], lambda count: rows[:count])

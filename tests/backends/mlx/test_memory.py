@@ -1,0 +1,72 @@
+"""A round writes the cache in place and reads it as a view, and the plan knows the sizes."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("mlx.core")
+
+import mlx.core as mx
+
+from leadout.backends.checking.samples import Samples
+from leadout.backends.mlx.backend import MlxBackend
+from leadout.backends.mlx.memory import MlxMemory
+from leadout.tools.doctor.card.random_laguna import LagunaShape, RandomLaguna
+from support import gpu_blocks
+
+SHAPE = LagunaShape(
+    layers=2,
+    hidden=128,
+    kv_heads=2,
+    full_heads=4,
+    window_heads=6,
+    window=64,
+    dense_inner=128,
+    expert_inner=128,
+    experts=4,
+    top_k=2,
+    vocabulary=256,
+    draft_layers=1,
+    cache_dtype=torch.bfloat16,
+)
+
+
+def round_bytes(context, rows, shape=SHAPE):
+    """The most that a draft and its round hold beyond what was there before."""
+    backend = MlxBackend(mx.bfloat16)
+    model, peaks = RandomLaguna(backend, shape, context + 64, 32), []
+    for position in range(context, context + 3):
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        model.draft(position)
+        backend.wait()
+        model.round(position, [5] * rows, rows)
+        backend.wait()
+        peaks.append(mx.get_peak_memory() - before)
+    return max(peaks)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_rounds_memory_grows_by_its_scores_alone(rows):
+    short, long = 1024, 65536
+    score_bytes = 2 * rows * SHAPE.full_heads
+    growth = (round_bytes(long, rows) - round_bytes(short, rows)) / (long - short)
+    # MLX's CPU device holds the scores, their mask and their softmax. The keys are 512 bytes.
+    assert growth <= 3 * score_bytes + 8
+
+
+def test_an_8_bit_cache_is_not_widened_in_a_round():
+    """The CPU device copies the codes of a strided view before a product. Metal does not."""
+    shape, context = replace(SHAPE, cache_dtype=torch.int8), 32768
+    assert round_bytes(context, 1, shape) < 2.2 * context * shape.kv_heads * (shape.head_dim + 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.float8_e4m3fn])
+@pytest.mark.parametrize("dim", [32, 96, 256])
+@pytest.mark.parametrize("floats", [mx.bfloat16, mx.float32])
+def test_the_plan_has_a_pages_true_size(dtype, dim, floats):
+    backend = MlxBackend(floats)
+    block = gpu_blocks.attention(Samples(), dim=dim, kv_heads=2)(backend, dtype)
+    planned = 32 * 2 * MlxMemory(floats.size).token_bytes(dtype, dim)
+    assert backend.page_copier({None: [block]}).page_bytes == {None: planned}
