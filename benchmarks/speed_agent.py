@@ -20,7 +20,7 @@ from support.harness import median_ratio, print_table, timed
 
 EARLIER = "b5c76c8"
 CACHES = ("int8", "fp8")
-CHUNK, DECODE_TOKENS, BLOCK_DEPTH = 512, 24, 65536
+CHUNK, DECODE_TOKENS, DECODE_TURNS, BLOCK_DEPTH = 512, 24, 12, 65536
 Q4_0 = ("q4_0", "q4_0")
 # The model, the peer's formats, whether we read its file, and the long context if there is one.
 CASES = {
@@ -71,8 +71,9 @@ def figures(name, ours, earlier, peers=(), share=""):
 def decode_row(bench, name, builds, peers, prompt, token_bytes):
     """The peers hold `prompt` but for its last token."""
     rates, shares = [[] for _ in (*builds, *peers)], []
-    for _ in range(5):
-        for call, own in zip(builds, rates, strict=False):
+    for turn in range(DECODE_TURNS):
+        # Each build comes after the peers as often, since their threads spin on for a while.
+        for call, own in list(zip(builds, rates, strict=False))[:: 1 if turn % 2 else -1]:
             tokens, _, seconds = call("generate", prompt, DECODE_TOKENS + 1)
             own.append(DECODE_TOKENS / seconds)
         shares.append(rates[0][-1] * token_bytes / bench.probe.bytes_per_second())

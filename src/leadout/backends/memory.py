@@ -39,7 +39,6 @@ class RoundShape:
     # The width of all the drafter's taps, and the outputs of its own head; 0 without them.
     tapped: int
     draft_vocab_size: int
-    context: int
     rows: int
     logit_rows: int
     requests: int
@@ -57,6 +56,8 @@ class MemoryModel(Protocol):
     HOST_BYTES: int
     # Whether attention is at least as fast with an 8-bit cache.
     FAST_8_BIT_CACHE: bool
+    # What a round may copy of one layer's cache, for each key channel of each token.
+    CONTEXT_COPY_BYTES: int
 
     def matrix_bytes(self, matrix: StoredMatrix, converted_bytes: int | None, shares: int) -> int:
         """Over all the `shares` into which ranks cut it."""

@@ -60,12 +60,16 @@ class CacheDemand:
         """`room` is 0 for the least that works and 1 for a roomy cache."""
         return self._plan(room).nbytes
 
-    def longest_context(self, budget_bytes: int, room: float = 0) -> int:
-        """The largest `max_model_len`, up to the present one, that fits; 0 if none does."""
+    def longest_context(self, budget_bytes: int, room: float = 0, token_bytes: int = 0) -> int:
+        """The largest `max_model_len`, up to the present one, that fits; 0 if none does.
+
+        Each of its tokens takes `token_bytes` of the budget besides its pages.
+        """
         low, high = 0, self.max_model_len
         while low < high:
             middle = (low + high + 1) // 2
-            fits = replace(self, max_model_len=middle)._plan(room).nbytes <= budget_bytes
+            size = replace(self, max_model_len=middle)._plan(room).nbytes
+            fits = size + middle * token_bytes <= budget_bytes
             low, high = (middle, high) if fits else (low, middle - 1)
         return low
 

@@ -211,12 +211,13 @@ class Plan:
 
     @cached_property
     def fixed_parts(self) -> Mapping[str, int]:
-        """All that does not depend on the context's length."""
+        """All but the cache."""
         parts = {
             "weights": sum(group.loaded_bytes for group in self.weights),
             "drafter": sum(group.loaded_bytes for group in self.drafter_weights),
         }
         parts["workspaces"] = self._workspace_bytes(sum(parts.values()))
+        parts["workspaces"] += self.max_model_len * self._copied_token_bytes
         if self.offloads:
             parts["weights"] -= self.expert_bytes - self.fast_expert_bytes
             largest = max((count * size, size) for count, _, size in self.routed)
@@ -290,6 +291,8 @@ class Plan:
     def longest_context(self, room: float = 0) -> int:
         """Up to the model's own, whatever `max_model_len` is. `room` is as in `CacheDemand`."""
         demand = replace(self.demand, max_model_len=self.files.layout.max_positions)
+        if (each := self._copied_token_bytes) and not self.options.kv_cache_memory_bytes:
+            return demand.longest_context(self.room_bytes + self.max_model_len * each, room, each)
         return demand.longest_context(self.cache_budget, room)
 
     @cached_property
@@ -321,6 +324,12 @@ class Plan:
     def _backend(self) -> MemoryModel:
         return memory_model(self.memory, self.given.backend)
 
+    @cached_property
+    def _copied_token_bytes(self) -> int:
+        """The workspace that each token of the context needs."""
+        keys = max(layer.attention.key.shape[0] for layer in self.files.layout.layers)
+        return keys * self._backend.CONTEXT_COPY_BYTES
+
     def _workspace_bytes(self, weight_bytes: int) -> int:
         layout, drafter = self.files.layout, self.drafter.layout if self.drafter else None
         layers = [*layout.layers, *(drafter.layers if drafter else ())]
@@ -330,7 +339,6 @@ class Plan:
             layers=[layer_shape(layer, self.conversion) for layer in layers],
             tapped=drafter.fuse.shape[1] if drafter else 0,
             draft_vocab_size=drafter.head.shape[0] if drafter and drafter.head else 0,
-            context=self.max_model_len,
             rows=self.max_round_rows,
             logit_rows=self.options.max_num_seqs + MAX_DRAFT_ROWS,
             requests=self.options.max_num_seqs,

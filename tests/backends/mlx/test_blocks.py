@@ -22,7 +22,7 @@ from leadout.backends.mlx.weights import Weights
 from leadout.models.precision import Conversion
 from leadout.quant.formats import KEPT_FORMATS
 from leadout.quant.matrices import GgmlMatrix
-from support import gpu_blocks, tiny
+from support import ggufs, gpu_blocks, tiny
 from support.ggufs import random_blocks
 from support.mlx_backend import to_torch
 from support.rig import FP8, Rig, make_backend, relative_error
@@ -127,6 +127,16 @@ def test_each_family_in_bf16_with_quantised_weights(tiny_model, family):
     found = Rig(tiny_model(family), "mlx-bf16", **options).logits(tokens, 45)
     expected = Rig(tiny_model(family), **options).logits(tokens)
     assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.03
+
+
+@pytest.mark.parametrize("family", ["laguna", "granitemoe"])
+def test_a_gguf_file_of_all_the_types_that_fit(tmp_path, family):
+    kinds = [gguf.GGMLQuantizationType[name.upper()] for name in FORMS.keys() - {"8bit", "int4"}]
+    path, tokens = ggufs.convert(tmp_path, family, sorted(kinds)), tiny.random_tokens(50)
+    found, expected = (
+        Rig(path, name, cache_dtype=torch.float32).logits(tokens) for name in ("mlx", "reference")
+    )
+    assert relative_error(found, expected) < 1e-4
 
 
 @pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.int8, FP8])

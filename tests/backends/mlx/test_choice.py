@@ -125,6 +125,9 @@ def test_laguna_is_planned_within_a_macs_working_set(tmp_path, capsys):
     roomy = plan("128GiB")
     assert roomy["fits"] and roomy["peak_bytes"] <= roomy["memory"]["usable_bytes"] == 96 * 2**30
     assert (roomy["kv_cache_dtype"], roomy["max_model_len"]) == ("bfloat16", 262144)
+    tight = plan("96GiB")
+    assert [step["name"] for step in tight["steps"]][-2:] == ["int8_kv", "shorter_context"]
+    assert tight["fits"] and tight["max_model_len"] >= tight["longest_context"] // 2
     assert "sudo sysctl iogpu.wired_limit_mb=" in plan("84GiB")["refusal"]
 
 

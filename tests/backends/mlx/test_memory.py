@@ -56,6 +56,18 @@ def test_a_rounds_memory_grows_by_its_scores_alone(rows):
     assert growth <= 3 * score_bytes + 8
 
 
+def test_a_prefix_that_two_sequences_share_is_not_copied():
+    backend, pages = MlxBackend(mx.bfloat16), 1024
+    table = torch.arange(pages + 1).repeat(2, 1)
+    table[1, -1] = pages + 5
+    block = gpu_blocks.attention(Samples(), dim=128, group=2)(backend, table=table, pages=pages + 9)
+    spans = torch.tensor([[slot, 1, 32 * pages, slot] for slot in (0, 1)], dtype=torch.int32)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(block(mx.ones((2, gpu_blocks.WIDTH)), spans))
+    assert mx.get_peak_memory() - before < 32 * pages * 128 * 2 / 8  # an eighth of the keys
+
+
 def test_an_8_bit_cache_is_not_widened_in_a_round():
     """The CPU device copies the codes of a strided view before a product. Metal does not."""
     shape, context = replace(SHAPE, cache_dtype=torch.int8), 32768

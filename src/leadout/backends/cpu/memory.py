@@ -12,6 +12,7 @@ PREFILL_CHUNKS: tuple[int, ...] = (512, 128)
 OFFLOADED_CHUNKS: tuple[int, ...] = (4096, 2048, 512, 128)
 HOST_BYTES = 0
 FAST_8_BIT_CACHE = True
+CONTEXT_COPY_BYTES = 0
 token_bytes = interface.token_bytes
 # Weights and temporaries are handed out from mappings of this size.
 MAPPING_BYTES = 256 * 2**20

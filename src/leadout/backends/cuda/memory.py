@@ -20,6 +20,7 @@ RUNTIME_BYTES = 1280 * 2**20
 # The buffers that weights were read into, which PyTorch keeps pinned.
 HOST_BYTES = 8 * PINNED_PIECE_BYTES
 FAST_8_BIT_CACHE = True
+CONTEXT_COPY_BYTES = 0
 token_bytes = interface.token_bytes
 # PyTorch's allocator keeps the blocks of one size while it hands out another.
 _ALLOCATOR_FACTOR = 2

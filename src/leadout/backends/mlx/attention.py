@@ -55,7 +55,9 @@ class Attention:
         kv_heads = weights.key.shape[0] // dim
         group = weights.query.shape[0] // weights.key.shape[0]
         self._heads = Heads(kv_heads, group, settings.causal, settings.window)
-        self._partners = mx.array([*range(pairs, 2 * pairs), *range(pairs), *range(2 * pairs, dim)])
+        self._partners = mx.array(
+            [[[*range(pairs, 2 * pairs), *range(pairs), *range(2 * pairs, dim)]]]
+        )
         self._query_norm, self._key_norm = (
             ops.normalizer(norm, dtype) for norm in (weights.query_norm, weights.key_norm)
         )
@@ -89,16 +91,15 @@ class Attention:
         self._graph.prepare_write(self)
         shape = normed.shape[0], -1, self._settings.head_dim
         entries = own.entries(self._heads.kv_heads)
-        self._keys.write(
-            entries, self._turned(self._key_norm(self._key(normed).reshape(shape)), own)
-        )
+        keys = self._turned(self._key_norm(self._key(normed).reshape(shape)), own)
+        self._keys.write(entries, keys)
         self._values.write(entries, self._value(normed).reshape(shape))
         self._graph.include(*self._keys.parts, *self._values.parts)
 
     def _turned(self, heads: mx.array, own: Pass) -> mx.array:
         dim = self._settings.head_dim
         angles = own.angles(self._settings.rotary, dim)
-        turned = ops.rotate(heads, mx.take(heads, self._partners, 2), *angles)
+        turned = ops.rotate(heads, mx.take_along_axis(heads, self._partners, 2), *angles)
         if self._spreads:
             return mx.hadamard_transform(turned.reshape(-1, dim & -dim)).reshape(heads.shape)
         return turned

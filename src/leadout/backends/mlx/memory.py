@@ -22,7 +22,7 @@ _DRAFT_BLOCK = 16
 class MlxMemory:
     """A `MemoryModel`. Floats have 2 bytes under Metal, and 4 on MLX's CPU device."""
 
-    PREFILL_CHUNKS: tuple[int, ...] = (2048, 512, 128)
+    PREFILL_CHUNKS: tuple[int, ...] = (2048, 512)
     OFFLOADED_CHUNKS = PREFILL_CHUNKS
     HOST_BYTES = 0
     # MLX's fused attention reads floats alone.
@@ -30,6 +30,8 @@ class MlxMemory:
 
     def __init__(self, float_bytes: int) -> None:
         self._float_bytes = float_bytes
+        # A prefill joins and widens the keys and the values.
+        self.CONTEXT_COPY_BYTES = _LAYERS_IN_FLIGHT * 2 * float_bytes
 
     def matrix_bytes(self, matrix: StoredMatrix, converted_bytes: int | None, shares: int) -> int:
         weights, name = matrix.shape[0] * matrix.shape[1], matrix.type_name
@@ -49,17 +51,16 @@ class MlxMemory:
     passing_bytes = slow_bytes
 
     def round_bytes(self, shape: RoundShape) -> int:
-        layer = max(self._layer_bytes(each, shape) for each in shape.layers)
+        layer = shape.rows * max(self._row_bytes(each, shape.hidden) for each in shape.layers)
         streams = 4 * shape.rows * (2 * shape.hidden + 2 * shape.tapped)
         drafted = _DRAFT_BLOCK * shape.requests if shape.tapped else 0
         logits = _LOGIT_BYTES * max(shape.logit_rows, drafted) * shape.vocab_size
         return SPARE_BYTES + _LAYERS_IN_FLIGHT * layer + streams + logits
 
-    def _layer_bytes(self, layer: LayerShape, shape: RoundShape) -> int:
-        """The larger half's. A prefill may join and widen one layer's context."""
-        attention = shape.rows * (6 * layer.queries + 12 * layer.keys)
-        attention += shape.context * 2 * layer.keys
-        mlps = 3 * layer.shared_inner + 6 * shape.hidden
+    def _row_bytes(self, layer: LayerShape, hidden: int) -> int:
+        """A row's temporaries in the larger half of a layer."""
+        attention = 6 * layer.queries + 12 * layer.keys
+        mlps = 3 * layer.shared_inner + 6 * hidden
         if experts := layer.experts:
-            mlps += experts.top_k * 3 * (shape.hidden + experts.inner)
-        return self._float_bytes * max(attention, shape.rows * mlps)
+            mlps += experts.top_k * 3 * (hidden + experts.inner)
+        return self._float_bytes * max(attention, mlps)
