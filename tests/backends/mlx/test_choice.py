@@ -15,11 +15,16 @@ import mlx.core as mx
 import torch
 
 from leadout.backends.mlx import attention, device, ops, picking, weights
+from leadout.backends.mlx.self_check import CheckedBackend
 from leadout.cli.main import main
 from leadout.errors import OptionError
 from leadout.loader import apple
 from leadout.tools.doctor.card import workload
+from leadout.tools.doctor.card.random_laguna import RandomLaguna
 from support import engines, laguna_files, tiny
+
+_SIZES = {"hidden": 128, "expert_inner": 128, "head_dim": 32, "kv_heads": 1, "window": 40}
+SMALL = replace(workload.Workload().shape, full_heads=2, window_heads=4, experts=12, **_SIZES)
 
 
 @pytest.fixture
@@ -114,6 +119,13 @@ def test_a_failed_self_check_falls_back_to_the_cpu(
     )
 
 
+@pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.int8, torch.float8_e4m3fn])
+def test_sound_kernels_pass_the_self_check_in_bf16(cache_dtype):
+    shape = replace(SMALL, vocabulary=64, cache_dtype=cache_dtype)
+    model = RandomLaguna(CheckedBackend(mx.bfloat16), shape, 64, 8)
+    assert mx.isfinite(model.round(0, [3, 4], 2)).all()
+
+
 def test_laguna_is_planned_within_a_macs_working_set(tmp_path, capsys):
     model = str(laguna_files.write_sparse_target(tmp_path / "laguna", "07614121"))
 
@@ -132,10 +144,8 @@ def test_laguna_is_planned_within_a_macs_working_set(tmp_path, capsys):
 
 
 def test_the_doctor_reports_on_a_mac(mac, monkeypatch, capsys):
-    sizes = {"hidden": 128, "expert_inner": 128, "head_dim": 32, "kv_heads": 1, "window": 40}
-    shape = replace(workload.Workload().shape, full_heads=2, window_heads=4, experts=12, **sizes)
     small = {"prefill_rows": 70, "long_context": 300, "matrix_side": 64, "samples": 1}
-    monkeypatch.setattr(workload, "Workload", partial(workload.Workload, shape=shape, **small))
+    monkeypatch.setattr(workload, "Workload", partial(workload.Workload, shape=SMALL, **small))
     assert main(["doctor", "--gpu"]) == 0
     text = capsys.readouterr().out
     assert re.match(r"GPU: Apple M9, \d+ GiB of unified memory\nMetal's working set: 8 GiB", text)

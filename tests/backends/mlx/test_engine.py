@@ -101,6 +101,32 @@ def test_a_batch_that_shares_a_prefix_is_evaluated_at_most_twice_a_round(
     assert max(counts) == 1
 
 
+def test_a_drafter_with_a_full_layer_reads_pages_wherever_they_lie(tiny_model, tiny_drafters):
+    """It drafts for one of two requests at a time, which must not move their shared prefix."""
+    drafting, prefix = {"model": str(tiny_drafters["generic"].folder)}, tiny.random_tokens(70, 1)
+    asked, drafts = [request(25 + index, prefix, max_tokens=12) for index in range(2)], []
+
+    class InTurn:
+        def propose(self, streams, depth):
+            before = placement and placement.places.copy()
+            own = [model.propose([stream], depth)[0] for stream in streams]
+            assert not placement or (placement.places == before).all()
+            drafts[-1].update(
+                (tuple(s.tokens), d.tokens) for s, d in zip(streams, own, strict=True)
+            )
+            return own
+
+    for backend in ("mlx", "reference"):
+        with closing(engines.start(tiny_model(), drafting, backend=backend, **OPTIONS)) as engine:
+            groups = getattr(engine._runner.backend, "_passes", {})
+            placement = next((v.group.placement for (_, full), v in groups.items() if full), None)
+            model = engine._runner.policy._model
+            ask(engine, None, request(1, prefix, max_tokens=1))
+            drafts.append({})
+            ask(engine, FixedDepth(InTurn(), 7), *asked)
+    assert drafts[0] == drafts[1] and len(drafts[0]) >= 4
+
+
 @pytest.mark.parametrize("cache", ["bfloat16", "int8"])
 def test_pages_return_from_the_disk_to_other_places(tiny_model, tiny_drafters, tmp_path, cache):
     drafting = {"model": str(tiny_drafters["generic"].folder)}
@@ -115,6 +141,7 @@ def test_pages_return_from_the_disk_to_other_places(tiny_model, tiny_drafters, t
     assert reply.finish.cached_tokens == 192 and reply.visible == expected.visible
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_server_gives_the_references_tokens_cold_and_from_the_cache(
     tiny_model, tiny_drafters, reference, tmp_path
 ):

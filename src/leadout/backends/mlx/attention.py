@@ -10,24 +10,10 @@ from torch import Tensor
 
 from leadout.backends.interface import AttentionSettings, AttentionWeights, PagedCache
 from leadout.backends.mlx import ops
-from leadout.backends.mlx.cache import PageGroup, Parts, Store
+from leadout.backends.mlx.cache import Parts, Store
 from leadout.backends.mlx.graph import Graph
-from leadout.backends.mlx.passes import TILE_ROWS, Heads, Pass, Piece
+from leadout.backends.mlx.passes import TILE_ROWS, Heads, Pass, Passes, Piece
 from leadout.backends.mlx.weights import Weights
-
-
-class Passes:
-    """A group's latest pass, which its layers all ask for with the very same spans."""
-
-    def __init__(self, group: PageGroup, *, is_full: bool) -> None:
-        self.group = group
-        self._is_full = is_full
-        self._latest: Pass | None = None
-
-    def of(self, spans: Tensor) -> Pass:
-        if not self._latest or self._latest.spans is not spans:
-            self._latest = Pass(spans, self.group, is_full=self._is_full)
-        return self._latest
 
 
 class Attention:
@@ -66,10 +52,13 @@ class Attention:
             Store(cache, scale, kv_heads, dim, dtype)
             for scale in (cache.key_scale, cache.value_scale)
         )
+        # Only the target moves pages. A drafter sees fewer requests, and would undo its order.
+        self._arranges = settings.window is None and not passes.group.stores
         passes.group.stores += self._keys, self._values
 
     def __call__(self, hidden: mx.array, spans: Tensor) -> mx.array:
-        own, normed = self.passes.of(spans), self._normalize(hidden).astype(self._dtype)
+        own = self.passes.of(spans, arranging=self._arranges)
+        normed = self._normalize(hidden).astype(self._dtype)
         rows = hidden.shape[0]
         shape = rows, -1, self._settings.head_dim
         self._write(normed, own)
@@ -85,7 +74,7 @@ class Attention:
 
     def write_context(self, context: mx.array, spans: Tensor, *, normalize: bool) -> None:
         rows = self._normalize(context) if normalize else context
-        self._write(rows.astype(self._dtype), self.passes.of(spans))
+        self._write(rows.astype(self._dtype), self.passes.of(spans, arranging=False))
 
     def _write(self, normed: mx.array, own: Pass) -> None:
         self._graph.prepare_write(self)

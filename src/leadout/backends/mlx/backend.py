@@ -30,11 +30,12 @@ from leadout.backends.interface import (
     Taps,
 )
 from leadout.backends.mlx import ops
-from leadout.backends.mlx.attention import Attention, Passes
+from leadout.backends.mlx.attention import Attention
 from leadout.backends.mlx.cache import GroupCopier, PageGroup
 from leadout.backends.mlx.feed_forward import FeedForward
 from leadout.backends.mlx.graph import Graph
 from leadout.backends.mlx.memory import SPARE_BYTES
+from leadout.backends.mlx.passes import Passes
 from leadout.backends.mlx.picking import pick_tokens
 from leadout.backends.mlx.weights import Weights
 from leadout.backends.page_copy import PageCopier
@@ -113,10 +114,9 @@ class MlxBackend(TensorInputs):
         cache: PagedCache,
         output_scale: float,
     ) -> Block:
-        is_full = settings.window is None
-        key = cache.page_table.data_ptr(), is_full
+        key = cache.page_table.data_ptr(), settings.window is None
         if not (passes := self._passes.get(key)):
-            passes = self._passes[key] = Passes(PageGroup(cache, self._graph), is_full=is_full)
+            passes = self._passes[key] = Passes(PageGroup(cache, self._graph))
         return Attention(self._graph, passes, weights, settings, cache, output_scale, self.dtype)
 
     def page_copier(self, attentions: Mapping[int | None, Sequence[Block]]) -> PageCopier:

@@ -59,12 +59,12 @@ class Windows(NamedTuple):
 
 
 class Pass:
-    """It refers to no part of itself, so its arrays are freed with it."""
+    """Each attribute but the spans is a function, which computes a result once."""
 
-    def __init__(self, spans: Tensor, group: PageGroup, *, is_full: bool) -> None:
+    def __init__(self, spans: Tensor, group: PageGroup, *, arranging: bool) -> None:
         self.spans = spans
         own = [Span(*span) for span in spans.tolist()]
-        if is_full:
+        if arranging:
             group.arrange([_pages(group, span) for span in own])
         ranges = [np.arange(s.first_position, s.first_position + s.rows) for s in own]
         positions, slots = (
@@ -75,6 +75,19 @@ class Pass:
         self.entries = functools.cache(functools.partial(_written, group, slots, positions))
         self.pieces = functools.cache(functools.partial(_pieces, group, own))
         self.windows = functools.cache(functools.partial(_windows, group, own))
+
+
+class Passes:
+    """A group's latest pass, which its layers all ask for with the very same spans."""
+
+    def __init__(self, group: PageGroup) -> None:
+        self.group = group
+        self._latest: Pass | None = None
+
+    def of(self, spans: Tensor, *, arranging: bool) -> Pass:
+        if not self._latest or self._latest.spans is not spans:
+            self._latest = Pass(spans, self.group, arranging=arranging)
+        return self._latest
 
 
 def _pages(group: PageGroup, span: Span) -> Numbers:

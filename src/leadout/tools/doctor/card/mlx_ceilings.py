@@ -11,7 +11,7 @@ from leadout.tools.doctor.card.timing import Ceilings
 
 def measure_mlx_ceilings(side: int) -> Ceilings:
     """The bandwidth is the better of a copy's, counting both directions, and a sum's."""
-    source = mx.random.normal((8 * side, side), mx.bfloat16)
+    source = mx.full((8 * side, side), 0.3, mx.bfloat16)
     square = source[:side]
 
     def seconds(work: Callable[[], mx.array]) -> float:
