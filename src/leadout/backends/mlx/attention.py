@@ -12,7 +12,7 @@ from leadout.backends.interface import AttentionSettings, AttentionWeights, Page
 from leadout.backends.mlx import ops
 from leadout.backends.mlx.cache import Parts, Store
 from leadout.backends.mlx.graph import Graph
-from leadout.backends.mlx.passes import TILE_ROWS, Heads, Pass, Passes, Piece
+from leadout.backends.mlx.passes import TILE_ROWS, Angles, Heads, Pass, Passes, Piece
 from leadout.backends.mlx.weights import Weights
 
 
@@ -61,9 +61,9 @@ class Attention:
         normed = self._normalize(hidden).astype(self._dtype)
         rows = hidden.shape[0]
         shape = rows, -1, self._settings.head_dim
-        self._write(normed, own)
+        angles = self._write(normed, own)
         self._graph.note_read(self)
-        queries = self._turned(self._query_norm(self._query(normed).reshape(shape)), own)
+        queries = self._turned(self._query_norm(self._query(normed).reshape(shape)), angles)
         if self._settings.window:
             heads = self._attend_windows(queries, own)
         else:
@@ -76,18 +76,20 @@ class Attention:
         rows = self._normalize(context) if normalize else context
         self._write(rows.astype(self._dtype), self.passes.of(spans, arranging=False))
 
-    def _write(self, normed: mx.array, own: Pass) -> None:
+    def _write(self, normed: mx.array, own: Pass) -> Angles:
+        """Returns the angles, which the queries need too."""
         self._graph.prepare_write(self)
+        angles = own.angles(self._settings.rotary, self._settings.head_dim)
         shape = normed.shape[0], -1, self._settings.head_dim
         entries = own.entries(self._heads.kv_heads)
-        keys = self._turned(self._key_norm(self._key(normed).reshape(shape)), own)
+        keys = self._turned(self._key_norm(self._key(normed).reshape(shape)), angles)
         self._keys.write(entries, keys)
         self._values.write(entries, self._value(normed).reshape(shape))
         self._graph.include(*self._keys.parts, *self._values.parts)
+        return angles
 
-    def _turned(self, heads: mx.array, own: Pass) -> mx.array:
+    def _turned(self, heads: mx.array, angles: Angles) -> mx.array:
         dim = self._settings.head_dim
-        angles = own.angles(self._settings.rotary, dim)
         turned = ops.rotate(heads, mx.take_along_axis(heads, self._partners, 2), *angles)
         if self._spreads:
             return mx.hadamard_transform(turned.reshape(-1, dim & -dim)).reshape(heads.shape)

@@ -6,7 +6,7 @@ from torch import Tensor
 from leadout.backends.interface import Experts, Mlp, Norm
 from leadout.backends.mlx import ops
 from leadout.backends.mlx.graph import Graph
-from leadout.backends.mlx.weights import Weights, repack
+from leadout.backends.mlx.weights import Repacked, Weights, repack
 
 # From so many choices on they are sorted by expert, so that Metal reads each one once or from its
 # cache, and in a prefill multiplies its rows as a matrix.
@@ -58,7 +58,7 @@ class _RoutedExperts:
         self._router = Weights.of(experts.router, mx.float32)
         bias = experts.selection_bias
         self._negated_bias = mx.array(0.0) if bias is None else mx.array(-bias.numpy())
-        each = [[repack(m, dtype) for m in (mlp.gate, mlp.up, mlp.down)] for mlp in experts.mlps]
+        each = [_repacked(mlp, dtype) for mlp in experts.mlps]
         self._gate, self._up, self._down = map(Weights.stacked, zip(*each, strict=True))
 
     def __call__(self, normed: mx.array, rows: mx.array) -> mx.array:
@@ -73,10 +73,8 @@ class _RoutedExperts:
             results = self._apply(inputs, experts[order], are_sorted=True)[mx.argsort(order)]
         if self._routing.normalize:
             scores = scores / scores.sum(1, keepdims=True)
-        weights = scores.reshape(count, 1, top_k)
-        if self._down.has_factor:
-            weights = weights * self._down.factors_of(chosen).reshape(weights.shape)
-        return (weights.astype(rows.dtype) @ results.reshape(count, top_k, -1)).squeeze(1)
+        weights = scores.astype(rows.dtype).reshape(count, 1, top_k)
+        return (weights @ results.reshape(count, top_k, -1)).squeeze(1)
 
     def _route(self, normed: mx.array) -> tuple[mx.array, mx.array]:
         """The chosen experts and their scores, both [rows, top_k]."""
@@ -94,3 +92,9 @@ class _RoutedExperts:
         ups = up.of_experts(rows, experts, are_sorted=are_sorted)
         inner = ops.swiglu(gates, ups, gate.factors_of(experts), up.factors_of(experts))
         return self._down.of_experts(inner, experts, are_sorted=are_sorted)
+
+
+def _repacked(mlp: Mlp, dtype: mx.Dtype) -> tuple[Repacked, Repacked, Repacked]:
+    """The down product is linear in the up product, which so applies both factors in one step."""
+    gate, up, down = (repack(matrix, dtype) for matrix in (mlp.gate, mlp.up, mlp.down))
+    return gate, up._replace(factor=up.factor * down.factor), down._replace(factor=1.0)

@@ -22,6 +22,10 @@ _FEW_ROWS, _FEW_QUERIES, TILE_ROWS = 8, 32, 32
 _WINDOW_PIECE_ROWS = 256
 
 
+# What multiplies each channel, and its partner. Both are [rows, 1, head_dim].
+Angles = tuple[mx.array, mx.array]
+
+
 class Heads(NamedTuple):
     """What decides how a layer reads its cache."""
 
@@ -94,11 +98,8 @@ def _pages(group: PageGroup, span: Span) -> Numbers:
     return group.table[span.slot, : -(-(span.first_position + span.rows) // PAGE_TOKENS)]
 
 
-def _angles(positions: Numbers, rotary: Rotary, head_dim: int) -> tuple[mx.array, mx.array]:
-    """What multiplies each channel and its partner, as [rows, 1, head_dim].
-
-    MLX's own rotary kernel rounds the frequencies again, which shows at long contexts.
-    """
+def _angles(positions: Numbers, rotary: Rotary, head_dim: int) -> Angles:
+    """MLX's own rotary kernel rounds the frequencies again, which shows at long contexts."""
     products = positions.astype(np.float32)[:, None] * np.array(rotary.frequencies, np.float32)
     cos, sin = (each(products, dtype=np.float64) * rotary.amplitude for each in (np.cos, np.sin))
     still = np.zeros((len(positions), head_dim - 2 * len(rotary.frequencies)))
