@@ -23,7 +23,6 @@ from leadout.loader.assembly import Tapped, assemble
 from leadout.loader.binding import Progress
 from leadout.loader.disk_cache import open_folder
 from leadout.loader.fitting import fit
-from leadout.loader.offload import slow_tier_bytes
 from leadout.loader.plan import Plan
 from leadout.loader.ranks import identity, rank_backend, start_ranks
 from leadout.loader.refusal import refusal
@@ -74,7 +73,7 @@ def _load(
     log.info("Running on the %s", backend.description)
     folder = open_folder(options)
     memory = device_memory(backend.device, options.local_ranks)
-    asked = Plan(options, files, memory, slow_tier_bytes(files, memory))
+    asked = asked_plan(options, files, memory)
     if options.tensor_parallel_size == 1:
         return assemble(_downloaded(asked), backend, folder, progress, tapped, None)
 

@@ -1,5 +1,6 @@
 """Binding weights for MLX. Calls only add to a lazy graph, which reading a pick evaluates."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -61,7 +62,6 @@ class MlxBackend(TensorInputs):
         self.uploader = None
         self.is_asynchronous = True
         self._graph = Graph()
-        self._converter = CpuBackend()
         self._passes = weakref.WeakValueDictionary[tuple[int, bool], Passes]()
         mx.set_cache_limit(SPARE_BYTES)
         # Or macOS would page the weights out between rounds.
@@ -169,6 +169,11 @@ class MlxBackend(TensorInputs):
         confidence: bool = False,
     ) -> Sequence[Picked]:
         return pick_tokens(self._graph, logits, picks, tokens, confidence)
+
+    @functools.cached_property
+    def _converter(self) -> CpuBackend:
+        """It has a pool of threads, which the self-check's copy of this back end never needs."""
+        return CpuBackend()
 
     def _embedding(self, table: Weights) -> Embedding:
         return lambda tokens, scale: table.look_up(mx.array(tokens.numpy())) * scale

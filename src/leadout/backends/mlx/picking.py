@@ -20,7 +20,7 @@ def pick_tokens(
     if not picks:
         return []
     size = logits.shape[1]
-    raw = logits[mx.array([pick.row for pick in picks])].astype(mx.float32)
+    raw = logits[mx.array([pick.row for pick in picks])]
     tokens = (
         mx.arange(size, dtype=mx.uint32) if names is None else mx.array(names.numpy(), mx.uint32)
     )

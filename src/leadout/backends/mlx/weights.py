@@ -10,6 +10,7 @@ from torch import Tensor
 from leadout.backends.mlx import ops
 from leadout.backends.mlx.formats import FORMS, Form
 from leadout.quant.formats import KEPT_FORMATS
+from leadout.quant.ggml import own
 from leadout.quant.matrices import FloatMatrix, GgmlMatrix, Matrix
 
 _HALF_GROUP = 16
@@ -153,6 +154,4 @@ def _packed(codes: Tensor, bits: int) -> Tensor:
 def _words(codes: Tensor) -> Tensor:
     """A file's tensor may start at any byte."""
     aligned = codes.is_contiguous() and codes.data_ptr() % 4 == codes.storage_offset() % 4 == 0
-    return (codes if aligned else codes.clone(memory_format=torch.contiguous_format)).view(
-        torch.uint32
-    )
+    return (codes if aligned else own(codes)).view(torch.uint32)
