@@ -1,5 +1,6 @@
 """How much memory a device has, and how much of it may be used."""
 
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -41,11 +42,20 @@ def device_memory(device: torch.device, local_ranks: int = 1) -> DeviceMemory:
     if device.type != "cuda":
         host = _host_memory()
         return DeviceMemory(host.total_bytes // local_ranks, host.available_bytes // local_ranks)
+    release_gpu_memory()
     if torch.cuda.get_device_properties(device).is_integrated:
         # CUDA would report free memory, which a download or an earlier start leaves near zero.
         return replace(_host_memory(), kind="unified")
     available, total = torch.cuda.mem_get_info(device)
     return DeviceMemory(total, available, "gpu")
+
+
+def release_gpu_memory() -> None:
+    """What PyTorch caches of an earlier model would look like another program's memory."""
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()  # the pinned memory; PyTorch 2.11 has no public name for it
 
 
 def _host_memory() -> DeviceMemory:

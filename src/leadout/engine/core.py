@@ -135,8 +135,8 @@ class EngineCore:
                 self._scheduler.cache.shut_down()
         finally:
             backend = self._runner.backend
-            del self._runner  # the weights and the cache
             self._end_jobs()
+            del self._runner, self._scheduler  # the weights and the cache
             backend.leave_thread()
 
     def _end_jobs(self) -> None:

@@ -13,11 +13,13 @@ import gpu_stages
 from leadout.backends.cuda import weights
 from leadout.tools.doctor.card import workload
 from leadout.tools.doctor.card.random_laguna import RandomLaguna
+from support.gpu_bare import is_installed
 
 
 @pytest.fixture
 def doctor(monkeypatch, tiny_shape, capsys):
-    pytest.importorskip("pydantic")
+    if not is_installed("pydantic"):
+        pytest.skip("the command line needs pydantic")
     from leadout.cli.main import main
 
     shape = replace(tiny_shape, dense_layers=0, draft_layers=0)

@@ -17,6 +17,7 @@ from leadout.backends.cuda.products import Product, lane_run, multiply
 from leadout.backends.cuda.residual import TapBlock, copy_rows, own_norm, run_blocks
 from leadout.backends.cuda.tiers import Home, HostTiers, Resident
 from leadout.backends.cuda.weights import pack
+from leadout.backends.device_memory import release_gpu_memory
 from leadout.backends.interface import (
     AttentionSettings,
     AttentionWeights,
@@ -63,6 +64,10 @@ class CudaBackend(TensorBackend):
 
     def wait(self) -> None:
         self._device.wait()
+
+    def leave_thread(self) -> None:
+        self._home = Resident(self._device)  # a slow tier owns the experts' memory
+        release_gpu_memory()
 
     def peak_magnitude(self, matrix: FloatMatrix) -> float:
         return float(torch.linalg.vector_norm(matrix.values.to(self.device), torch.inf))
