@@ -132,9 +132,11 @@ def vocabulary(folder):
     }
 
 
-def convert(folder, family, kinds):
+def convert(folder, family, kinds, *, every_expert=False):
     """Writes model.gguf, whose matrices take `kinds` in turn, and a folder of the same weights."""
     tiny.write_model(folder, family, dtype=torch.float32, **SHAPES[family])
+    if every_expert:
+        tiny.choose_every_expert(folder)
     config = json.loads((folder / "config.json").read_text())
     generator, written = np.random.default_rng(0), []
     architecture = family.replace("_", "")
@@ -207,7 +209,7 @@ def _keys(family, config):
         ".rope.freq_base": 1e4 if family == "granitemoe" else 5e5,
     }
     if family not in ("llama", "qwen3"):
-        keys |= {".expert_count": 4, ".expert_used_count": 3}
+        keys |= {".expert_count": 4, ".expert_used_count": config["num_experts_per_tok"]}
     if family == "qwen3_moe":
         keys |= {".expert_feed_forward_length": 256, ".rope.scaling.type": "yarn"}
         keys |= {".rope.scaling.factor": 8.0, ".rope.scaling.original_context_length": 512}

@@ -4,16 +4,35 @@ from dataclasses import replace
 
 import torch
 
+from leadout.backends.checking.kinds import clear_rows
+from leadout.backends.checking.samples import Samples
 from leadout.backends.coding import Coding
-from leadout.backends.interface import AttentionSettings, AttentionWeights, PagedCache, Rotary
+from leadout.backends.interface import (
+    AttentionSettings,
+    AttentionWeights,
+    Experts,
+    PagedCache,
+    Rotary,
+    Routing,
+)
+from support.rig import make_backend, worst_error
 
 FP8 = torch.float8_e4m3fn
 BF16, INT8, NVFP4 = Coding("bf16"), Coding("8bit", 32, torch.float16), Coding("nvfp4", 16, FP8)
 WIDTH = 96
+ROUTINGS = [
+    Routing(top_k=10, score="sigmoid", normalize=True, scale=2.5),
+    Routing(top_k=8, score="softmax", normalize=True),
+    Routing(top_k=3, score="softmax", normalize=False, softcap=1.5),
+]
 
 
 def added(backend, block, hidden, *spans):
     table = torch.tensor(spans or [[0, len(hidden), 0, 0]], dtype=torch.int32)
+    if backend.arithmetic.lower().startswith("mlx"):
+        from support.mlx_backend import run_block
+
+        return run_block(backend, block, hidden, table) - hidden
     result = block(hidden.to(backend.device, copy=True), table.to(backend.device))
     return result.cpu() - hidden
 
@@ -43,3 +62,19 @@ def attention(samples, *, dim=32, group=3, kv_heads=1, gates=1, norms=True, pair
         return backend.attention(weights, settings, cache, 0.7)
 
     return bind
+
+
+def routing_error(backend, routing):
+    """Of the worst row, among 24 experts. Its inputs are far from any tie."""
+    samples, count = Samples(), 24
+    mlps = [samples.mlp((BF16,) * 3, WIDTH, 32) for _ in range(count)]
+    bias = samples.normal(count) / 10 if routing.score == "sigmoid" else None
+    norm, router = samples.norm(WIDTH), samples.matrix(BF16, count, WIDTH)
+    experts = Experts(routing, router, bias, mlps)
+    hidden = clear_rows(samples, norm, experts, 40)
+    return worst_error(
+        *(
+            added(each, each.feed_forward(norm, experts, None, 1.0), hidden)
+            for each in (backend, make_backend("reference"))
+        )
+    )

@@ -11,6 +11,12 @@ def to_torch(array):
     return torch.from_numpy(np.array(array.astype(mx.float32)))
 
 
+def run_block(backend, block, hidden, spans):
+    after = block(mx.array(hidden), spans)
+    backend.wait()
+    return to_torch(after)
+
+
 class TorchFacing(MlxBackend):
     def __init__(self, *, in_bf16=False):
         """In BF16 it builds the very graph that it builds under Metal."""

@@ -121,6 +121,11 @@ def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
+def worst_error(found, expected):
+    """Of any row. With a NaN it is NaN, which is below no tolerance."""
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
 def mean_kl(logits, reference):
     ours, theirs = logits.log_softmax(-1), reference.log_softmax(-1)
     return float((theirs.exp() * (theirs - ours)).sum(-1).mean())

@@ -133,6 +133,14 @@ def edit_config(folder, name="config.json", **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def choose_every_expert(folder):
+    """Rounding can then send no row to other experts, so that every row can be judged."""
+    config = json.loads((folder / "config.json").read_text())
+    if count := config.get("num_experts") or config.get("num_local_experts"):
+        edit_config(folder, num_experts_per_tok=count)
+    return folder
+
+
 def random_tokens(count, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(3, VOCAB, (count,), generator=generator).tolist()

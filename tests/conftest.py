@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,9 +17,8 @@ _GPU_TESTS = Path(__file__).parent / "backends" / "cuda"
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--emulated-card", type=int, choices=(89, 120, 121), default=121, help="its sm number"
-    )
+    cards = 80, 86, 89, 120, 121
+    parser.addoption("--emulated-card", type=int, choices=cards, default=121, help="its sm number")
     parser.addoption("--mma-sync", action="store_true", help="as in benchmarks/gpu.py")
 
 
@@ -42,6 +42,18 @@ def tiny_model(tmp_path_factory):
 
     return functools.cache(
         lambda family="laguna": tiny.write_model(tmp_path_factory.mktemp(family), family)
+    )
+
+
+@pytest.fixture(scope="session")
+def unrouted_model(tmp_path_factory, tiny_model):
+    """The same, with every expert chosen for every row. `test_routing.py` judges the choice."""
+    from support import tiny
+
+    return functools.cache(
+        lambda family="laguna": tiny.choose_every_expert(
+            shutil.copytree(tiny_model(family), tmp_path_factory.mktemp(family) / "unrouted")
+        )
     )
 
 

@@ -10,7 +10,7 @@ from leadout.checkpoints.locate import locate
 from leadout.models.decoder import Decoder
 from leadout.models.describe import describe_model
 from support import laguna_files, tiny
-from support.rig import BACKENDS, KERNELS, make_backend, make_binder
+from support.rig import BACKENDS, KERNELS, make_backend, make_binder, worst_error
 
 LENGTH = 2**20
 YARN = laguna_files.target_config("f8fdfcdc")["rope_parameters"]["full_attention"]
@@ -39,10 +39,6 @@ def far_logits(folder, backend, first_page, start, tokens):
     decoder, buffer = Decoder(layout, binder), BatchBuffer(128, torch.device("cpu"))
     decoder(buffer.fill([Segment(0, 0, first_page, 0)]))
     return decoder(buffer.fill([Segment(0, start, tokens, len(tokens))]))
-
-
-def worst_error(found, expected):
-    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from leadout.checkpoints.safetensors.headers import read_headers
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model
 from support import tiny
-from support.rig import KERNELS, Rig, relative_error
+from support.rig import KERNELS, Rig, relative_error, worst_error
 
 SCHEMES = {
     "tile": {"type": "float", "strategy": "block", "block_structure": [128, 128]},
@@ -83,7 +83,8 @@ def test_a_scale_that_is_named_inverse_multiplies_too(tmp_path):
     ],
 )
 def test_logits_match_transformers_on_the_decoded_weights(tmp_path, schemes, quantization):
-    folder, plain = (tiny.write_model(tmp_path / n, dtype=torch.float32) for n in "ab")
+    written = (tiny.write_model(tmp_path / name, dtype=torch.float32) for name in "ab")
+    folder, plain = map(tiny.choose_every_expert, written)
     decoded = {}
 
     def pack(tensors):
@@ -99,9 +100,7 @@ def test_logits_match_transformers_on_the_decoded_weights(tmp_path, schemes, qua
         expected = tiny.judge(plain)(torch.tensor([tokens])).logits[0]
     assert describe_model(locate(str(folder))).layers[1].experts.mlps[0].up.is_quantized
     assert relative_error(Rig(folder, cache_dtype=torch.float32).logits(tokens), expected) < 1e-4
-    # The median over rows: rounding flips a few rows' experts.
-    errors = (Rig(folder, KERNELS[0]).logits(tokens) - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.median() < 0.03
+    assert worst_error(Rig(folder, KERNELS[0]).logits(tokens), expected) < 0.03
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 
 from leadout.models.precision import Conversion
 from support import tiny
-from support.rig import FP8, KERNELS, MLX, Rig, mean_kl, relative_error
+from support.rig import FP8, KERNELS, MLX, Rig, mean_kl, relative_error, worst_error
 
 TOKENS = tiny.random_tokens(3 * tiny.WINDOW)
 
@@ -19,12 +19,7 @@ def assert_matches_transformers(folder):
     expected = expected_logits(folder)
     for backend in ("reference", *MLX):
         logits = Rig(folder, backend, cache_dtype=torch.float32).logits(TOKENS, chunk=50)
-        assert relative_error(logits, expected) < 1e-4, backend
-
-
-def typical_error(found, expected):
-    """The median over rows: rounding flips a few rows' experts, which is not an error."""
-    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median())
+        assert worst_error(logits, expected) < 1e-4, backend
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -47,8 +42,8 @@ def test_reference_and_mlx_match_transformers(tiny_model, family):
 )
 def test_variants_match_transformers_on_each_back_end(tmp_path, family, overrides):
     assert_matches_transformers(tiny.write_model(tmp_path, family, **overrides))
-    logits = Rig(tmp_path, KERNELS[0]).logits(TOKENS)
-    assert typical_error(logits, Rig(tmp_path).logits(TOKENS)) < 1e-3
+    logits = Rig(tiny.choose_every_expert(tmp_path), KERNELS[0]).logits(TOKENS)
+    assert worst_error(logits, Rig(tmp_path).logits(TOKENS)) < 1e-3
 
 
 def test_lagunas_older_rotary_spelling_gives_the_same_model(tmp_path, tiny_model):
@@ -68,18 +63,29 @@ def test_lagunas_older_rotary_spelling_gives_the_same_model(tmp_path, tiny_model
     [
         (Conversion(), torch.bfloat16, 1e-3),
         (Conversion(), FP8, 2e-3),
-        (Conversion(), torch.int8, 0.025),
+        (Conversion(), torch.int8, 0.04),
         (Conversion("nvfp4", "8bit"), torch.bfloat16, 0.04),
     ],
 )
 def test_kernels_match_the_reference(
-    tiny_model, kernels, family, conversion, cache_dtype, tolerance
+    unrouted_model, kernels, family, conversion, cache_dtype, tolerance
 ):
+    options = {"conversion": conversion, "cache_dtype": cache_dtype}
     found, expected = (
-        Rig(tiny_model(family), name, conversion=conversion, cache_dtype=cache_dtype).logits(TOKENS)
+        Rig(unrouted_model(family), name, **options).logits(TOKENS)
         for name in (kernels, "reference")
     )
-    assert typical_error(found, expected) < tolerance
+    assert worst_error(found, expected) < tolerance
+
+
+def test_the_loosest_tolerance_admits_no_missing_window_and_no_wrong_row(unrouted_model, tmp_path):
+    expected, loosest = Rig(unrouted_model()).logits(TOKENS), 0.08
+    tiny.edit_config(tiny.choose_every_expert(tiny.write_model(tmp_path)), sliding_window=4096)
+    assert worst_error(Rig(tmp_path, KERNELS[0]).logits(TOKENS), expected) > 2 * loosest
+    for wrong in (torch.nan, expected[76]):
+        damaged = expected.clone()
+        damaged[77] = wrong
+        assert not worst_error(damaged, expected) < loosest
 
 
 @pytest.mark.parametrize("backend", ["reference", *KERNELS, *MLX])

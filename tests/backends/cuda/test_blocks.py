@@ -9,6 +9,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from leadout.backends.checking.kinds import clear_rows
 from leadout.backends.cuda.residual import run_blocks
 from leadout.backends.interface import (
     PAGE_TOKENS,
@@ -16,7 +17,17 @@ from leadout.backends.interface import (
     Routing,
 )
 from leadout.errors import CheckpointError, OptionError
-from support.gpu_blocks import BF16, FP8, INT8, NVFP4, WIDTH, added, attention
+from support.gpu_blocks import (
+    BF16,
+    FP8,
+    INT8,
+    NVFP4,
+    ROUTINGS,
+    WIDTH,
+    added,
+    attention,
+    routing_error,
+)
 
 SIGMOID = Routing(top_k=2, score="sigmoid", normalize=True, scale=2.5)
 
@@ -37,8 +48,8 @@ def share_context(samples, ours, theirs, *spans):
     rows = samples.normal(sum(span[1] for span in spans), WIDTH)
     theirs.write_context(rows, torch.tensor(spans), normalize=False)
     keys, values = theirs._storage.unflatten(0, (-1, PAGE_TOKENS)).unbind(2)
-    ours._keys.copy_(keys.permute(0, 2, 1, 3).flatten())
-    ours._values.copy_(values.permute(0, 2, 3, 1).flatten())
+    ours._keys.view(keys.dtype).copy_(keys.permute(0, 2, 1, 3).flatten())
+    ours._values.view(keys.dtype).copy_(values.permute(0, 2, 3, 1).flatten())
     if ours._scales is not None:
         ours._scales.copy_(theirs._scales[..., 0].unflatten(0, (-1, PAGE_TOKENS)).transpose(1, 3))
 
@@ -175,16 +186,21 @@ def test_heads_that_the_kernels_cannot_take(cuda, samples):
     ],
 )
 def test_feed_forward_in_every_shape(cuda, reference, samples, many_rows, options):
-    rows = many_rows if options else max(many_rows, 50)  # the experts' largest tile
-    parts, hidden = feed_forward(samples, **options), samples.normal(rows, WIDTH)
+    parts = feed_forward(samples, **options)
+    hidden = clear_rows(samples, *parts[:2], many_rows)
     hidden[0] *= 1e6  # as on Laguna's attention sinks
     block, before = cuda.feed_forward(*parts), (experts_read(cuda), reference.experts_read)
     whole = added(cuda, block, hidden)
-    wrong = errors(whole, added(reference, reference.feed_forward(*parts), hidden))[1:] > 0.02
-    assert wrong.sum() <= 2 and whole.isfinite().all()  # rounding may swap a row's experts
+    expected = added(reference, reference.feed_forward(*parts), hidden)
+    assert errors(whole, expected)[1:].max() < 0.02 and whole.isfinite().all()
     assert experts_read(cuda) - before[0] == reference.experts_read - before[1]
     for rows in (2, 17):
         assert torch.equal(added(cuda, block, hidden[-rows:]), whole[-rows:])
+
+
+@pytest.mark.parametrize("routing", ROUTINGS, ids=str)
+def test_every_row_takes_the_references_experts(cuda, routing):
+    assert routing_error(cuda, routing) < 0.02
 
 
 def test_many_experts_and_a_row_of_nans(cuda, reference, samples):

@@ -5,19 +5,16 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-import torch
 
 pytest.importorskip("triton")
 
 from leadout.engine.interface import GuardSettings, Reasoning, Tag
 from leadout.engine.pacing import Pacer
 from leadout.engine.rounds import RoundRunner
-from leadout.models.precision import Conversion
 from leadout.sampling.params import Grammar
 from leadout.speculation.policy import FixedDepth
-from support import engines, laguna_files, tiny
+from support import engines, tiny
 from support.gpu_bare import is_installed
-from support.rig import Rig, relative_error
 
 OPTIONS = {"quantization": "nvfp4", "kv_cache_dtype": "int8", "max_model_len": 512, "threads": None}
 SCHEMA = {"type": "array", "items": {"enum": ["ab", "cdef", 12]}, "minItems": 30}
@@ -174,28 +171,6 @@ def test_a_round_that_runs_out_of_memory_fails_alone_and_says_why(engine, monkey
         with pytest.raises(Exception, match=r"GPU ran out of memory; .* --gpu-memory-utilization"):
             ask(engine, None, request())
     assert len(ask(engine, None, request(max_tokens=2))[0].ids) == 2
-
-
-@pytest.mark.parametrize("family", ["laguna", "granitemoe"])
-def test_logits_and_draft_logits(tiny_model, checkpoints, tmp_path, family):
-    """A wrong drafter would pass the tests above."""
-    drafter, options = (
-        checkpoints[1],
-        {"conversion": Conversion("nvfp4", "8bit"), "cache_dtype": torch.int8},
-    )
-    if family != "laguna":
-        config, options = json.loads((tiny_model(family) / "config.json").read_text()), {}
-        drafter = laguna_files.write_random_drafter(
-            tmp_path / "d", config, layers=1, variant="generic"
-        )
-    tokens = tiny.random_tokens(50)
-    rigs = [
-        Rig(tiny_model(family), name, drafter=drafter, **options) for name in ("cuda", "reference")
-    ]
-    errors = sorted(map(relative_error, *(rig.logits(tokens, 30) for rig in rigs)))
-    # Where two experts nearly tie, rounding sends a row to the other one.
-    assert errors[len(errors) * 4 // 5] < 0.05
-    assert relative_error(*(rig.draft(9, len(tokens), 3) for rig in rigs)) < 0.05
 
 
 def test_a_restart_goes_on_from_the_disk_with_no_wait_added(gpu, checkpoints, tmp_path):

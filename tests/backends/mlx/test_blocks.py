@@ -16,7 +16,6 @@ from leadout.backends.checking.kinds import MlpKind
 from leadout.backends.checking.samples import Samples
 from leadout.backends.coding import Coding
 from leadout.backends.interface import PAGE_TOKENS, Routing
-from leadout.backends.mlx.backend import MlxBackend
 from leadout.backends.mlx.formats import FORMS
 from leadout.backends.mlx.weights import Weights
 from leadout.models.precision import Conversion
@@ -24,23 +23,11 @@ from leadout.quant.formats import KEPT_FORMATS
 from leadout.quant.matrices import GgmlMatrix
 from support import ggufs, gpu_blocks, tiny
 from support.ggufs import random_blocks
+from support.gpu_blocks import added
 from support.mlx_backend import to_torch
-from support.rig import FP8, Rig, make_backend, relative_error
+from support.rig import FP8, Rig, make_backend, relative_error, worst_error
 
 PRECISIONS = [("mlx", 1e-5), ("mlx-bf16", 0.012)]
-
-
-def added(backend, block, hidden, spans):
-    spans = torch.tensor(spans, dtype=torch.int32)
-    if not isinstance(backend, MlxBackend):
-        return block(hidden.clone(), spans) - hidden
-    after = block(mx.array(hidden), spans)
-    backend.wait()
-    return to_torch(after) - hidden
-
-
-def worst_error(found, expected):
-    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
 @pytest.mark.parametrize(("name", "tolerance"), PRECISIONS)
@@ -83,9 +70,7 @@ def test_experts_sorted_and_not_each_with_its_own_factor(codings, rows, name, to
     routing = Routing(top_k=2, score="sigmoid", normalize=True, scale=2.5)
     kind = MlpKind(256, codings, (routing, gpu_blocks.BF16, codings))
     hidden, backends = kind.clear_rows(rows), [make_backend(each) for each in (name, "reference")]
-    found, expected = (
-        added(each, kind.build(each, Unequal()), hidden, [[0, rows, 0, 0]]) for each in backends
-    )
+    found, expected = (added(each, kind.build(each, Unequal()), hidden) for each in backends)
     assert worst_error(found, expected) < 2 * tolerance
     assert backends[0].experts_read == backends[1].experts_read
 
@@ -117,16 +102,16 @@ def test_sequences_of_any_lengths_that_share_a_prefix(name, dtype, tolerance, wi
             total, lengths[slot] = total + count, lengths[slot] + count
         if spans:
             hidden = samples.normal(total, gpu_blocks.WIDTH)
-            found = added(ours, blocks[0], hidden, spans)
-            assert worst_error(found, added(reference, blocks[1], hidden, spans)) < tolerance
+            found = added(ours, blocks[0], hidden, *spans)
+            assert worst_error(found, added(reference, blocks[1], hidden, *spans)) < tolerance
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_each_family_in_bf16_with_quantised_weights(tiny_model, family):
+def test_each_family_in_bf16_with_quantised_weights(unrouted_model, family):
     tokens, options = tiny.random_tokens(100), {"conversion": Conversion("nvfp4", "8bit")}
-    found = Rig(tiny_model(family), "mlx-bf16", **options).logits(tokens, 45)
-    expected = Rig(tiny_model(family), **options).logits(tokens)
-    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.03
+    found = Rig(unrouted_model(family), "mlx-bf16", **options).logits(tokens, 45)
+    expected = Rig(unrouted_model(family), **options).logits(tokens)
+    assert worst_error(found, expected) < 0.05
 
 
 @pytest.mark.parametrize("family", ["laguna", "granitemoe"])

@@ -26,13 +26,13 @@ from leadout.models.precision import matrices
 from leadout.quant.formats import GGML_FORMATS
 from leadout.quant.matrices import GgmlMatrix
 from support import engines, ggufs, tiny
-from support.rig import KERNELS, Rig, relative_error
+from support.rig import KERNELS, Rig, worst_error
 
 QUANTIZED = (Type.Q8_0, Type.Q4_0, Type.NVFP4, Type.MXFP4, *ggufs.FACTORS)
 # Neighbours such as Q, K and V get different types.
 MIXED = (*QUANTIZED, Type.BF16, Type.F16, Type.F32)
 FAMILIES = tuple(ggufs.SHAPES)
-TOKENS = tiny.random_tokens(tiny.WINDOW + 20)
+TOKENS = tiny.random_tokens(3 * tiny.WINDOW)
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +47,9 @@ def logits(path, backend="reference"):
     return Rig(path, backend, cache_dtype=dtype, slots=1).logits(TOKENS)
 
 
-def typical_error(found, expected):
-    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).median())
+def judged(path):
+    with torch.no_grad():
+        return tiny.judge(path.parent)(torch.tensor([TOKENS])).logits[0]
 
 
 def catalog_of(folder, data, kind):
@@ -87,23 +88,27 @@ def test_blocks_are_read_as_the_gguf_package_decodes_them(tmp_path, kind):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_match_transformers_on_the_decoded_weights(model, family):
-    with torch.no_grad():
-        expected = tiny.judge(model(family).parent)(torch.tensor([TOKENS])).logits[0]
-    assert relative_error(logits(model(family)), expected) < 1e-4
+    assert worst_error(logits(model(family)), judged(model(family))) < 1e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_kernels_match_transformers_in_every_row(tmp_path, family):
+    path = ggufs.convert(tmp_path, family, MIXED, every_expert=True)
+    expected = judged(path)
     for backend in KERNELS:
-        assert typical_error(logits(model(family), backend), expected) < 0.05
+        assert worst_error(logits(path, backend), expected) < 0.05
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_llama_cpp_computes_the_same_from_these_files(tmp_path, family):
     llama_cpp = pytest.importorskip("llama_cpp", reason="the `peer` extra is not installed")
-    path = ggufs.convert(tmp_path, family, [Type.F32])
+    path = ggufs.convert(tmp_path, family, [Type.F32], every_expert=True)
     from_file = {"yarn_attn_factor": -1, "yarn_beta_fast": -1, "yarn_beta_slow": -1}
     peer = llama_cpp.Llama(
         str(path), logits_all=True, verbose=False, n_threads_batch=1, **from_file
     )
     peer.eval(TOKENS)
-    assert typical_error(logits(path), torch.tensor(peer.scores[: len(TOKENS)])) < 0.002
+    assert worst_error(logits(path), torch.tensor(peer.scores[: len(TOKENS)])) < 0.005
 
 
 @pytest.mark.parametrize("family", ["laguna", "granitemoe"])  # the second's head is tied

@@ -11,8 +11,8 @@ PROMPT = tiny.random_tokens(300)
 
 
 @pytest.fixture(scope="module")
-def engine(tiny_model):
-    engine = start(tiny_model(), {}, max_num_batched_tokens=200)
+def engine(unrouted_model):
+    engine = start(unrouted_model(), {}, max_num_batched_tokens=200)
     yield engine
     engine.close()
 
@@ -24,9 +24,9 @@ def complete(engine):
 
 
 @pytest.fixture(scope="module")
-def exact(tiny_model):
+def exact(unrouted_model):
     with torch.no_grad():
-        return tiny.judge(tiny_model())(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
+        return tiny.judge(unrouted_model())(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
 
 
 def test_echo_scores_the_prompt_as_transformers_does(complete, exact):
@@ -35,9 +35,9 @@ def test_echo_scores_the_prompt_as_transformers_does(complete, exact):
     assert {len(column) for column in scores.values()} == {len(PROMPT) + 1}
     assert (scores["token_logprobs"][0], scores["top_logprobs"][0]) == (None, None)
     expected = exact[:-1].gather(1, torch.tensor(PROMPT[1:])[:, None])[:, 0]
-    assert (torch.tensor(scores["token_logprobs"][1:-1]) - expected).abs().median() < 0.01
+    assert (torch.tensor(scores["token_logprobs"][1:-1]) - expected).abs().max() < 0.02
     best = torch.tensor([max(top.values()) for top in scores["top_logprobs"][1:]])
-    assert (best - exact.amax(-1)).abs().median() < 0.01
+    assert (best - exact.amax(-1)).abs().max() < 0.02
 
 
 def test_prompt_logprobs_have_vllms_shape_and_ranks(complete):

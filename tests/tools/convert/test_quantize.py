@@ -13,7 +13,7 @@ from leadout.models.precision import Conversion
 from support import exports, tiny
 from support.exports import PROJECTIONS, same_bytes, tensors_of
 from support.harness import GRANITE, granite_folder
-from support.rig import KERNELS, Rig, mean_kl, relative_error
+from support.rig import KERNELS, Rig, mean_kl, relative_error, worst_error
 
 TOKENS = tiny.random_tokens(60)
 EXPERT = "model.layers.1.mlp.experts.{}"
@@ -70,12 +70,10 @@ def test_leadout_gives_the_logits_of_quantising_at_load(tmp_path, tiny_model, re
         ("granitemoe", "fp8", True),
     ],
 )
-def test_transformers_loads_it(tmp_path, tiny_model, report, family, format, linear_experts):
-    report("quantize", tiny_model(family), "b", "--format", format, "--layers", "1-2")
+def test_transformers_loads_it(tmp_path, unrouted_model, report, family, format, linear_experts):
+    report("quantize", unrouted_model(family), "b", "--format", format, "--layers", "1-2")
     found = exports.logits_of(exports.load(tmp_path / "b", linear_experts=linear_experts), TOKENS)
-    errors = (found - (expected := Rig(tmp_path / "b").logits(TOKENS))).norm(dim=1)
-    # It computes in BF16, so a few rows go to other experts.
-    assert (errors / expected.norm(dim=1)).median() < 0.04
+    assert worst_error(found, Rig(tmp_path / "b").logits(TOKENS)) < 0.08  # it computes in BF16
 
 
 def test_transformers_own_nvfp4_experts_lack_at_most_the_global_scale(tmp_path, tiny_model, report):

@@ -133,15 +133,7 @@ class MlpKind:
         return backend.feed_forward(norm, experts, shared, 0.5)
 
     def clear_rows(self, count: int) -> Tensor:
-        """Inputs whose routing is far from a tie, so that rounding cannot change their experts."""
-        rows = Samples(seed=2).normal(4 * count, self.width)
-        norm, experts = self._norm_and_experts(Samples())
-        if not experts:
-            return rows[:count]
-        logits = ops.project(ops.normalize(rows, norm), experts.router)
-        ranking = ops.score_experts(logits, experts.routing, experts.selection_bias)[1]
-        last_chosen, left_out = ranking.topk(experts.routing.top_k + 1).values[:, -2:].unbind(1)
-        return rows[(last_chosen - left_out).topk(count).indices.sort().values]
+        return clear_rows(Samples(seed=2), *self._norm_and_experts(Samples()), count)
 
     def _norm_and_experts(self, samples: Samples) -> tuple[Norm, Experts | None]:
         norm = samples.norm(self.width)
@@ -153,6 +145,17 @@ class MlpKind:
         bias = samples.normal(count) / (10 if routing.score == "sigmoid" else 10 * count)
         mlps = [samples.mlp(each, self.width, narrowest(each[-1])) for _ in range(count)]
         return norm, Experts(routing, samples.matrix(router, count, self.width), bias, mlps)
+
+
+def clear_rows(samples: Samples, norm: Norm, experts: Experts | None, count: int) -> Tensor:
+    """Inputs whose routing is far from a tie, so that rounding cannot change their experts."""
+    rows = samples.normal(4 * count, len(norm.weight))
+    if not experts:
+        return rows[:count]
+    logits = ops.project(ops.normalize(rows, norm), experts.router)
+    ranking = ops.score_experts(logits, experts.routing, experts.selection_bias)[1]
+    last_chosen, left_out = ranking.topk(experts.routing.top_k + 1).values[:, -2:].unbind(1)
+    return rows[(last_chosen - left_out).topk(count).indices.sort().values]
 
 
 def input_block(coding: Coding) -> int:
