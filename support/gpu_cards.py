@@ -11,6 +11,8 @@ from leadout.backends.cuda import device
 from leadout.backends.cuda.device import Card
 
 CARDS = {
+    80: Card("A100", (8, 0), 108, 166_912),
+    86: Card("RTX 3090", (8, 6), 82, 101_376),
     89: Card("RTX 4090", (8, 9), 128, 101_376),
     90: Card("H100", (9, 0), 132, 232_448, has_asynchronous_products=True),
     100: Card("B200", (10, 0), 148, 232_448, has_asynchronous_products=True),

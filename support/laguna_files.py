@@ -63,6 +63,17 @@ def write_slice(folder: Path, layers: int = 4, vocab_size: int = 8192) -> Path:
     return _write_target(folder, config, tensors, np.random.default_rng(0))
 
 
+def write_narrow(folder: Path) -> Path:
+    """Three layers of Laguna-S-2.1-NVFP4 with every width cut down, and random weights."""
+    config = target_config(REVISIONS[0], layers=3, vocab_size=512)
+    config |= {"hidden_size": 128, "intermediate_size": 128, "num_key_value_heads": 1}
+    config |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    config |= {"num_attention_heads": 6, "num_attention_heads_per_layer": [6, 9, 9]}
+    config |= {"num_experts": 12, "max_position_embeddings": 1024}
+    tensors = target_tensors(config, REVISIONS[0])
+    return _write_target(folder, config, tensors, np.random.default_rng(0))
+
+
 def write_xs(folder: Path) -> Path:
     """Laguna-XS-2.1-NVFP4 in its full shape, with random weights: 21.6 GB."""
     config = target_config(REVISIONS[0], layers=40)

@@ -29,6 +29,10 @@ class OverloadedError(LeadoutError):
     """The engine cannot take the request now: its queue is full, or it is shutting down."""
 
 
+class HostMemoryError(LeadoutError):
+    """The host cannot pin more memory for a GPU. Taking less of the GPU would need still more."""
+
+
 GPU_MEMORY_REMEDY = (
     "the GPU ran out of memory; stop other programs that use it, or lower "
     "--gpu-memory-utilization, so that the plan leaves more room"

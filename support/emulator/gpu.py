@@ -6,6 +6,7 @@ import weakref
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -40,6 +41,7 @@ class EmulatedGpu:
         with pytest.MonkeyPatch.context() as patch, compiling_for(self.card), mode():
             for name, value in self._cuda_functions().items():
                 patch.setattr(torch.cuda, name, value)
+            patch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
             patch.setattr(torch, "Generator", _HostGenerator)
             patch.setattr(threading.Thread, "run", run_in_mode)
             patch.setattr(Device, "start", lambda device, *launch: self._start(*launch))
@@ -71,6 +73,7 @@ class EmulatedGpu:
             "set_device": lambda device: None,
             "get_device_properties": lambda device: properties,
             "mem_get_info": lambda device: (memory.capacity - memory.used, memory.capacity),
+            "is_initialized": lambda: True,
             "empty_cache": lambda: None,
             "synchronize": lambda device=None: stream.synchronize(),
             "current_stream": lambda device=None: stream,
@@ -84,11 +87,11 @@ class EmulatedGpu:
     def _start(self, function, grid, args, options):
         with torch._C.DisableTorchFunction():
             compiled = function.warmup(*args, grid=grid, **options)
-            values = list(_flatten(args, tuple(compiled.src.signature.values())))
-            tensors = [value for value, _ in values if isinstance(value, torch.Tensor)]
+            parameters = parameters_of(compiled, args)
+            tensors = [each.value for each in parameters if isinstance(each.value, torch.Tensor)]
             if not all(map(on_device, tensors)):
                 raise CudaMisuseError(f"{compiled.name} is given a tensor of the host")
-            arguments = [_bits(*each) for each in values]
+            arguments = [each.bits for each in parameters]
             # A graph holds addresses, and keeps nothing alive.
             storages = [weakref.ref(each.untyped_storage()) for each in tensors]
             tables = [
@@ -144,18 +147,31 @@ def _table(storage, offset, count):
     return torch.empty(0, dtype=torch.int64).set_(storage(), offset, (count,))
 
 
-def _flatten(values, types):
-    """The kernel's parameters with Triton's types for them, without the constants."""
-    for value, kind in zip(values, types, strict=True):
-        if isinstance(kind, tuple):
-            yield from _flatten(value, kind)
-        elif kind != "constexpr":
-            yield value, kind
+class Parameter(NamedTuple):
+    value: object
+    kind: str  # Triton's type
+
+    @property
+    def nbytes(self):
+        return 8 if self.kind[0] == "*" else -(-int(self.kind.lstrip("fipu")) // 8)
+
+    @property
+    def bits(self):
+        if isinstance(self.value, torch.Tensor):
+            return self.value.data_ptr()
+        if self.kind == "fp32":
+            return int.from_bytes(struct.pack("<f", self.value), "little")
+        return int(self.value) % 2**64
 
 
-def _bits(value, kind):
-    if isinstance(value, torch.Tensor):
-        return value.data_ptr()
-    if kind == "fp32":
-        return int.from_bytes(struct.pack("<f", value), "little")
-    return int(value) % 2**64
+def parameters_of(compiled, args):
+    """A kernel's arguments, flattened and without the constants."""
+
+    def flatten(values, kinds):
+        for value, kind in zip(values, kinds, strict=True):
+            if isinstance(kind, tuple):
+                yield from flatten(value, kind)
+            elif kind != "constexpr":
+                yield Parameter(value, kind)
+
+    return list(flatten(args, tuple(compiled.src.signature.values())))

@@ -1,6 +1,7 @@
 """Tensors on a GPU that is not there: host tensors whose storage is marked as the device's."""
 
 import itertools
+import math
 import weakref
 
 import numpy as np
@@ -38,12 +39,17 @@ def tensors_in(*trees):
 class Memory:
     def __init__(self, capacity):
         self.capacity, self.used = capacity, 0
+        self.pinnable, self.pinned = math.inf, 0
         # The bytes of each upload, by the kind of memory that it came from.
         self.uploads = {"pinned": [], "pageable": []}
         # What a kernel can reach through an address that it loads.
         self._addressable = weakref.WeakSet()
 
     def pin(self, storage):
+        if self.pinned + (size := storage.nbytes()) > self.pinnable:
+            raise torch.AcceleratorError("CUDA error: out of memory")
+        self.pinned += size
+        weakref.finalize(storage, self._unpin, size)
         storage.place = "pinned"
         self._addressable.add(storage)
 
@@ -65,6 +71,9 @@ class Memory:
         self._addressable.add(storage)
         self.used += size
         weakref.finalize(storage, self._free, size)
+
+    def _unpin(self, size):
+        self.pinned -= size
 
     def _free(self, size):
         self.used -= size

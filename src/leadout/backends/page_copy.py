@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadout.backends.transfers import upload_into
+from leadout.backends.transfers import pinned_bytes, upload_into
 
 
 class Fence:
@@ -64,9 +64,8 @@ class TensorCopier(PageCopier):
     def allocate(self, count: int, size: int) -> list[Tensor]:
         if self._gpu:
             self._staging = torch.zeros(size, dtype=torch.uint8, device=self._gpu)
-        return [
-            torch.empty(size, dtype=torch.uint8, pin_memory=bool(self._gpu)) for _ in range(count)
-        ]
+            return [pinned_bytes(size) for _ in range(count)]
+        return [torch.empty(size, dtype=torch.uint8) for _ in range(count)]
 
     def copy_out(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence:
         if self._gpu:

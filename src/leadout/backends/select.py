@@ -1,12 +1,12 @@
 """Choosing a back end for this machine."""
 
-import importlib.util
 import logging
 
 import torch
 
 from leadout.backends.cpu import memory as cpu_memory
 from leadout.backends.cuda import memory as cuda_memory
+from leadout.backends.cuda.requirements import driver_cuda, gpu_fault, triton_fault
 from leadout.backends.device_memory import DeviceMemory
 from leadout.backends.interface import Backend
 from leadout.backends.memory import MemoryModel
@@ -20,6 +20,20 @@ log = logging.getLogger(__name__)
 _WITHOUT_W4A4 = "leave out --activation-precision nvfp4, or use --backend reference"
 
 
+def chosen_backend(name: str) -> str:
+    """`auto` is `cuda` where that can run, and otherwise `cpu`.
+
+    Whether a Mac takes `mlx` depends on the model, so the loader decides that.
+    """
+    if name != "auto":
+        return name
+    if not (reason := gpu_fault() or triton_fault()):
+        return "cuda"
+    if torch.cuda.is_available() or driver_cuda() is not None:
+        log.warning("Running on the CPU and not on the GPU: %s.", reason)
+    return "cpu"
+
+
 def create_backend(
     name: str,
     threads: int | None = None,
@@ -28,13 +42,7 @@ def create_backend(
     enforce_eager: bool = False,
     gpu: int = 0,
 ) -> Backend:
-    """`auto` is `cuda` where there is an NVIDIA GPU, and otherwise `cpu`.
-
-    Whether a Mac takes `mlx` depends on the model, so the loader decides that.
-    """
-    has_gpu = torch.cuda.is_available()
-    if name == "auto":
-        name = "cuda" if has_gpu and not torch.version.hip else "cpu"
+    name = chosen_backend(name)
     if threads and name != "cpu":
         log.warning("The thread count has no effect on the %s back end.", name)
     if enforce_eager and name != "cuda":
@@ -42,7 +50,7 @@ def create_backend(
             "--enforce-eager has no effect on the %s back end: it captures no graphs.", name
         )
     if name == "reference":
-        return ReferenceBackend(torch.device("cuda", gpu) if has_gpu else torch.device("cpu"))
+        return ReferenceBackend(torch.device("cpu") if gpu_fault() else torch.device("cuda", gpu))
     if name == "mlx":
         require_mlx()
         from leadout.backends.mlx.self_check import CheckedBackend
@@ -74,23 +82,9 @@ def memory_model(memory: DeviceMemory, name: str) -> MemoryModel:
     return cuda_memory
 
 
-def require_triton() -> None:
-    if not importlib.util.find_spec("triton"):
-        raise OptionError(
-            "the cuda back end needs Triton, which comes with PyTorch's CUDA builds for Linux; "
-            "install one of those, or use --backend cpu"
-        )
-    import triton
-
-    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
-        raise OptionError(
-            f"the cuda back end needs Triton 3.6 or later, and this is {triton.__version__}; "
-            "upgrade PyTorch, or use --backend cpu"
-        )
-
-
 def _cuda_backend(gpu: int, w4a4: bool, enforce_eager: bool) -> Backend:
-    require_triton()
+    if reason := triton_fault():
+        raise OptionError(f"{reason}; or use --backend cpu")
     import triton
 
     from leadout.backends.cuda.backend import CudaBackend

@@ -1,5 +1,7 @@
 """Copies from the host that do not wait for a GPU's queue."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any
 
@@ -8,16 +10,42 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from leadout.errors import HostMemoryError, is_out_of_gpu_memory
 from leadout.quant.matrices import Matrix
 
 # PyTorch never gives pinned memory back, so larger tensors pass through it in pieces.
 PINNED_PIECE_BYTES = 32 * 2**20
 
 
+@contextmanager
+def _pinning() -> Iterator[None]:
+    """CUDA has the same words for the host's memory as for the GPU's."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_gpu_memory(error):
+            raise
+        raise HostMemoryError(
+            "the host could not pin more of its memory for the GPU; stop other programs, or keep "
+            "more experts on the GPU with a higher --gpu-memory-utilization or a lower "
+            "--max-model-len"
+        ) from error
+
+
+def pinned_bytes(size: int) -> Tensor:
+    with _pinning():
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+
+def _pinned(host: Tensor) -> Tensor:
+    with _pinning():
+        return host.pin_memory()
+
+
 def upload_into(target: Tensor, values: NDArray[np.int32] | NDArray[np.int64]) -> Tensor:
     """`values` may be changed at once: PyTorch keeps a pinned copy until the transfer has ended."""
     host = torch.from_numpy(values)
-    return target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
+    return target.copy_(_pinned(host) if target.is_cuda else host, non_blocking=True)
 
 
 class Uploader:
@@ -34,7 +62,8 @@ class Uploader:
 
     def buffer(self, size: int) -> Tensor:
         """Bytes to read a tensor into, from any thread. PyTorch reuses them after their upload."""
-        return torch.empty(size, dtype=torch.uint8, pin_memory=size <= PINNED_PIECE_BYTES)
+        is_piece = size <= PINNED_PIECE_BYTES
+        return pinned_bytes(size) if is_piece else torch.empty(size, dtype=torch.uint8)
 
     def __call__(self, matrix: Matrix) -> Matrix:
         parts = {field.name: getattr(matrix, field.name) for field in fields(matrix)}
@@ -49,7 +78,7 @@ class Uploader:
         target = torch.empty(host.shape, dtype=host.dtype, device=self._device)
         places, pieces = (each.view(-1).view(torch.uint8) for each in (target, host.contiguous()))
         for start in range(0, len(pieces), PINNED_PIECE_BYTES):
-            piece = pieces[start : start + PINNED_PIECE_BYTES].pin_memory()
+            piece = _pinned(pieces[start : start + PINNED_PIECE_BYTES])
             places[start : start + len(piece)].copy_(piece, non_blocking=True)
             self._limit_queue(len(piece))
         return target

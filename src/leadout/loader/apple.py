@@ -46,10 +46,8 @@ def _why_not_mlx(plan: Plan) -> str | None:
     stored = {group.example.type_name for group in groups if group.example.is_quantized}
     if unknown := sorted(stored - FORMS.keys()):
         return f"MLX has no packed form of {', '.join(unknown).upper()} weights"
-    for layer in files.layout.layers:
-        projections = zip(*layer.experts.mlps, strict=True) if layer.experts else ()
-        if any(len({matrix.type_name for matrix in each}) > 1 for each in projections):
-            return "MLX stacks the experts of a layer, and these have several formats"
+    if files.layout.has_uneven_experts:
+        return "MLX stacks the experts of a layer, and these have several formats"
     if options.backend == "auto" and options.expert_memory_bytes is not None:
         return "only the CPU reads experts from disk, as --expert-memory-bytes asks"
     if options.backend == "auto" and not (fitted := fit(plan)).fits:

@@ -22,7 +22,7 @@ from leadout.loader.apple import asked_plan, wants_mlx
 from leadout.loader.assembly import Tapped, assemble
 from leadout.loader.binding import Progress
 from leadout.loader.disk_cache import open_folder
-from leadout.loader.fitting import fit
+from leadout.loader.nvidia import fit_within_pinnable, require_kernels
 from leadout.loader.plan import Plan
 from leadout.loader.ranks import identity, rank_backend, start_ranks
 from leadout.loader.refusal import refusal
@@ -65,6 +65,8 @@ def _load(
         options = replace(options, backend="cpu")
     backend = rank_backend(options, 0)
     files = files or resolve(options)
+    if backend.device.type == "cuda" and options.backend != "reference":
+        require_kernels(files)
     if options.w4a4 and not any(matrix.input_scale for matrix, _ in matrices(files.layout)):
         raise OptionError(
             "--activation-precision nvfp4 needs NVFP4 weights with input scales, and this "
@@ -132,6 +134,6 @@ def _downloaded(asked: Plan) -> Plan:
 
 
 def _fitted(asked: Plan) -> Plan:
-    if not (plan := fit(asked)).fits:
+    if not (plan := fit_within_pinnable(asked)).fits:
         raise OptionError(refusal(plan))
     return plan

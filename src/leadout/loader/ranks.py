@@ -4,11 +4,9 @@ import logging
 import sys
 import time
 
-import torch
-
 from leadout.backends.cpu.cores import default_threads
 from leadout.backends.interface import Backend
-from leadout.backends.select import create_backend
+from leadout.backends.select import chosen_backend, create_backend
 from leadout.config.engine import EngineOptions
 from leadout.distributed.processes import RankProcesses
 from leadout.loader.page_cache import make_room_for_cuda
@@ -39,16 +37,14 @@ def run_node(options: EngineOptions) -> None:
 
 
 def rank_backend(options: EngineOptions, rank: int) -> Backend:
-    threads = options.threads
-    chosen = options.backend
-    on_cpu = chosen == "cpu" or (chosen == "auto" and not torch.cuda.is_available())
-    if on_cpu and options.local_ranks > 1:
+    threads, chosen = options.threads, chosen_backend(options.backend)
+    if chosen == "cpu" and options.local_ranks > 1:
         threads = threads or max(default_threads() // options.local_ranks, 1)
     gpu = rank % options.local_ranks
-    if not on_cpu:
+    if chosen != "cpu":
         make_room_for_cuda(gpu)
     return create_backend(
-        options.backend,
+        chosen,
         threads,
         w4a4=options.w4a4,
         enforce_eager=options.enforce_eager,

@@ -80,6 +80,16 @@ class ModelLayout:
     def is_mixture(self) -> bool:
         return any(layer.experts for layer in self.layers)
 
+    @property
+    def has_uneven_experts(self) -> bool:
+        """Whether two experts of a layer store the same projection in different formats."""
+        return any(
+            len({matrix.type_name for matrix in projection}) > 1
+            for layer in self.layers
+            if layer.experts
+            for projection in zip(*layer.experts.mlps, strict=True)
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterLayout:

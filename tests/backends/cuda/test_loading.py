@@ -1,6 +1,5 @@
 """How weights get from their files to the GPU."""
 
-import mmap
 from functools import partial
 
 import pytest
@@ -10,16 +9,16 @@ from safetensors.torch import save_file
 pytest.importorskip("triton")
 
 from leadout.backends import transfers
-from leadout.backends.device_memory import DeviceMemory
+from leadout.backends.device_memory import DeviceMemory, release_gpu_memory
 from leadout.checkpoints.locate import locate
 from leadout.checkpoints.safetensors.headers import read_headers
 from leadout.checkpoints.stored import StoredMatrix
-from leadout.errors import CheckpointError, LeadoutError
+from leadout.errors import CheckpointError, LeadoutError, OptionError
 from leadout.models.decoder import Decoder
 from leadout.models.describe import describe_model
 from leadout.models.precision import Conversion, matrices
 from leadout.quant.matrices import FloatMatrix
-from support import engines
+from support import engines, tiny
 from support.rig import FP8, make_binder
 
 start = partial(engines.start, backend="cuda", threads=None, max_model_len=64)
@@ -33,7 +32,7 @@ def test_each_matrix_goes_up_once_from_pinned_memory_and_no_file_is_mapped(
     layout = describe_model(locate(str(tiny_model())))
     binder = make_binder(cuda, layout.layers, FP8, 64, conversion=conversion)
     monkeypatch.setattr("leadout.checkpoints.tensors._SMALLEST_MAPPING", 1024)
-    monkeypatch.setattr(mmap, "mmap", None)
+    monkeypatch.setattr("leadout.checkpoints.tensors.map_range", None)
     monkeypatch.setattr(gpu.memory, "uploads", uploads := {"pinned": [], "pageable": []})
     Decoder(layout, binder)
     assert sum(uploads["pinned"]) == sum(matrix.nbytes for matrix, _ in matrices(layout))
@@ -81,3 +80,59 @@ def test_unified_memory_is_freed_before_a_weight_is_read(tiny_model, monkeypatch
     weights = tiny_model() / "model.safetensors"
     assert [files for _, files in asked] == [{weights}] * (kind == "unified")
     assert all(size > 2**30 + weights.stat().st_size for size, _ in asked)
+
+
+@pytest.fixture
+def no_download(monkeypatch):
+    """The plan is announced just before the weights are fetched."""
+    monkeypatch.setattr("leadout.loader.load.announce", lambda plan: pytest.fail("too late"))
+
+
+def test_a_head_that_the_kernels_cannot_take_is_refused_before_the_download(tmp_path, no_download):
+    with pytest.raises(OptionError, match="this model's is 40; use --backend cpu"):
+        start(tiny.write_model(tmp_path, "llama", head_dim=40))
+
+
+@pytest.fixture
+def discrete(gpu, monkeypatch):
+    """A card with memory of its own, whose host pins only 1 MiB more, as under WSL2."""
+    monkeypatch.setattr(torch.cuda.get_device_properties(0), "is_integrated", False)
+    monkeypatch.setattr(gpu.memory, "pinnable", gpu.memory.pinned + 2**20)
+
+
+@pytest.mark.emulated
+def test_a_host_that_pins_too_little_is_found_before_the_download(
+    discrete, tiny_model, no_download, capsys
+):
+    from leadout.cli.main import main  # a bare checkout has no command line
+
+    with pytest.raises(OptionError, match=r"GiB of pinned memory, but this host pins only 0.00"):
+        start(tiny_model(), n_cpu_moe=3)
+    assert main(["fit", str(tiny_model()), "--n-cpu-moe", "3"]) == 2
+    assert "this host pins only" in capsys.readouterr().err
+
+
+@pytest.mark.emulated
+def test_a_failure_to_pin_does_not_advise_taking_less_of_the_gpu(discrete, tiny_model, monkeypatch):
+    monkeypatch.setattr("leadout.loader.nvidia.pinnable_bytes", lambda wanted: wanted)
+    with pytest.raises(LeadoutError, match=r"^the host could not pin .* a higher --gpu-memory"):
+        start(tiny_model(), n_cpu_moe=3)
+
+
+@pytest.mark.parametrize("offloaded_layers", [0, 3])
+def test_a_closed_engine_leaves_the_card_as_it_found_it(
+    gpu, tiny_model, monkeypatch, offloaded_layers
+):
+    """Its caller still holds it. Otherwise the next one would plan around what is left."""
+    if gpu:
+        monkeypatch.setattr(torch.cuda.get_device_properties(0), "is_integrated", False)
+
+    def held():
+        return gpu.memory.used if gpu else torch.cuda.memory_reserved()
+
+    release_gpu_memory()
+    before, size = held(), 2**24 if gpu else 2**30
+    engine = start(tiny_model(), n_cpu_moe=offloaded_layers, kv_cache_memory_bytes=size)
+    assert held() > before + size // 2
+    engine.close()
+    assert held() < before + size // 16

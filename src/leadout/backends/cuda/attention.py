@@ -12,6 +12,7 @@ from leadout.backends.cuda.device import Device, power_of_two, within_shared_mem
 from leadout.backends.cuda.kernels import attention as kernels
 from leadout.backends.cuda.kernels.rows import context_rows
 from leadout.backends.cuda.products import Projections, multiply
+from leadout.backends.cuda.requirements import head_fault
 from leadout.backends.cuda.residual import PartialSums, Residual, launch_on_rows
 from leadout.backends.interface import (
     PAGE_TOKENS,
@@ -28,6 +29,8 @@ _MOST_LANES = 32
 _UNLIMITED = 2**30
 # Pages in a run, as exponents of 2. A window is short, and needs short runs to fill a card.
 _FULL_RUN_SHIFT, _LEAST_WINDOW_RUN_SHIFT = 3, 1
+# Older cards cannot convert FP8, so their kernels take such a cache as bytes.
+_OLDEST_WITH_FP8 = (8, 9)
 # By the cache's type. FP8 widens to FP16 in one instruction.
 _QUERY_TYPES = {
     torch.bfloat16: torch.bfloat16,
@@ -42,11 +45,8 @@ class Queries(NamedTuple):
 
 
 def check_head_dim(head_dim: int) -> None:
-    if head_dim % 16 or head_dim > 256:
-        raise OptionError(
-            "the cuda back end needs heads whose width is a multiple of 16 up to 256, and this "
-            f"model's is {head_dim}; use --backend reference"
-        )
+    if reason := head_fault(head_dim):
+        raise OptionError(f"the cuda back end cannot run this: {reason}; use --backend cpu")
 
 
 class Attention(Residual):
@@ -78,8 +78,10 @@ class Attention(Residual):
         frequencies = torch.tensor(settings.rotary.frequencies)
         self._frequencies = device.floats(torch.cat([-frequencies, frequencies]))
         size = cache.pages * PAGE_TOKENS * self._kv_heads * dim
+        as_bytes = cache.dtype == torch.float8_e4m3fn and device.card.capability < _OLDEST_WITH_FP8
         self._keys, self._values = (
-            torch.zeros(size, dtype=cache.dtype, device=device.place) for _ in range(2)
+            device.empty(size, dtype=torch.uint8 if as_bytes else cache.dtype).zero_()
+            for _ in range(2)
         )
         self._scales = None
         if cache.dtype == torch.int8:

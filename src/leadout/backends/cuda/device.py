@@ -11,10 +11,10 @@ from torch import Tensor
 from triton import OutOfResources
 
 from leadout.backends.cuda.kernels.numbers import INTERPRETED
+from leadout.backends.cuda.kernels.overlap import OLDEST_OVERLAPPING
+from leadout.backends.cuda.requirements import gpu_fault
 from leadout.errors import OptionError
 
-# The first that converts FP8 in hardware.
-_OLDEST = (8, 9)
 _MOST_FEWER_STAGES = 4
 
 
@@ -56,6 +56,7 @@ class Device:
         self.place = place
         self.card = card
         self.is_gpu = place.type == "cuda"
+        self.overlaps = card.capability >= OLDEST_OVERLAPPING
         # Routing counts on the device, and each wait brings the count back.
         self.expert_counter = torch.zeros(1, dtype=torch.int64, device=place)
         self.experts_read = self._waits = 0
@@ -80,6 +81,7 @@ class Device:
         `greedy` allows it every register. Otherwise the assembler may spill to fit more programs.
         """
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+        options["launch_pdl"] = self.overlaps
         if greedy:
             options["maxnreg"] = min(2048 // warps, 255)
         return self.start(kernel, grid, args, options)
@@ -152,21 +154,7 @@ def read_card(gpu: int) -> Card:
 def open_device(gpu: int) -> Device:
     if INTERPRETED:
         return Device(torch.device("cpu"), Card("Triton's interpreter", (12, 0), 8, 101376, 32))
-    if not torch.cuda.is_available() or torch.version.hip:
-        raise OptionError(
-            f"PyTorch {torch.__version__} sees no NVIDIA GPU; check the driver and that PyTorch is "
-            "a CUDA build, or use --backend cpu"
-        )
-    if gpu >= (count := torch.cuda.device_count()):
-        raise OptionError(
-            f"GPU {gpu} is needed and this machine shows {count}; lower --tensor-parallel-size, "
-            "or check CUDA_VISIBLE_DEVICES"
-        )
-    card = read_card(gpu)
-    if card.capability < _OLDEST:
-        raise OptionError(
-            f"the cuda back end needs sm_89 (Ada) or later, and this is {card}; "
-            "use --backend cpu, or --backend reference for plain PyTorch on the GPU"
-        )
+    if reason := gpu_fault(gpu):
+        raise OptionError(f"{reason}; or use --backend cpu")
     torch.cuda.set_device(gpu)
-    return Device(torch.device("cuda", gpu), card)
+    return Device(torch.device("cuda", gpu), read_card(gpu))

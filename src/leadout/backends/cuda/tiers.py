@@ -16,7 +16,7 @@ from leadout.backends.cuda.device import Device, power_of_two
 from leadout.backends.cuda.kernels.moving import BLOCK_WORDS, ON_HOST, swap_experts
 from leadout.backends.cuda.memory import SLAB_BYTES
 from leadout.backends.interface import ExpertUsage, Offload
-from leadout.backends.transfers import upload_into
+from leadout.backends.transfers import pinned_bytes, upload_into
 
 
 class LayerExperts(NamedTuple):
@@ -117,7 +117,7 @@ class HostTiers:
         """PyTorch rounds each pinned allocation up to a power of two, so experts share slabs."""
         if len(self._slab_left) < size:
             self._slab_bytes = max(min(2 * self._slab_bytes, SLAB_BYTES), power_of_two(8 * size))
-            self._slab_left = torch.empty(self._slab_bytes, dtype=torch.uint8, pin_memory=True)
+            self._slab_left = pinned_bytes(self._slab_bytes)
             self._memory.append(self._slab_left)
         place, self._slab_left = self._slab_left[:size], self._slab_left[size:]
         return place

@@ -84,6 +84,7 @@ def _plan(
     from leadout.loader import refusal, report
     from leadout.loader.apple import asked_plan, wants_mlx
     from leadout.loader.fitting import fit
+    from leadout.loader.nvidia import fit_within_pinnable
     from leadout.loader.resolve import resolve
     from leadout.loader.survey import survey
 
@@ -104,7 +105,8 @@ def _plan(
     if surveyed := survey(options, memory, host_size):
         return surveyed, _survey_lines(surveyed)
     files = resolve(options)
-    plan = fit(asked_plan(options, files, memory, host_size))
+    asked = asked_plan(options, files, memory, host_size)
+    plan = fit(asked) if size or host_size else fit_within_pinnable(asked)
     planned = report.report(plan)
     return planned, _lines(planned, refusal.ceiling(plan))
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from leadout.backends.cuda.requirements import gpu_fault
 from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
 from leadout.checkpoints.checkpoint import Checkpoint
@@ -169,7 +170,7 @@ def train_drafter(
 
 
 def _device(options: EngineOptions) -> torch.device:
-    return torch.device("cuda" if options.backend != "cpu" and torch.cuda.is_available() else "cpu")
+    return torch.device("cpu" if options.backend == "cpu" or gpu_fault() else "cuda")
 
 
 def _schedule(

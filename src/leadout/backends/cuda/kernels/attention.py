@@ -26,6 +26,7 @@ from leadout.backends.cuda.kernels.numbers import (
     settled,
     widen,
 )
+from leadout.backends.cuda.kernels.overlap import await_inputs
 from leadout.backends.cuda.kernels.rows import sum_segments
 
 PAGE = tl.constexpr(interface.PAGE_TOKENS)
@@ -111,6 +112,7 @@ def prepare_heads(
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ):
+    await_inputs()
     row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     _, first_row, rows, first_position, slot = _find_span(spans, sequences, row, 1, False)
     if row >= first_row + rows:
@@ -147,7 +149,7 @@ def prepare_heads(
     marked = tl.max((faulty & (members >= GROUP)).to(tl.int32)) > 0
     own = tl.where(faulty | (is_key & marked), float("nan"), own)
 
-    FP8: tl.constexpr = keys.dtype.element_ty == tl.float8e4nv
+    FP8: tl.constexpr = scales is None and keys.dtype.element_ty.primitive_bitwidth == 8
     start, token = (page * heads + head) * (PAGE * DIM) + 0 * members, position % PAGE
     is_value = inside & (members > GROUP)
     if scales is not None:
@@ -360,6 +362,7 @@ def attend(
     DIM_BLOCK: tl.constexpr,
 ):
     """Decoding and prefill have one tile shape, so that their sums are ordered alike."""
+    await_inputs()
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest start first
     index, first_row, rows, first_position, slot = _find_span(spans, sequences, tile, group, True)
     first = (tile - first_row * group // QUERIES - index) * QUERIES

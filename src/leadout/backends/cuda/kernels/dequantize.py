@@ -24,7 +24,7 @@ from leadout.backends.cuda.kernels.numbers import (
 
 # Decoded NVFP4 weights are too small by this factor.
 NVFP4_GAIN = tl.constexpr(256.0)
-# Adding them makes a multiplication out of the fused instruction, which is all that sm_89 has.
+# Adding them makes a multiplication out of the fused instruction, which is all that sm_8x has.
 _MINUS_ZEROS = tl.constexpr(-0x7FFF8000)
 
 

@@ -12,6 +12,7 @@ from leadout.backends.cuda import sizes
 
 PANEL, STEP = tl.constexpr(sizes.PANEL), tl.constexpr(sizes.STEP)
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_E4M3_NAN = tl.constexpr(0x7F)
 
 # The interpreter runs plain functions as they are, and many times faster than its own.
 device_function = (lambda function: function) if INTERPRETED else triton.jit
@@ -57,8 +58,10 @@ def e4m3_code(values):
 
 @device_function
 def narrow(values, dtype: tl.constexpr):
-    """FP32 values, rounded to the nearest of `dtype`."""
-    if INTERPRETED and dtype == tl.bfloat16:
+    """FP32 values, rounded to the nearest of `dtype`. Bytes stand for FP8."""
+    if dtype == tl.uint8:
+        result = tl.where(values == values, e4m3_code(values), _E4M3_NAN).to(dtype)
+    elif INTERPRETED and dtype == tl.bfloat16:
         bits = as_bits(values)
         rounded = tl.where(values == values, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
         result = (rounded >> 16).to(tl.int16).to(dtype, bitcast=True)
@@ -71,7 +74,10 @@ def narrow(values, dtype: tl.constexpr):
 
 @device_function
 def widen(values):
-    if INTERPRETED and values.dtype == tl.bfloat16:
+    if values.dtype == tl.uint8:
+        codes = values.to(tl.int32)
+        result = tl.where(codes & _E4M3_NAN == _E4M3_NAN, float("nan"), e4m3_value(codes << 24))
+    elif INTERPRETED and values.dtype == tl.bfloat16:
         result = as_float(values.to(tl.int16, bitcast=True).to(tl.int32) << 16)
     elif INTERPRETED and values.dtype == tl.float8e4nv:
         result = e4m3_value(values.to(tl.int8, bitcast=True).to(tl.int32) << 24)
@@ -86,6 +92,8 @@ def dot(left, right, total):
     if INTERPRETED:
         wide, other = widen(left).to(tl.float64), widen(right).to(tl.float64)
         result = tl.dot(wide, other, total.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
+    elif right.dtype == tl.uint8:
+        result = tl.dot(left, widen(right).to(left.dtype), total)
     else:
         result = tl.dot(left, right.to(left.dtype), total)
     return result

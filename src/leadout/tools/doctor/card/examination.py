@@ -4,15 +4,16 @@ Nothing in the report names the machine or its owner.
 """
 
 import platform
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from leadout.backends.cuda.requirements import gpu_fault, triton_fault
 from leadout.backends.device_memory import DeviceMemory, device_memory
 from leadout.backends.mlx import device as apple
-from leadout.backends.select import require_triton
 from leadout.errors import OptionError
 from leadout.loader.page_cache import make_room, make_room_for_cuda
 from leadout.tools.doctor.card import workload
@@ -28,12 +29,9 @@ def examine_gpu() -> Report:
 
 
 def _examine_cuda() -> Report:
-    if not torch.cuda.is_available():
-        raise OptionError(
-            f"PyTorch {torch.__version__} sees no NVIDIA GPU; check the driver, and that PyTorch "
-            "is a CUDA build. A Mac needs Apple silicon, and an arm64 build of Python"
-        )
-    require_triton()
+    if reason := gpu_fault() or triton_fault():
+        on_a_mac = "; a Mac needs Apple silicon, and an arm64 build of Python"
+        raise OptionError(reason + on_a_mac * (sys.platform == "darwin"))
     from leadout.backends.cuda.device import open_device
     from leadout.backends.cuda.products import has_fp4_cores
     from leadout.backends.cuda.self_check import CheckedBackend
