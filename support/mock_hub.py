@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import threading
 from collections import Counter
@@ -12,6 +13,7 @@ from urllib.parse import unquote
 from huggingface_hub import constants
 
 COMMIT = "c0ffee" + "0" * 34
+_LARGE = (".safetensors", ".gguf")
 
 
 class Hub(ThreadingHTTPServer):
@@ -28,6 +30,8 @@ class Hub(ThreadingHTTPServer):
         # What the network does to requests whose path holds `outage_at`: "drop" them, stay
         # "silent", or answer with a page of its own and this status.
         self.outage, self.outage_at = None, "/"
+        # The headers of that page, and how many more requests meet the outage.
+        self.outage_headers, self.outage_lasts = {}, math.inf
         # Files whose next download breaks off halfway.
         self.cut_once = set()
         self.requests = 0
@@ -38,7 +42,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
         self.server.requests += 1
-        if self.server.outage and self.server.outage_at in path:
+        if self.server.outage and self.server.outage_at in path and self.server.outage_lasts:
+            self.server.outage_lasts -= 1
             self._fail(self.server.outage)
         else:
             self._answer(path)
@@ -47,35 +52,34 @@ class _Handler(BaseHTTPRequestHandler):
         if outage == "silent":
             self.server.closing.wait()
         elif outage != "drop":
-            self._send(outage, b"<html>Sign in</html>", {"Content-Type": "text/html"})
+            headers = {"Content-Type": "text/html"} | self.server.outage_headers
+            self._send(outage, b"<html>Sign in</html>", headers)
 
     def _commit(self, repository):
         return self.server.commits.get(repository, COMMIT)
 
     def _answer(self, path):
         api = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/.*)?", path)
-        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/[^/]+/(.+)", path)
+        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if not (folder := self.server.folders.get((api or file or [0, 0])[1])):
             self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif api:
             files = {str(p.relative_to(folder)): p for p in folder.rglob("*") if p.is_file()}
-            listing = [
-                {"type": "file", "path": name, "size": p.stat().st_size, "oid": _tag(p)}
-                for name, p in files.items()
-            ]
+            listing = [_entry(name, path) for name, path in files.items()]
             siblings = [{"rfilename": entry["path"], "size": entry["size"]} for entry in listing]
             info = {"id": api[1], "sha": self._commit(api[1]), "siblings": siblings}
             self._send(200, json.dumps(listing if api[2] == "tree" else info).encode())
         else:
-            self._send_file(file[1], folder / unquote(file[2]))
+            self._send_file(file[1], file[2], folder / unquote(file[3]))
 
     do_HEAD = do_GET
 
-    def _send_file(self, repository, path):
+    def _send_file(self, repository, revision, path):
         if not path.exists():
             return self._send(404, b"", {"X-Error-Code": "EntryNotFound"})
         data = path.read_bytes()
-        headers = {"ETag": f'"{_tag(path)}"', "X-Repo-Commit": self._commit(repository)}
+        commit = revision if re.fullmatch("[0-9a-f]{40}", revision) else self._commit(repository)
+        headers = {"ETag": f'"{_tag(path)}"', "X-Repo-Commit": commit}
         status, wanted = 200, re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if wanted and self.server.honours_ranges:
             status, part = 206, data[int(wanted[1]) : int(wanted[2] or len(data)) + 1]
@@ -86,7 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self.server.cut_once.remove(path.name)
                 data, headers["Content-Length"] = data[: len(data) // 2], str(len(data))
             self.server.sent_bytes[repository, path.name] += len(data)
-            if not wanted and path.suffix in (".safetensors", ".gguf"):
+            if not wanted and path.suffix in _LARGE:
                 if repository in self.server.failing:
                     return self._send(403, b"")
                 self.server.downloads.append(repository)
@@ -105,7 +109,17 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _tag(path):
+    """As on the Hub, a large file's is the SHA-256 of its contents."""
+    if path.suffix in _LARGE:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
     return hashlib.sha1(bytes(path)).hexdigest()
+
+
+def _entry(name, path):
+    entry = {"type": "file", "path": name, "size": path.stat().st_size, "oid": _tag(path)}
+    if path.suffix in _LARGE:
+        entry["lfs"] = {"oid": entry["oid"], "size": entry["size"], "pointerSize": 134}
+    return entry
 
 
 @contextmanager
@@ -120,6 +134,7 @@ def serving(monkeypatch, cache):
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        monkeypatch.delenv("LLAMA_CACHE", raising=False)
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub

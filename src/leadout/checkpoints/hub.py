@@ -1,17 +1,20 @@
 """Downloading from the Hub, and falling back on its local cache."""
 
-import json
+import glob
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import re
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub
-from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
-from leadout.checkpoints.hub_cache import CachedRepository
+from leadout.checkpoints.hub_cache import CachedRepository, has_weights
+from leadout.checkpoints.hub_errors import NOT_THE_HUB, explain, seconds_to_retry
 from leadout.checkpoints.safetensors.index import INDEX
 from leadout.errors import CheckpointError
 
@@ -32,6 +35,11 @@ _SMALL_FILES = [
     INDEX,
     MASK_EMBEDDING,
 ]
+# The Hub counts requests in windows of five minutes.
+_LONGEST_WAIT_SECONDS = 300
+_WAITS = 2
+
+_T = TypeVar("_T")
 
 
 class _NoBar(tqdm):
@@ -39,30 +47,32 @@ class _NoBar(tqdm):
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def download(
-    repository: str, revision: str | None, files: list[str], *, quiet: bool = False
-) -> Path:
-    with _explaining(repository, revision):
-        folder = huggingface_hub.snapshot_download(
-            repository,
-            revision=revision,
-            allow_patterns=files,
-            tqdm_class=_NoBar if quiet else None,
-        )
-    return Path(folder)
+def download(repository: str, commit: str, patterns: list[str], cache: Path | None = None) -> None:
+    _ask(repository, commit, partial(_snapshot, cache_dir=cache, allow_patterns=patterns))
 
 
-def file_sizes(repository: str, revision: str | None) -> tuple[Path, dict[str, int]]:
-    """The folder that the commit has or will have in the cache, and all its files on the Hub."""
-    with _explaining(repository, revision):
-        timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-        info = huggingface_hub.HfApi().model_info(
-            repository, revision=revision, timeout=timeout, files_metadata=True
-        )
-    # It fetches no file, but records the commit of a branch or a tag, for a start offline.
-    folder = download(repository, revision, [], quiet=True)
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    return folder.with_name(info.sha or folder.name), sizes
+def download_sizes(
+    repository: str, commit: str, names: Sequence[str], cache: Path
+) -> dict[str, int]:
+    """What each file would add to `cache`: nothing, if another commit has brought its contents."""
+    rehearse = partial(
+        huggingface_hub.snapshot_download,
+        cache_dir=cache,
+        allow_patterns=list(map(glob.escape, names)),
+        tqdm_class=_NoBar,
+        dry_run=True,
+    )
+    files = _ask(repository, commit, rehearse)
+    assert isinstance(files, list)
+    return {file.filename: file.file_size for file in files if file.will_download}
+
+
+def file_sizes(repository: str, revision: str | None, *, wait: bool) -> tuple[str, dict[str, int]]:
+    """The commit, and all its files on the Hub. `wait` is for the end of a limit on requests."""
+    info = _ask(repository, revision, partial(_info, files_metadata=True), wait=wait)
+    if not info.sha or not re.fullmatch("[0-9a-f]{40}", info.sha):
+        raise CheckpointError(f"cannot get {repository}: {NOT_THE_HUB}")
+    return info.sha, {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
 
 def fetch_snapshot(repository: str, revision: str | None) -> Path:
@@ -74,12 +84,12 @@ def fetch_snapshot(repository: str, revision: str | None) -> Path:
         with suppress(CheckpointError):
             return _whole(repository, found[0])
     try:
-        if cache.snapshots:
-            # A download would retry a dead connection for long, and wait on a silent one for ever.
-            with _explaining(repository, revision):
-                timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-                huggingface_hub.HfApi().model_info(repository, revision=revision, timeout=timeout)
-        return download(repository, revision, _SMALL_FILES, quiet=True)
+        # A download would retry a dead connection for long, and wait on a silent one for ever.
+        wait = not any(map(has_weights, found))
+        info = _ask(repository, revision, _info, wait=wait, may_be_folder=not cache.snapshots)
+        if {file.rfilename for file in info.siblings or ()}.isdisjoint(_SMALL_FILES):
+            raise CheckpointError(f"{repository} has no config.json and no complete GGUF file")
+        return _ask(repository, revision, _small_files, wait=wait)
     except CheckpointError as error:
         if not cache.snapshots:
             raise
@@ -96,29 +106,41 @@ def fetch_snapshot(repository: str, revision: str | None) -> Path:
 
 def _whole(repository: str, snapshot: Path) -> Path:
     """A template or a generation config that was never fetched must not pass for an absent one."""
-    with _explaining(repository, snapshot.name):
-        folder = huggingface_hub.snapshot_download(
-            repository, revision=snapshot.name, allow_patterns=_SMALL_FILES, local_files_only=True
-        )
-    return Path(folder)
+    return _ask(repository, snapshot.name, partial(_small_files, local_files_only=True))
 
 
-@contextmanager
-def _explaining(repository: str, revision: str | None) -> Iterator[None]:
-    try:
-        yield
-    except hub_errors.GatedRepoError:
-        problem = "it is gated; accept its terms on the Hub and run `hf auth login`"
-    except hub_errors.RevisionNotFoundError:
-        problem = f"it has no revision {revision}"
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-        problem = "there is no such folder, and no such repository that you may read"
-    except hub_errors.OfflineModeIsEnabled:
-        problem = "HF_HUB_OFFLINE is set, so the Hub is not asked"
-    except json.JSONDecodeError:
-        problem = "something other than the Hub answered; sign in to the network or check the proxy"
-    except Exception as error:  # the Hub's HTTP client has its own hierarchy of errors
-        problem = str(error).strip().partition("\n")[0].rstrip(".")
-    else:
-        return
-    raise CheckpointError(f"cannot get {repository}: {problem}") from None
+def _small_files(repository: str, **options: Any) -> Path:
+    return _snapshot(repository, allow_patterns=_SMALL_FILES, tqdm_class=_NoBar, **options)
+
+
+def _snapshot(repository: str, **options: Any) -> Path:
+    return Path(huggingface_hub.snapshot_download(repository, **options))
+
+
+def _info(repository: str, **options: Any) -> huggingface_hub.ModelInfo:
+    timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+    return huggingface_hub.HfApi().model_info(repository, timeout=timeout, **options)
+
+
+def _ask(
+    repository: str,
+    revision: str | None,
+    request: Callable[..., _T],
+    *,
+    wait: bool = True,
+    may_be_folder: bool = False,
+) -> _T:
+    """The client waits out a limit on requests for files, but not for a repository's commit."""
+    waits = _WAITS if wait else 0
+    while True:
+        try:
+            return request(repository, revision=revision)
+        except Exception as error:  # the Hub's HTTP client has its own hierarchy of errors
+            seconds = seconds_to_retry(error)
+            if not waits or seconds is None or seconds > _LONGEST_WAIT_SECONDS:
+                problem = explain(error, revision, may_be_folder=may_be_folder)
+                raise CheckpointError(f"cannot get {repository}: {problem}") from None
+        # The Hub rounds its figure down.
+        log.warning("The Hub limits your requests; asking again in %d seconds.", seconds + 1)
+        time.sleep(seconds + 1)
+        waits -= 1

@@ -6,7 +6,7 @@ from pathlib import Path
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.gguf.checkpoint import GgufCheckpoint
 from leadout.checkpoints.gguf.choice import choose
-from leadout.checkpoints.gguf.listing import Listing, list_repository
+from leadout.checkpoints.gguf.listing import Listing, cached_repositories, list_repository
 from leadout.checkpoints.gguf.remote import HubGgufCheckpoint
 from leadout.checkpoints.hub import fetch_snapshot
 from leadout.checkpoints.hub_cache import CachedRepository
@@ -37,8 +37,22 @@ def locate(model: str, revision: str | None = None, *, drafter: bool = False) ->
     else:
         folder = fetch_snapshot(repository, revision)
         return SafetensorsCheckpoint(repository, folder, folder.name)
-    snapshot, parts = listing.snapshot, choose(repository, listing.variants, choice, drafter).parts
-    return HubGgufCheckpoint(f"{repository}:{parts[0]}", snapshot / parts[0], snapshot.name, parts)
+    parts = choose(repository, listing.variants, choice, drafter).parts
+    name = f"{repository}:{parts[0]}"
+    return _nearest_to_whole(
+        [
+            HubGgufCheckpoint(name, snapshot / parts[0], listing.commit, parts, listing.resolved)
+            for snapshot in listing.snapshots
+        ]
+    )
+
+
+def _nearest_to_whole(copies: list[HubGgufCheckpoint]) -> Checkpoint:
+    """Of one file's places in the caches, the first that leaves the least to download."""
+    choices = [copy for copy in copies if not copy.missing_weights()][:1] or copies
+    if len(choices) == 1:
+        return choices[0]
+    return min(choices, key=lambda copy: sum(each.nbytes for each in copy.downloads()))
 
 
 def gguf_repository(model: str, revision: str | None, *, drafter: bool = False) -> Listing | None:
@@ -50,7 +64,7 @@ def gguf_repository(model: str, revision: str | None, *, drafter: bool = False) 
     try:
         listing = list_repository(model, revision, "", drafter)
     except CheckpointError:
-        if CachedRepository(model, holding="**/*.gguf").snapshots:
+        if any(cache.snapshots for cache in cached_repositories(model)):
             raise
         return None  # `fetch_snapshot` finds something in the cache, or names the same cause
     return listing if listing.variants and not listing.has_safetensors else None

@@ -25,7 +25,7 @@ from leadout.loader.disk_cache import open_folder
 from leadout.loader.fitting import fit
 from leadout.loader.plan import Plan
 from leadout.loader.ranks import identity, rank_backend, start_ranks
-from leadout.loader.refusal import refusal
+from leadout.loader.refusal import obstacle
 from leadout.loader.resolve import ModelFiles, drafter_is_optional, resolve
 from leadout.models.precision import matrices
 from leadout.speculation.fingerprint import mismatch
@@ -132,6 +132,6 @@ def _downloaded(asked: Plan) -> Plan:
 
 
 def _fitted(asked: Plan) -> Plan:
-    if not (plan := fit(asked)).fits:
-        raise OptionError(refusal(plan))
+    if problem := obstacle(plan := fit(asked)):
+        raise OptionError(problem)
     return plan

@@ -3,13 +3,13 @@
 import hashlib
 import os
 import re
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from leadout.backends.device_memory import DeviceMemory, device_memory
+from leadout.checkpoints.room import bytes_left
 from leadout.config.engine import DEFAULT_CEILING, EngineOptions
 from leadout.loader import overheads
 from leadout.loader.resolve import ModelFiles
@@ -35,7 +35,7 @@ def slow_tier_bytes(files: ModelFiles, memory: DeviceMemory, host_bytes: int | N
         with suppress(OSError):
             held = path.stat().st_size
         with suppress(OSError):
-            return held + shutil.disk_usage(next(filter(Path.exists, path.parents))).free
+            return max(held + bytes_left(path.parent, files.downloads()), 0)
         return 0
     host = (
         DeviceMemory(host_bytes, host_bytes) if host_bytes else device_memory(torch.device("cpu"))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from leadout.backends.device_memory import gibibytes
+from leadout.checkpoints.room import bytes_beside, shortage
 from leadout.config.engine import EngineOptions
 from leadout.loader.fitting import fit
 from leadout.loader.offload import copy_path
@@ -23,6 +24,19 @@ _PINNING = (
 _MOST_UTILIZATION = 0.98
 
 
+def obstacle(plan: Plan, *, here: bool = True) -> str | None:
+    """Why it cannot start, if it cannot. Only a start `here` downloads to this machine's disk."""
+    problems = [None if plan.fits else refusal(plan), _disk_shortage(plan) if here else None]
+    return ". Also, ".join(filter(None, problems)) or None
+
+
+def _disk_shortage(plan: Plan) -> str | None:
+    problem = shortage(plan.files.downloads(drafter=plan.drafter is not None))
+    if problem and not shortage(plan.files.downloads(drafter=False)):
+        return f"{problem}. It fits without the drafter"
+    return problem
+
+
 def refusal(failed: Plan) -> str:
     cache, asked = failed.demand.least_bytes, failed.options.kv_cache_memory_bytes
     if failed.slow_bytes > failed.slow_tier_bytes:
@@ -30,6 +44,9 @@ def refusal(failed: Plan) -> str:
             f"the routed experts need {gibibytes(failed.slow_bytes)} {slow_tier(failed)}, "
             f"where {gibibytes(failed.slow_tier_bytes)} may be used"
         )
+        on_disk = failed.slow_tier == "disk"
+        if on_disk and (taken := bytes_beside(copy_path(failed.files), failed.files.downloads())):
+            problem += f" after the download of {gibibytes(taken)}"
     elif asked and asked < cache:
         problem = (
             f"a context of {failed.max_model_len:,} tokens needs {cache:,} bytes of cache, "

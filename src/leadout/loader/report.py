@@ -6,25 +6,28 @@ from leadout.backends.interface import PAGE_TOKENS
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.loader.announce import quantize_command
 from leadout.loader.plan import Plan
-from leadout.loader.refusal import refusal
+from leadout.loader.refusal import obstacle
 
 
-def report(plan: Plan) -> dict[str, Any]:
+def report(plan: Plan, *, here: bool = True) -> dict[str, Any]:
     """All but `checkpoint_bytes` is as it stands after the steps, and for one device."""
     files, demand, memory = plan.files, plan.demand, plan.memory
+    downloads = files.downloads(drafter=plan.drafter is not None)
+    problem = obstacle(plan, here=here)
     return {
         "version": 1,
         "model": _source(files.source),
         "drafter": _source(plan.drafter.source) if plan.drafter else None,
         "checkpoint_bytes": files.checkpoint_bytes,
+        "download_bytes": sum(each.nbytes for each in downloads),
         "memory": {
             "kind": memory.kind,
             "total_bytes": memory.total_bytes,
             "available_bytes": memory.available_bytes,
             "usable_bytes": plan.usable_bytes,
         },
-        "fits": plan.fits,
-        "refusal": None if plan.fits else refusal(plan),
+        "fits": not problem,
+        "refusal": problem,
         "steps": [
             {"name": step.name, "description": step.description, "flag": step.flag}
             for step in plan.steps

@@ -10,6 +10,7 @@ from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.hub_cache import CachedRepository
 from leadout.checkpoints.locate import locate
+from leadout.checkpoints.room import Download
 from leadout.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.config.engine import EngineOptions
@@ -47,6 +48,11 @@ class ModelFiles:
     @cached_property
     def matrix_groups(self) -> Sequence[Alike]:
         return group_alike(self.layout)
+
+    def downloads(self, *, drafter: bool = True) -> list[Download]:
+        """The weights that are still missing."""
+        own = self.drafter.source.downloads() if drafter and self.drafter else []
+        return self.source.downloads() + own
 
 
 def resolve(options: EngineOptions) -> ModelFiles:
@@ -123,6 +129,7 @@ def _drafter(
         else:
             source = locate(name, config.revision, drafter=True)
         drafter = describe_drafter(source, layout, source.peek_headers())
+        source.downloads()  # the plan needs them, and must not fail for an optional drafter
     except CheckpointError as error:
         if not drafter_is_optional(config):
             raise

@@ -15,24 +15,26 @@ from leadout.loader.resolve import resolve
 
 
 def survey(
-    options: EngineOptions, memory: DeviceMemory, host_bytes: int | None
+    options: EngineOptions, memory: DeviceMemory, host_bytes: int | None, *, here: bool
 ) -> dict[str, Any] | None:
     """`None` unless the model is a repository that leaves a choice of files."""
     listing = gguf_repository(options.model, options.revision)
     if not listing or len(models := matching(listing.variants, "")) < 2:
         return None
-    commit, files = listing.snapshot.name, []
+    commit, files = listing.commit, []
     for variant in models:
         name = variant.parts[0]
         chosen = replace(options, model=f"{options.model}:{name}", revision=commit)
         plan = None
         try:
             own = resolve(chosen)
-            plan = report(fit(asked_plan(chosen, own, memory, host_bytes)))
+            plan = report(fit(asked_plan(chosen, own, memory, host_bytes)), here=here)
             verdict, reason = "fits" if plan["fits"] else "too_large", plan["refusal"]
         except LeadoutError as error:
             verdict = "unsupported" if isinstance(error, UnsupportedTypeError) else "failed"
-            reason = str(error).replace(str(listing.snapshot / name), "it")
+            reason = str(error)
+            for snapshot in listing.snapshots:
+                reason = reason.replace(str(snapshot / name), "it")
         outcome = {"verdict": verdict, "reason": reason, "plan": plan}
         files.append({"file": name, "bytes": variant.nbytes, **outcome})
     return {

@@ -6,14 +6,13 @@ model's drafter, which is the wrong one for all the others.
 
 import hashlib
 import logging
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from leadout.checkpoints import releases
 from leadout.checkpoints.checkpoint import Checkpoint
-from leadout.checkpoints.hub_cache import snapshot_at
-from leadout.checkpoints.releases import BF16_DRAFTER, NVFP4_DRAFTER, TargetRelease
+from leadout.checkpoints.hub_cache import known_sha256, snapshot_at
+from leadout.checkpoints.releases import BF16_DRAFTER, TargetRelease
 from leadout.models.families.dflash import rope_theta
 from leadout.models.layout import ModelLayout
 
@@ -43,8 +42,8 @@ def paired_drafter(
         return None
     if name.startswith("poolside/Laguna-") and name.endswith("-DFlash"):
         name += _suffix(layout)
-    release = _release(source, layout) if name == NVFP4_DRAFTER else None
-    return name, release.drafter.commit if release else None
+    release = _release(source, layout)
+    return name, release.drafter.commit if release and release.drafter.name == name else None
 
 
 def named_drafter(generation_config: Mapping[str, Any]) -> str | None:
@@ -61,14 +60,11 @@ def published_as(source: Checkpoint) -> Release:
     return Release(source.name, source.commit or "")
 
 
-def identify_drafter(drafter: Checkpoint, *, read_weights: bool = False) -> Release:
+def identify_drafter(drafter: Checkpoint) -> Release:
     """A copy of one of Laguna-S's drafters is known under whatever name or commit."""
     published, path = published_as(drafter), drafter.folder / "model.safetensors"
-    if not path.is_file() or path.stat().st_size != releases.DRAFTER_FILE_BYTES:
-        return published
-    # The Hub's cache names each file by its digest.
-    if not re.fullmatch("[0-9a-f]{64}", digest := path.resolve().name):
-        if not read_weights:
+    if not (digest := known_sha256(drafter.folder, path.name)):
+        if not path.is_file() or path.stat().st_size != releases.DRAFTER_FILE_BYTES:
             return published
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -80,9 +76,10 @@ def better_drafter(
     target: Checkpoint, layout: ModelLayout, drafter: Checkpoint, identity: Release | None = None
 ) -> Release | None:
     """The target's own drafter, if this one is known to be for other weights."""
+    if not target.has_original_config or not _is_laguna_s(layout):
+        return None
     identity = identity or identify_drafter(drafter)
-    is_known = target.has_original_config and _is_laguna_s(layout)
-    if not is_known or not identity.name.startswith(BF16_DRAFTER):
+    if not identity.name.startswith(BF16_DRAFTER):
         return None
     if (release := _release(target, layout)) is None:
         name = BF16_DRAFTER + _suffix(layout)
@@ -91,7 +88,8 @@ def better_drafter(
     if known := next((d for d in releases.DRAFTERS if identity.is_at(d.name, d.commit)), None):
         fits = known.digest == own.digest
     else:  # the rotary base tells the rotated release's drafter from the others
-        fits = identity.name == own.name and rope_theta(drafter.config()) in (None, own.rope_theta)
+        thetas = {rope_theta(drafter.config()), own.rope_theta} - {None}
+        fits = identity.name == own.name and len(thetas) < 2
     return None if fits else Release(own.name, own.commit)
 
 
@@ -99,7 +97,9 @@ def drafter_theta(target: Checkpoint, layout: ModelLayout) -> float | None:
     """The rotary base of the target's own drafter, where that is known."""
     if not _is_laguna_s(layout):
         return None
-    release = _release(target, layout) if target.has_original_config else releases.TARGETS[-1]
+    if not target.has_original_config:
+        return releases.USUAL_ROPE_THETA
+    release = _release(target, layout)
     return release.drafter.rope_theta if release else None
 
 
@@ -120,15 +120,18 @@ def _suffix(layout: ModelLayout) -> str:
 
 
 def _release(source: Checkpoint, layout: ModelLayout) -> TargetRelease | None:
-    """The release of Laguna-S in NVFP4 that this is, or else that its contents are like."""
+    """The release of Laguna-S that this is, or else that its contents are like."""
     published = published_as(source)
     for release in releases.TARGETS:
-        if published.is_at(releases.TARGET, release.commit):
+        if published.is_at(release.name, release.commit):
             return release
-    if not source.has_original_config or not _is_laguna_s(layout) or _suffix(layout) != "-NVFP4":
+    if not source.has_original_config or not _is_laguna_s(layout):
+        return None
+    drafter = BF16_DRAFTER + _suffix(layout)
+    if not (same_format := [each for each in releases.TARGETS if each.drafter.name == drafter]):
         return None
     quantization = source.config().section("quantization_config")
     rotated = bool(quantization.section("transform_config").section("config_groups").values)
-    alike = [release for release in releases.TARGETS if release.rotated == rotated]
+    alike = [release for release in same_format if release.rotated == rotated]
     # Its context tells a later release even once its last experts have been quantised.
     return next((each for each in alike if layout.max_positions <= each.positions), alike[-1])

@@ -1,5 +1,6 @@
 """GGUF files on a local stand-in for the Hub."""
 
+import hashlib
 import json
 import shutil
 from contextlib import closing
@@ -7,7 +8,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from leadout.chat.template import ChatTemplate
 from leadout.checkpoints.gguf.choice import matching, variants
@@ -112,7 +113,7 @@ def test_a_split_file_downloads_resumes_and_starts_offline(hub, files, monkeypat
     assert not hub.cut_once
     assert size <= hub.sent_bytes[NAME, PARTS[1]] <= size + 4096
 
-    # A plan of a later commit moves the branch, but brings no weights.
+    # A plan of a later commit brings no weights.
     hub.commits[NAME] = LATER
     assert locate(SPLIT).commit == LATER
     hub.outage = 503
@@ -131,6 +132,63 @@ def test_a_tag_starts_offline(hub, monkeypatch):
     locate(SPLIT, "v1").fetch_weights()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert locate(SPLIT, "v1").commit == COMMIT
+
+
+@pytest.fixture
+def llama_cache(hub, tmp_path, monkeypatch):
+    """The repository's folder in it."""
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama"))
+    return tmp_path / "llama" / "models--tiny--model-GGUF"
+
+
+def fetch_as_llama_cpp(files, folder):
+    """It names blobs by their SHA-256, links to them, and keeps no list of files."""
+    snapshot = folder / "snapshots" / COMMIT / "UD-Q8_0"
+    for each in (snapshot, folder / "blobs", folder / "refs"):
+        each.mkdir(parents=True)
+    (folder / "refs/main").write_text(COMMIT)
+    for part in PARTS:
+        data = (files / "UD-Q8_0" / part).read_bytes()
+        (folder / "blobs" / (digest := hashlib.sha256(data).hexdigest())).write_bytes(data)
+        (snapshot / part).symlink_to(f"../../../blobs/{digest}")
+
+
+@pytest.mark.parametrize(("commit", "offline"), [(COMMIT, False), (COMMIT, True), (LATER, False)])
+@pytest.mark.parametrize("holder", ["llama", "cache"])
+def test_a_file_in_either_cache_is_not_downloaded_again(
+    hub, files, llama_cache, tmp_path, monkeypatch, holder, commit, offline
+):
+    fetch_as_llama_cpp(files, folder := tmp_path / holder / llama_cache.name)
+    hub.commits[NAME] = commit
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    source = locate(SPLIT)
+    assert not source.downloads()
+    assert (folder / "refs/main").read_text() == COMMIT  # or llama.cpp would lose it offline
+    source.fetch_weights()
+    assert source.root == folder / "snapshots" / commit
+    assert source.folder.is_file() and not hub.downloads
+    assert (folder / "refs/main").read_text() == commit
+
+
+def test_a_new_file_goes_where_llama_cpp_looks(hub, llama_cache, tmp_path):
+    locate(SPLIT).fetch_weights()
+    snapshot = llama_cache / "snapshots" / (llama_cache / "refs/main").read_text()
+    assert sorted(path.name for path in snapshot.rglob("*.gguf")) == PARTS
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
+
+
+def test_only_the_missing_parts_must_fit_the_disk(hub, run, files, free_disk):
+    source, second = locate(SPLIT), (files / "UD-Q8_0" / PARTS[1]).stat().st_size
+    hf_hub_download(NAME, f"UD-Q8_0/{PARTS[0]}")
+    hub.downloads.clear()
+    free_disk(second - 1)
+    assert "fits the memory, but not the disk" in run("fit", NAME)[1]
+    with pytest.raises(CheckpointError, match="the download needs"):
+        source.fetch_weights()
+    assert not hub.downloads
+    free_disk(second)
+    source.fetch_weights()
+    assert hub.downloads == [NAME]
 
 
 @pytest.mark.parametrize(("model", "problem"), [(NAME, "several"), (f"{NAME}:Q3", "no GGUF")])

@@ -7,6 +7,7 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 from leadout.chat.template import ChatTemplate
 from leadout.checkpoints import releases
@@ -15,6 +16,7 @@ from leadout.checkpoints.locate import locate
 from leadout.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.config.engine import EngineOptions
+from leadout.config.speculative import SpeculativeConfig
 from leadout.loader.resolve import resolve
 from leadout.models.describe import describe_model
 from leadout.speculation import pairing
@@ -57,6 +59,14 @@ def faults(findings):
     return lambda *words: [found for found in findings(*words) if found.startswith("fault")]
 
 
+def served(caplog, target, **speculative):
+    """The drafter that a start takes, and what it warns of."""
+    caplog.clear()
+    files = resolve(EngineOptions(model=str(target), speculative=SpeculativeConfig(**speculative)))
+    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    return files.drafter.source, " ".join(warnings)
+
+
 @pytest.mark.parametrize(
     ("rotated", "cached_as", "own"),
     [
@@ -77,7 +87,7 @@ def test_pairs_known_by_name(narrow, tmp_path, faults, rotated, cached_as, own):
 
 
 def test_a_renamed_drafter_is_known_by_its_digest_or_its_theta(
-    narrow, tmp_path, faults, monkeypatch
+    narrow, tmp_path, faults, monkeypatch, caplog
 ):
     words = narrow / "model", "--drafter", shutil.copytree(narrow / "drafter", tmp_path / "copy")
     assert faults(*words) == []
@@ -91,6 +101,7 @@ def test_a_renamed_drafter_is_known_by_its_digest_or_its_theta(
     monkeypatch.setattr(releases, "DRAFTERS", [stale])
     [found] = faults(*words)
     assert "bad_pair" in found and "72379475" in found
+    assert "at revision 4cdcc6e9" in served(caplog, words[0], model=str(words[2]))[1]
 
 
 def test_the_digests_are_those_of_the_published_files(laguna_data):
@@ -177,6 +188,84 @@ def test_a_cached_drafter_is_known_by_the_name_of_its_blob(narrow, tmp_path):
     )
     own = pairing.better_drafter(target, describe_model(target), drafter)
     assert own.commit.startswith("4cdcc6e9")
+
+
+def test_a_drafter_on_the_hub_is_known_before_its_download_and_in_the_shared_store(
+    hub, tmp_path, monkeypatch, caplog
+):
+    folder = hub.folders["a/copy"] = hub.folders[releases.NVFP4_DRAFTER]
+    weights = (folder / "model.safetensors").read_bytes()
+    digest = hashlib.sha256(weights).hexdigest()
+    monkeypatch.setattr(releases, "DRAFTERS", [releases.DRAFTERS[0]._replace(digest=digest[:8])])
+    drafter, warnings = served(caplog, releases.TARGET, model="a/copy")
+    assert "at revision 4cdcc6e9" in warnings and not hub.downloads
+
+    drafter.fetch_weights()
+    blob = drafter.folder.parents[1] / "blobs" / digest
+    assert publish_blob_to_shared_store(
+        blob_path=str(blob),
+        xet_hash="e" * 64,
+        cache_dir=tmp_path / "cache",
+        expected_size=len(weights),
+    )
+    assert pairing.identify_drafter(drafter).commit == releases.DRAFTERS[0].commit
+
+
+@pytest.fixture(scope="module")
+def narrow_int4(narrow, tmp_path_factory):
+    def to_int4(tensors):
+        for name in [name for name in tensors if name.endswith(".weight_packed")]:
+            module, (rows, columns) = name.rpartition(".")[0], tensors[name].shape
+            tensors[name] = torch.zeros(rows, columns // 4, dtype=torch.int32)
+            tensors[f"{module}.weight_scale"] = torch.ones(rows, columns // 16).bfloat16()
+            del tensors[f"{module}.weight_global_scale"], tensors[f"{module}.input_global_scale"]
+
+    folder = shutil.copytree(narrow / "model", tmp_path_factory.mktemp("int4") / "model")
+    (folder / "model.safetensors.index.json").unlink()
+    next(folder.glob("*.safetensors")).rename(folder / "model.safetensors")
+    tiny.edit_tensors(folder, to_int4)
+    named = {"method": "dflash", "model": releases.BF16_DRAFTER}
+    tiny.edit_config(folder, "generation_config.json", speculative_config=named)
+    return folder
+
+
+INT4_DRAFTERS = (
+    "5e07c246915c86dc6920fead03d019989224f2ba",
+    "f6b32f4fb7ef2fb2ad481bb4c05433a2bf8b0ed1",
+)
+
+
+@pytest.mark.parametrize(
+    ("commit", "rotated", "own"),
+    [
+        ("4bbfc285f2f8b3b6b526274c133b7b17aae6c8cb", False, 0),
+        ("67dbeda456e68139f281c40831f9d12049d8fc11", True, 1),
+        (mock_hub.COMMIT, True, 0),
+        (mock_hub.COMMIT, False, 1),
+    ],
+)
+def test_each_int4_release_has_its_own_drafter(
+    hub, narrow, narrow_int4, tmp_path, caplog, examine, commit, rotated, own
+):
+    """A known commit decides, whatever the contents are like."""
+    cached = tmp_path / "models--poolside--Laguna-S-2.1-INT4/snapshots" / commit
+    model = shutil.copytree(narrow_int4, cached)
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    settings |= {"transform_config": ROTATION} if rotated else {}
+    tiny.edit_config(model, quantization_config=settings)
+    name, right, wrong = "poolside/Laguna-S-2.1-DFlash-INT4", *INT4_DRAFTERS[:: -1 if own else 1]
+    hub.folders[name], hub.commits[name] = narrow / "drafter", wrong
+
+    def bad_pairs(report):
+        return [found["remedy"] for found in report["findings"] if found["code"] == "bad_pair"]
+
+    assert f"at revision {right[:8]}" in served(caplog, model, model=name)[1]
+    assert bad_pairs(examine(model, "--drafter", name)) == [f"use {name} at revision {right[:8]}"]
+    drafter, warnings = served(caplog, model)
+    assert (drafter.name, drafter.commit) == (name, right) and "other weights" not in warnings
+    report = examine(model)
+    assert (report["drafter"]["commit"], bad_pairs(report)) == (right, [])
+    assert not hub.downloads
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,8 @@ class GgufCheckpoint(Checkpoint):
     def peek_headers(self) -> dict[str, StoredTensor]:
         return names.stored_tensors(self.gguf, self.config())
 
-    def fetch_weights(self) -> None:
-        """The file is local."""
+    def missing_weights(self) -> list[str]:
+        return []
 
     def headers(self) -> dict[str, StoredTensor]:
         tensors = self.peek_headers()

@@ -1,6 +1,5 @@
 """A GGUF checkpoint on the Hub, whose headers are read without downloading it."""
 
-import glob
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +11,7 @@ from leadout.checkpoints.gguf.checkpoint import GgufCheckpoint
 from leadout.checkpoints.gguf.container import GgufFile, parse_part, read_gguf, read_part
 from leadout.checkpoints.gguf.names import ROTARY_DIVISORS
 from leadout.checkpoints.gguf.settings import model_config
-from leadout.checkpoints.hub import download
+from leadout.checkpoints.hub_cache import record_revision
 from leadout.checkpoints.safetensors.remote import is_remote, read_range
 from leadout.errors import CheckpointError
 
@@ -24,6 +23,8 @@ _FIRST_BYTES = 2**16
 class HubGgufCheckpoint(GgufCheckpoint):
     # Paths within the repository. `folder` is where the first is, or will be.
     parts: tuple[str, ...]
+    # The revision that the Hub has just resolved to this commit, if it was asked.
+    resolved: str | None
 
     @property
     def root(self) -> Path:
@@ -36,9 +37,14 @@ class HubGgufCheckpoint(GgufCheckpoint):
     def config(self) -> Config:
         return self._config
 
+    def missing_weights(self) -> list[str]:
+        return [name for name in self.parts if is_remote(self, name)]
+
     def fetch_weights(self) -> None:
-        if missing := [name for name in self.parts if is_remote(self, name)]:
-            download(self.repository, self.commit, [glob.escape(name) for name in missing])
+        super().fetch_weights()
+        # No sooner: offline, llama.cpp finds only the files of the commit that `main` names.
+        if self.resolved:
+            record_revision(self.root, self.resolved)
 
     @cached_property
     def _config(self) -> Config:

@@ -5,7 +5,6 @@ from typing import Any
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.files import read_json
-from leadout.checkpoints.hub import download
 from leadout.checkpoints.safetensors import remote
 from leadout.checkpoints.safetensors.headers import read_headers
 from leadout.checkpoints.safetensors.index import shard_names
@@ -35,11 +34,10 @@ class SafetensorsCheckpoint(Checkpoint):
     def peek_headers(self) -> dict[str, StoredTensor]:
         return remote.peek_headers(self)
 
-    def fetch_weights(self) -> None:
+    def missing_weights(self) -> list[str]:
         if self.commit is None:
-            return
-        if missing := [n for n in shard_names(self.folder) if remote.is_remote(self, n)]:
-            download(self.name, self.commit, missing)
+            return []
+        return [name for name in shard_names(self.folder) if remote.is_remote(self, name)]
 
     def headers(self) -> dict[str, StoredTensor]:
         self.fetch_weights()

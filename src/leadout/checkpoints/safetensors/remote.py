@@ -15,6 +15,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import MAX_JSON_BYTES
+from leadout.checkpoints.hub_errors import explain
 from leadout.checkpoints.safetensors.headers import parse_header, read_header
 from leadout.checkpoints.safetensors.index import shard_names
 from leadout.checkpoints.tensors import StoredTensor
@@ -40,12 +41,11 @@ def _without_collection() -> Iterator[None]:
 
 @_without_collection()
 def peek_headers(source: Checkpoint) -> dict[str, StoredTensor]:
-    names = shard_names(source.folder)
-    if not any(is_remote(source, name) for name in names):
+    if not source.missing_weights():
         return source.headers()
     tensors: dict[str, StoredTensor] = {}
     with ThreadPoolExecutor(CONNECTIONS) as pool:
-        for shard in pool.map(partial(peek_shard, source), names):
+        for shard in pool.map(partial(peek_shard, source), shard_names(source.folder)):
             if twice := min(shard.keys() & tensors.keys(), default=None):
                 raise CheckpointError(
                     f"{twice} is in both {tensors[twice].path.name} and {shard[twice].path.name} "
@@ -94,11 +94,6 @@ def read_range(source: Checkpoint, name: str, start: int, size: int) -> tuple[by
                 raise CheckpointError(
                     f"{source} has no {name}; the weights must be complete and in safetensors"
                 )
-            if response.status_code in (401, 403):
-                raise CheckpointError(
-                    f"you may not read {name} of {source.repository}; "
-                    "accept its terms on the Hub and run `hf auth login`"
-                )
             hf_raise_for_status(response)
             if response.status_code == 206:
                 skip, file_bytes = 0, int(response.headers["Content-Range"].rpartition("/")[2])
@@ -114,6 +109,6 @@ def read_range(source: Checkpoint, name: str, start: int, size: int) -> tuple[by
     except CheckpointError:
         raise
     except Exception as error:  # the Hub's HTTP client has its own hierarchy of errors
-        problem = str(error).strip().partition("\n")[0]
+        problem = explain(error, source.commit)
         raise CheckpointError(f"cannot read {name} of {source}: {problem}") from None
     return bytes(data[skip : skip + size]), file_bytes

@@ -101,11 +101,11 @@ def _plan(
         memory = replace(memory, total_bytes=size, available_bytes=size) if size else memory
     if host_size and memory.kind != "gpu":
         raise OptionError("--host-memory needs a discrete GPU, or --memory for the size of one")
-    if surveyed := survey(options, memory, host_size):
+    if surveyed := survey(options, memory, host_size, here=not size):
         return surveyed, _survey_lines(surveyed)
     files = resolve(options)
     plan = fit(asked_plan(options, files, memory, host_size))
-    planned = report.report(plan)
+    planned = report.report(plan, here=not size)
     return planned, _lines(planned, refusal.ceiling(plan))
 
 
@@ -117,6 +117,8 @@ def _survey_lines(survey: Mapping[str, Any]) -> Iterator[str]:
             if placement := file["plan"]["placement"]:
                 slow = 1 - placement["fast_bytes"] / placement["expert_bytes"]
                 verdict += f" and {slow:.0%} of its experts {_SLOW_TIERS[placement['slow_tier']]}"
+        elif file["verdict"] == "too_large" and file["plan"]["peak_bytes"]:
+            verdict = "fits the memory, but not the disk"
         elif file["verdict"] == "too_large":
             verdict = f"does not fit: it needs {file['plan']['total_bytes'] / 1e9:.2f} GB"
         else:  # the remedy would repeat on every line
@@ -127,6 +129,8 @@ def _survey_lines(survey: Mapping[str, Any]) -> Iterator[str]:
 
 def _lines(report: Mapping[str, Any], ceiling: str) -> Iterator[str]:
     yield _row("Checkpoint", report["checkpoint_bytes"])
+    if report["download_bytes"]:
+        yield _row("To download", report["download_bytes"])
     yield _row("May be used", report["memory"]["usable_bytes"], ceiling)
     if report["steps"]:
         yield "\nSteps, least harmful first:"

@@ -10,7 +10,6 @@ import errno
 import fcntl
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from leadout.checkpoints.files import read_json
+from leadout.checkpoints.room import Download, bytes_beside, bytes_left
 from leadout.errors import LeadoutError, OptionError
 from leadout.tools.convert.shards import Chunks
 
@@ -57,17 +57,20 @@ class Destination:
         if (names := self._names()) and RECORD not in names:
             raise OptionError(f"{folder} is not empty (it holds {min(names)}); give a new folder")
 
-    def pending(self, record: Mapping[str, Any], files: Sequence[File]) -> list[File]:
-        """The files that are still to be written, once it is clear that they have room."""
+    def pending(
+        self, record: Mapping[str, Any], files: Sequence[File], downloads: Sequence[Download] = ()
+    ) -> list[File]:
+        """The files that are still to be written, once they have room beside `downloads`."""
         if self._names() - {RECORD}:
             self._check_same_work(record)
         pending = [file for file in files if self._size(file.name) != file.nbytes]
         needed = sum(file.nbytes for file in pending)
-        free = shutil.disk_usage(self._nearest()).free + (self._size(_PARTIAL) or 0)
+        free = max(bytes_left(self.folder, downloads) + (self._size(_PARTIAL) or 0), 0)
         if pending and free < needed + _SPARE_BYTES:
+            after = " after the download" if bytes_beside(self.folder, downloads) else ""
             raise LeadoutError(
                 f"{self.folder} needs {(needed + _SPARE_BYTES) / 1e9:.2f} GB, and its disk has "
-                f"{free / 1e9:.2f} GB free; make room, or give a folder on another disk"
+                f"{free / 1e9:.2f} GB free{after}; make room, or give a folder on another disk"
             )
         return pending
 

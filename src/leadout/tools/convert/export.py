@@ -122,7 +122,7 @@ def _write(
     files: Sequence[File],
     display: Display,
 ) -> None:
-    destination.pending(record, files)
+    destination.pending(record, files, source.downloads())
     source.fetch_weights()
     with destination.claimed():
         # Once more: the download may have taken the room, or another run the folder.

@@ -154,7 +154,7 @@ def _check_pair(
     source: Checkpoint, config: Config, target: Checkpoint, layout: ModelLayout, chart: Chart
 ) -> None:
     theta, wanted = rope_theta(config), pairing.drafter_theta(target, layout)
-    release = pairing.identify_drafter(source, read_weights=True)
+    release = pairing.identify_drafter(source)
     if own := pairing.better_drafter(target, layout, source, release):
         problem = f"it is {release}, which was trained for other weights than this model's"
         chart.fault("bad_pair", problem, f"use {own}")
