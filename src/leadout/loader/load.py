@@ -25,7 +25,7 @@ from leadout.loader.disk_cache import open_folder
 from leadout.loader.nvidia import fit_within_pinnable, require_kernels
 from leadout.loader.plan import Plan
 from leadout.loader.ranks import identity, rank_backend, start_ranks
-from leadout.loader.refusal import refusal
+from leadout.loader.refusal import obstacle
 from leadout.loader.resolve import ModelFiles, drafter_is_optional, resolve
 from leadout.models.precision import matrices
 from leadout.speculation.fingerprint import mismatch
@@ -134,6 +134,6 @@ def _downloaded(asked: Plan) -> Plan:
 
 
 def _fitted(asked: Plan) -> Plan:
-    if not (plan := fit_within_pinnable(asked)).fits:
-        raise OptionError(refusal(plan))
+    if problem := obstacle(plan := fit_within_pinnable(asked)):
+        raise OptionError(problem)
     return plan
