@@ -12,8 +12,10 @@ import psutil
 
 
 @contextmanager
-def server(model: Path, flags: Sequence[str], log: Path) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, "-m", "leadout", "serve", str(model), "--port=0", *flags]
+def server(
+    model: Path, flags: Sequence[str], log: Path, launcher: Sequence[str] = ()
+) -> Iterator[tuple[str, psutil.Process]]:
+    command = [*launcher, sys.executable, "-m", "leadout", "serve", str(model), "--port=0", *flags]
     with (
         log.open("w") as sink,
         psutil.Popen(command, stdout=sink, stderr=subprocess.STDOUT) as process,

@@ -6,16 +6,16 @@ Here each tensor has a mapping of its own, which ends when the tensor is dropped
 
 import contextlib
 import math
-import mmap
 import os
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 import torch
 
+from leadout.checkpoints.mapping import map_range
 from leadout.errors import CheckpointError
 
 _SMALLEST_MAPPING = 64 * 1024
@@ -60,14 +60,10 @@ class StoredTensor:
         return data.view(self.dtype).view(self.shape)
 
     def _map(self, reading: Reading) -> torch.Tensor:
-        skip = self.offset % mmap.ALLOCATIONGRANULARITY
-        start, size = self.offset - skip, skip + self.nbytes
-        with self.path.open("rb", buffering=0) as file:
-            data = mmap.mmap(file.fileno(), size, offset=start, access=mmap.ACCESS_COPY)
-        if reading.evict:
-            # This runs once the mapping is gone; mapped pages cannot be evicted.
-            weakref.finalize(data, _evict, self.path, start, size)
-        return torch.frombuffer(data, dtype=torch.uint8, offset=skip)
+        place = self.path, self.offset, self.nbytes
+        # Mapped pages cannot be evicted.
+        data = map_range(*place, partial(_evict, *place) if reading.evict else None)
+        return torch.frombuffer(data, dtype=torch.uint8)
 
     def _copy(self, reading: Reading) -> torch.Tensor:
         size = self.nbytes
