@@ -1,7 +1,10 @@
 """How much memory a device has, and how much of it may be used."""
 
 import gc
-from collections.abc import Iterator
+import re
+import subprocess
+import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -9,12 +12,13 @@ from typing import Literal
 import psutil
 import torch
 
+from leadout.backends.cgroups import memory_limits, system_text
+
 # A host that has less than this share left starts to page out its own programs.
 _RESERVE_SHARE = 32
 _MOST_RESERVE = 4 * 2**30
-# By version of cgroups: the file of the limit, and the counters of what cannot be reclaimed.
-_VERSION_2 = ("memory.max", ("anon", "shmem"))
-_VERSION_1 = ("memory.limit_in_bytes", ("total_rss", "total_shmem"))
+# As `vm_stat` names them. Its free pages leave out those read ahead, which are file-backed.
+_AVAILABLE_ON_A_MAC = ("Pages free", "File-backed pages", "Pages purgeable")
 
 
 @dataclass(frozen=True)
@@ -60,41 +64,29 @@ def release_gpu_memory() -> None:
 
 def _host_memory() -> DeviceMemory:
     host = psutil.virtual_memory()
-    try:
-        membership = Path("/proc/self/cgroup").read_text()
-    except OSError:
-        membership = ""
-    return within_container(
-        DeviceMemory(host.total, host.available), Path("/sys/fs/cgroup"), membership
-    )
+    if sys.platform == "darwin":
+        return DeviceMemory(host.total, _available_on_a_mac() or host.available)
+    return on_linux(DeviceMemory(host.total, host.available))
 
 
-def within_container(host: DeviceMemory, root: Path, membership: str = "0::/") -> DeviceMemory:
-    """`membership` is the text of /proc/self/cgroup. The tightest enclosing limit holds."""
-    for group, (limit_file, counters) in _enclosing_groups(root, membership):
-        try:
-            limit = int((group / limit_file).read_text())
-            usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            held = sum(int(usage.get(counter, 0)) for counter in counters)
-        except (OSError, ValueError):  # hidden from this container, or without a limit
-            continue
-        host = DeviceMemory(
-            min(host.total_bytes, limit), max(min(host.available_bytes, limit - held), 0)
-        )
-    return host
+def _available_on_a_mac() -> int | None:
+    """psutil leaves out the file cache's active pages, which a download has just filled."""
+    with suppress(OSError, KeyError):  # a sandbox may forbid it
+        report = subprocess.run(["/usr/bin/vm_stat"], capture_output=True, text=True, check=False)
+        numbers = dict(re.findall(r"(page size|^[\w -]+)(?: of|:) +(\d+)", report.stdout, re.M))
+        return int(numbers["page size"]) * sum(int(numbers[name]) for name in _AVAILABLE_ON_A_MAC)
+    return None
 
 
-def _enclosing_groups(
-    root: Path, membership: str
-) -> Iterator[tuple[Path, tuple[str, tuple[str, ...]]]]:
-    for line in membership.splitlines():
-        controllers, _, path = line.partition(":")[2].partition(":")
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            if not controllers:
-                yield root / group, _VERSION_2
-            elif "memory" in controllers.split(","):
-                yield root / "memory" / group, _VERSION_1
+def on_linux(host: DeviceMemory, root: Path = Path("/")) -> DeviceMemory:
+    """The kernel's figures, with the cache that ZFS would give up, and within every cgroup."""
+    arc = system_text(root / "proc/spl/kstat/zfs/arcstats")
+    sizes = dict(re.findall(r"^(size|c_min) +\d+ +(\d+)$", arc, re.M))
+    shrinkable = max(int(sizes.get("size", 0)) - int(sizes.get("c_min", 0)), 0)
+    total, available = host.total_bytes, host.available_bytes + shrinkable
+    for limit, held in memory_limits(root):
+        total, available = min(total, limit), min(available, limit - held)
+    return DeviceMemory(total, max(min(available, total), 0))
 
 
 def gibibytes(size: int) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
+from leadout.cli.limits import allow_many_connections, keep_pytorch_within_quota
 from leadout.cli.terminal import logging_to_stderr
 from leadout.errors import GPU_MEMORY_REMEDY, LeadoutError, OptionError, is_out_of_gpu_memory
 from leadout.version import installed_version
@@ -70,6 +71,8 @@ def _dispatch(argv: Sequence[str]) -> int:
     elif any(word in _HELP for word in words):
         print(_module(name).parser().help(), end="")
     else:
+        allow_many_connections()
+        keep_pytorch_within_quota()
         return _module(name).run(words) or 0
     return 0
 

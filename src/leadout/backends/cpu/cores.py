@@ -4,13 +4,14 @@ Every phase of a round waits for its slowest task, so an efficiency core or a se
 core costs more than it gives.
 """
 
-import math
 import os
 import re
 import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+
+from leadout.backends.cgroups import cpu_quota, system_text
 
 # Performance cores of one chip differ a little in top speed; efficiency cores differ far more.
 _SAME_CLASS = 0.85
@@ -19,7 +20,7 @@ _FAST_ON_A_MAC = ("Super", "Performance")
 
 def default_threads() -> int:
     if sys.platform == "linux":
-        return performance_cores(os.sched_getaffinity(0), Path("/sys"))
+        return performance_cores(os.sched_getaffinity(0), Path("/"))
     if sys.platform == "darwin":
         query = ["/usr/sbin/sysctl", "hw"]
         listing = subprocess.run(query, capture_output=True, text=True, check=False).stdout
@@ -37,22 +38,14 @@ def fast_mac_cores(listing: str) -> int:
     )
 
 
-def performance_cores(allowed: Iterable[int], sys_folder: Path) -> int:
-    """The fastest class of physical cores among `allowed`, within the container's quota."""
+def performance_cores(allowed: Iterable[int], root: Path) -> int:
+    """The fastest class of physical cores among `allowed`, within the cgroups' quota."""
     speeds: dict[str, int] = {}
     for cpu in allowed:
-        folder = sys_folder / f"devices/system/cpu/cpu{cpu}"
-        core = _read(folder / "topology/thread_siblings_list") or str(cpu)
-        capacity = _read(folder / "cpu_capacity") or "1"
-        frequency = _read(folder / "cpufreq/cpuinfo_max_freq") or "1"
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        core = system_text(folder / "topology/thread_siblings_list") or str(cpu)
+        capacity = system_text(folder / "cpu_capacity") or "1"
+        frequency = system_text(folder / "cpufreq/cpuinfo_max_freq") or "1"
         speeds[core] = int(capacity) * int(frequency)
     cores = sum(speed >= _SAME_CLASS * max(speeds.values()) for speed in speeds.values())
-    quota, _, period = _read(sys_folder / "fs/cgroup/cpu.max").partition(" ")
-    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    return min(cores, cpu_quota(root) or cores)
