@@ -127,11 +127,11 @@ class Bookkeeping:
         self.scheduler.add(self.job)
         self.planner.observe(Load(1, 1, 1, 1), 1.0, 0)
         while self.job.uncomputed > 1:
-            self.scheduler.schedule(512, 512)
+            self.scheduler.schedule(lambda *_: 512)
             self.scheduler.advance(self.job, min(self.job.computed + 512, len(prompt) - 1))
 
     def round(self):
-        [(job, limit)] = self.scheduler.schedule(512, 512).decoding
+        [(job, limit)] = self.scheduler.schedule(lambda *_: 512).decoding
         self.planner.plan([job], [limit], limit)
         self.planner.settle(job, [job.commit(next(self.reply), "target", None).id])
         self.scheduler.advance(job, len(job.tokens) - 1)

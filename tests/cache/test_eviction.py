@@ -32,7 +32,7 @@ class Server:
         """Extends the history by a reply and a tool's result, and gives the tokens that hit."""
         self.scheduler.add(job := FakeJob(history, len(history) + REPLY))
         while len(history) < job.max_length:
-            schedule = self.scheduler.schedule(CHUNK, CHUNK)
+            schedule = self.scheduler.schedule(lambda *_: CHUNK)
             rows = schedule.prefilling[0][1] if schedule.prefilling else 1
             if job.computed + rows == len(history):
                 history += self.text(1)
@@ -143,7 +143,7 @@ def test_a_waiting_prompt_is_looked_up_again_only_when_that_could_admit_it(monke
     for job in jobs:
         scheduler.add(job)
     while first.computed < 30_000:
-        for job, rows in scheduler.schedule(CHUNK, CHUNK).prefilling:
+        for job, rows in scheduler.schedule(lambda *_: CHUNK).prefilling:
             scheduler.advance(job, job.computed + rows)
     assert sharing.cached_tokens > 7000 and other.cached_tokens is None
     assert len(looked_up) == 4

@@ -39,7 +39,7 @@ def test_every_row_sees_its_own_past_and_no_page_leaks(windows, spare_pages, has
             scheduler.add(FakeJob(prompt, length, [rng.randrange(len(prompt))]))
         if scheduler.running and rng.random() < 0.01:
             scheduler.remove(rng.choice([*scheduler.running, *scheduler.waiting]))
-        schedule = scheduler.schedule(CHUNK, CHUNK // 2)
+        schedule = scheduler.schedule(lambda _, beside: CHUNK // 2 if beside else CHUNK)
         has_work = schedule.decoding or schedule.prefilling or scheduler._restoring
         assert has_work or not (scheduler.running or scheduler.waiting)
         assert sum(rows for _, rows in schedule.prefilling) <= CHUNK

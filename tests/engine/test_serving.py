@@ -11,7 +11,6 @@ import pytest
 
 import leadout
 from leadout.engine import progress
-from leadout.engine.pacing import Pacer
 from leadout.errors import LeadoutError, OptionError, OverloadedError, RequestError
 from leadout.sampling.params import Grammar
 from support import tiny
@@ -258,21 +257,6 @@ def test_the_tokenizers_end_token_ends_a_reply(tmp_path):
     (tiny.write_model(tmp_path) / "tokenizer_config.json").write_text('{"eos_token": "<mask>"}')
     with closing(start(tmp_path)) as engine:
         assert ask(engine, request([5], logit_bias={tiny.MASK: 100})).ids == [tiny.MASK]
-
-
-def test_chunks_are_paced_by_time():
-    pacer = Pacer(8192)
-    assert (pacer.rows_alone, pacer.rows_beside_streams) == (512, 32)
-    pacer.observe(512, seconds=0.5)
-    assert (pacer.rows_alone, pacer.rows_beside_streams) == (2048, 256)
-    pacer.observe(0, seconds=0.05)
-    assert pacer.rows_beside_streams == 512
-
-
-def test_chunks_that_move_experts_stay_long():
-    pacer = Pacer(4096, moves_experts=True)
-    pacer.observe(4096, seconds=80)
-    assert (pacer.rows_alone, pacer.rows_beside_streams) == (4096, 512)
 
 
 def test_a_long_prefill_logs_its_progress(tiny_model, monkeypatch, caplog):

@@ -11,7 +11,7 @@ import torch
 
 from leadout.engine.interface import EngineInfo, EngineStats, Listener, Request, Update
 from leadout.engine.job import Job
-from leadout.engine.pacing import Pacer
+from leadout.engine.pacing import Chunk, Pacer
 from leadout.engine.progress import PrefillProgress
 from leadout.engine.rounds import JobStep, RoundRunner
 from leadout.engine.scheduler import Scheduler
@@ -173,12 +173,13 @@ class EngineCore:
 
     def _round(self) -> bool:
         """Whether there was anything to compute."""
-        schedule = self._scheduler.schedule(self._pacer.rows_alone, self._pacer.rows_beside_streams)
+        schedule = self._scheduler.schedule(self._pacer.rows)
         with self._changed:
             self._all_admitted = not self._scheduler.waiting
             self._count_jobs()
         if not (schedule.decoding or schedule.prefilling):
             return False
+        chunks = [Chunk(job.computed, rows) for job, rows in schedule.prefilling]
         started = time.perf_counter()
         try:
             steps = self._runner.run(schedule)
@@ -189,7 +190,7 @@ class EngineCore:
                 JobStep(job, 0, error=failure) for job, _ in schedule.decoding + schedule.prefilling
             ]
         seconds = time.perf_counter() - started
-        self._pacer.observe(sum(rows for _, rows in schedule.prefilling), seconds)
+        self._pacer.observe(chunks, seconds)
         for job, rows in schedule.prefilling:
             self._progress.note(job, rows, seconds)
 

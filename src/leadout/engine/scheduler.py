@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -77,17 +78,21 @@ class Scheduler:
         job.computed = computed
         self.cache.advance(self._leases[job], computed)
 
-    def schedule(self, prefill_rows: int, prefill_rows_beside_streams: int) -> Schedule:
+    def schedule(self, chunk_rows: Callable[[int, bool], int]) -> Schedule:
+        """`chunk_rows` takes a position, and whether streams are running."""
         for job in list(self.running):
             while job in self.running and not self._reserve(job, job.computed + 1):
                 self._preempt(self.running[-1])
         self._finish_restore()
-        self._admit(prefill_rows)
+        # Wherever it resumes, a short turn of a conversation need not wait for a long prompt.
+        self._admit(chunk_rows(0, False))
 
         ready = [job for job in self.running if job is not self._restoring]
         streams = [job for job in ready if job.uncomputed == 1]
         streams = [job for job in streams if self._reserve(job, len(job.tokens))]
-        chunks = self._share_out(ready, prefill_rows_beside_streams if streams else prefill_rows)
+        prompts = [job for job in ready if job.uncomputed > 1]
+        deepest = max((job.computed for job in prompts), default=0)
+        chunks = self._share_out(prompts, chunk_rows(deepest, bool(streams))) if prompts else []
         prefilling = [
             (job, rows) for job, rows in chunks if self._reserve(job, job.computed + rows)
         ]
@@ -202,11 +207,8 @@ class Scheduler:
                     self.waiting.appendleft(job)
                     return
 
-    def _share_out(self, ready: list[Job], rows: int) -> list[tuple[Job, int]]:
+    def _share_out(self, jobs: list[Job], rows: int) -> list[tuple[Job, int]]:
         """Short prompts go first, but the oldest keeps half the rows, so that none starves."""
-        jobs = [job for job in ready if job.uncomputed > 1]
-        if not jobs:
-            return []
         chunks = dict.fromkeys(jobs, 0) | {jobs[0]: min(jobs[0].uncomputed, (rows + 1) // 2)}
         rows -= chunks[jobs[0]]
         for job in sorted(jobs, key=lambda job: job.uncomputed):

@@ -10,6 +10,7 @@ pytest.importorskip("mlx.core")
 import mlx.core as mx
 
 from leadout.backends.checking.samples import Samples
+from leadout.backends.mlx import passes
 from leadout.backends.mlx.backend import MlxBackend
 from leadout.backends.mlx.memory import MlxMemory
 from leadout.tools.doctor.card.random_laguna import LagunaShape, RandomLaguna
@@ -66,6 +67,43 @@ def test_a_prefix_that_two_sequences_share_is_not_copied():
     before = mx.get_active_memory()
     mx.eval(block(mx.ones((2, gpu_blocks.WIDTH)), spans))
     assert mx.get_peak_memory() - before < 32 * pages * 128 * 2 / 8  # an eighth of the keys
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_long_prefill_goes_in_bounded_dispatches_with_the_same_result(monkeypatch, causal, dtype):
+    samples, calls, fused = Samples(), [], mx.fast.scaled_dot_product_attention
+    bind = gpu_blocks.attention(samples, causal=causal)
+    hidden = mx.array(samples.normal(300, gpu_blocks.WIDTH))
+
+    def second_chunk():
+        block = bind(backend := MlxBackend(), dtype)
+        for first, rows in ((0, 100), (100, 200)):
+            calls.clear()
+            spans = torch.tensor([[0, rows, first, 0]], dtype=torch.int32)
+            mx.eval(result := block(hidden[first : first + rows], spans))
+            backend.wait()
+        return result
+
+    def noting(queries, keys, *others, **options):
+        calls.append((queries.shape[2], keys.shape[2]))
+        return fused(queries, keys, *others, **options)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", noting)
+    whole = second_chunk()
+    assert calls == [(200, 300)]
+    monkeypatch.setattr(passes, "_DISPATCH_PRODUCTS", 70 * 300 * 96)
+    assert mx.allclose(second_chunk(), whole, atol=1e-5)
+    assert calls == [*zip((64, 64, 72), (164, 228, 300) if causal else [300] * 3, strict=True)]
+
+
+@pytest.mark.parametrize("keys", [2048, 65_536, 262_144, 2**20])
+@pytest.mark.parametrize("rows", [1, 9, 169, 2048])
+def test_no_dispatch_of_laguna_has_much_over_a_trillion_operations(rows, keys):
+    parts = passes.dispatches(rows, keys, 48 * 128)
+    assert [row for part in parts for row in part] == list(range(rows))
+    assert max(map(len, parts)) * keys * 48 * 128 * 4 < 1.2e12
+    assert len(parts) == 1 or (keys > 2048 and min(map(len, parts)) > 8)
 
 
 def test_an_8_bit_cache_is_not_widened_in_a_round():

@@ -12,7 +12,7 @@ from leadout.backends.interface import AttentionSettings, AttentionWeights, Page
 from leadout.backends.mlx import ops
 from leadout.backends.mlx.cache import Parts, Store
 from leadout.backends.mlx.graph import Graph
-from leadout.backends.mlx.passes import TILE_ROWS, Angles, Heads, Pass, Passes, Piece
+from leadout.backends.mlx.passes import TILE_ROWS, Angles, Heads, Pass, Passes, Piece, dispatches
 from leadout.backends.mlx.weights import Weights
 
 
@@ -118,7 +118,15 @@ class Attention:
         whole_keys = _joined([self._keys.widen(parts) for parts in keys], 2)
         whole_values = _joined([self._values.widen(parts) for parts in values], 2)
         mask = "causal" if is_masked else None
-        return self._fused(mx.expand_dims(queries, 0), whole_keys, whole_values, mask).squeeze(0)
+        queries, length, results = mx.expand_dims(queries, 0), whole_keys.shape[2], []
+        for rows in dispatches(count, length, queries.shape[2] * queries.shape[3]):
+            own = queries, whole_keys, whole_values
+            if len(rows) < count:
+                end = length - (count - rows.stop if is_masked else 0)
+                seen = whole_keys[:, :, :end], whole_values[:, :, :end]
+                own = queries[:, rows.start : rows.stop], *seen
+            results.append(self._fused(*own, mask))
+        return _joined(results, 1).squeeze(0)
 
     def _fused(
         self, queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array | str | None

@@ -4,6 +4,7 @@ The host works it out once from the spans and the page table, with no loop over 
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,10 @@ from leadout.backends.mlx.placement import Numbers
 _FEW_ROWS, _FEW_QUERIES, TILE_ROWS = 8, 32, 32
 # A masked key costs as much as any, so a window's prefill goes in pieces that each see fewer.
 _WINDOW_PIECE_ROWS = 256
+# macOS kills a command buffer after about five seconds. This bounds the rows times keys times query
+# channels of one dispatch, to about 10^12 operations. MLX ends a buffer once it has read some 50
+# million elements, which the keys and values of a long context are, so dispatches do not add up.
+_DISPATCH_PRODUCTS = 2**38
 
 
 # What multiplies each channel, and its partner. Both are [rows, 1, head_dim].
@@ -136,6 +141,13 @@ def _pieces(group: PageGroup, spans: Sequence[Span], heads: Heads) -> list[Piece
             rows = range(span.first_row + first, span.first_row + end)
             pieces.append(Piece(rows, list(_first_tokens(places, keys))))
     return pieces
+
+
+def dispatches(rows: int, keys: int, channels: int) -> list[range]:
+    """The rows of each call of the fused kernel. The last takes in a rest too short for tiles."""
+    step = max(_DISPATCH_PRODUCTS // (keys * channels * TILE_ROWS), 1) * TILE_ROWS
+    starts = range(0, max(rows - _FEW_ROWS, 1), step)
+    return [range(*ends) for ends in itertools.pairwise([*starts, rows])]
 
 
 def _first_tokens(runs: Sequence[range], count: int) -> Iterator[range]:
