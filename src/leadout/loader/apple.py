@@ -10,6 +10,7 @@ from leadout.config.engine import EngineOptions
 from leadout.errors import OptionError
 from leadout.loader.fitting import fit
 from leadout.loader.offload import slow_tier_bytes
+from leadout.loader.overheads import before_process
 from leadout.loader.plan import Plan
 from leadout.loader.refusal import refusal
 from leadout.loader.resolve import ModelFiles
@@ -26,6 +27,7 @@ def asked_plan(
     options: EngineOptions, files: ModelFiles, memory: DeviceMemory, host_bytes: int | None = None
 ) -> Plan:
     """Before any step. Where `auto` would be MLX, which cannot serve, it is for the CPU."""
+    memory = before_process(memory)
     plan = Plan(options, files, memory, slow_tier_bytes(files, memory, host_bytes))
     if not plan.is_on_mlx or not (reason := _why_not_mlx(plan)):
         return plan

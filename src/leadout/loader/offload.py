@@ -13,6 +13,7 @@ from leadout.backends.device_memory import DeviceMemory, device_memory
 from leadout.config.engine import DEFAULT_CEILING, EngineOptions
 from leadout.loader import overheads
 from leadout.loader.resolve import ModelFiles
+from leadout.loader.user_cache import user_cache
 
 _PROJECTIONS = ("gate", "up", "down")
 
@@ -40,18 +41,17 @@ def slow_tier_bytes(files: ModelFiles, memory: DeviceMemory, host_bytes: int | N
     host = (
         DeviceMemory(host_bytes, host_bytes) if host_bytes else device_memory(torch.device("cpu"))
     )
-    program = overheads.process_bytes(files.layout.vocab_size, files.tensor_count)
+    program = overheads.process_bytes(memory, files.layout.vocab_size, files.tensor_count)
     # Pinned memory cannot be paged out, so the host keeps the share that it keeps from a CPU model.
-    return max(host.usable_bytes(DEFAULT_CEILING) - program, 0)
+    return max(overheads.before_process(host).usable_bytes(DEFAULT_CEILING) - program, 0)
 
 
 def copy_path(files: ModelFiles) -> Path:
     """One for each checkpoint, so that a new copy takes the place of an outdated one."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = files.source.folder.absolute()
     label = re.sub(r"[^\w.-]", "_", Path(files.source.name).name, flags=re.ASCII)[:60]
     tag = hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]
-    return cache / "leadout-experts" / f"{label}-{tag}.experts"
+    return user_cache("leadout-experts") / f"{label}-{tag}.experts"
 
 
 def asked_share(options: EngineOptions, files: ModelFiles) -> float:

@@ -223,7 +223,8 @@ class Plan:
             largest = max((count * size, size) for count, _, size in self.routed)
             parts["workspaces"] += self._backend.passing_bytes(*largest)
         if self.memory.kind != "gpu":
-            program = overheads.process_bytes(self.files.layout.vocab_size, self.files.tensor_count)
+            tables = self.files.layout.vocab_size, self.files.tensor_count
+            program = overheads.process_bytes(self.memory, *tables)
             parts["process"] = program + self._backend.HOST_BYTES
             if self.options.kv_cache_dir:
                 parts["process"] += buffer_bytes(self.demand.page_bytes.values())
