@@ -1,6 +1,6 @@
 """Test the cuda back end on this machine's GPU, and time it, in stages.
 
-    python benchmarks/gpu.py [STAGE ...]
+    python benchmarks/gpu.py [STAGE ... | --quick]
 
 It runs from a bare checkout and downloads nothing. It needs PyTorch, Triton, transformers, psutil,
 pytest and hypothesis. Each stage is a process of its own, and each result is written as it arrives.
@@ -20,6 +20,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGES = ("tests", "memcheck", "racecheck", "kernels", "rounds", "bf16-experts", "engine")
+# The most telling ones, and the second of the run by which each has ended.
+QUICK = {"rounds": 240, "engine": 390, "tests": 590}
 # Whole models are left to the other stages. Without PyTorch's allocator, which would hide an access
 # just beyond a tensor, a graph cannot allocate.
 SANITIZED = {
@@ -49,7 +51,7 @@ def command_for(stage, options):
     pytest += ["--mma-sync"] * options.mma_sync
     if stage == "tests":
         # Compiling takes most of their time, so they share the cores.
-        workers = ["-n", str(min(os.cpu_count(), 8))] if importlib.util.find_spec("xdist") else []
+        workers = ["-n", str(min(os.cpu_count(), 16))] if importlib.util.find_spec("xdist") else []
         return [*pytest, *workers], {}
     if stage in SANITIZED:
         sanitizer = ["compute-sanitizer", "--tool", stage, "--error-exitcode", "1"]
@@ -59,7 +61,7 @@ def command_for(stage, options):
     return [sys.executable, __file__, *sys.argv[1:], "--out", options.out, "--inside", stage], {}
 
 
-def run_stage(stage, options):
+def run_stage(stage, options, seconds):
     """Returns what came of it."""
     command, variables = command_for(stage, options)
     if not shutil.which(command[0]):
@@ -68,7 +70,7 @@ def run_stage(stage, options):
     environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths)}
     process = subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True)
     try:
-        return "FAILED" if process.wait(options.stage_seconds) else "passed"
+        return "FAILED" if process.wait(seconds) else "passed"
     except subprocess.TimeoutExpired:
         return "out of time; the kernels that it compiled are cached, so run it again"
     finally:
@@ -86,8 +88,8 @@ def measure(options):
     from leadout.errors import LeadoutError, is_out_of_gpu_memory
     from support.gpu_cards import with_mma_sync
 
-    setup = gpu_stages.Setup.of(options)
     try:
+        setup = gpu_stages.Setup.of(options)
         with with_mma_sync() if options.mma_sync else nullcontext():
             gpu_stages.STAGES[options.inside](setup, Results(options.out, options.inside))
     except (LeadoutError, gpu_stages.WrongResultError) as error:
@@ -101,18 +103,23 @@ def measure(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"of {', '.join(STAGES)}")
+    parser.add_argument("--quick", action="store_true", help=f"{', '.join(QUICK)}, in ten minutes")
     parser.add_argument("--out", type=Path, default="gpu-results.jsonl", help="it is appended to")
     parser.add_argument("--stage-seconds", type=float, default=290, help="a stage's time limit")
-    parser.add_argument("--layers", type=int, choices=range(2, 49), metavar="N", default=48)
+    parser.add_argument(
+        "--layers", type=int, choices=range(2, 49), metavar="N", help="or all that fit"
+    )
     parser.add_argument("--dense-precision", choices=["8bit", "checkpoint"], default="8bit")
     parser.add_argument("--w4a4", action="store_true", help="4-bit inputs for the experts' prefill")
     parser.add_argument("--enforce-eager", action="store_true", help="no CUDA graphs")
     parser.add_argument("--mma-sync", action="store_true", help="on Hopper, Blackwell's kernels")
     parser.add_argument("--inside", choices=STAGES, help=argparse.SUPPRESS)
-    options = parser.parse_args()
+    options, begun = parser.parse_args(), time.perf_counter()
     options.out = options.out.resolve()
     if unknown := [stage for stage in options.stages if stage not in STAGES]:
         parser.error(f"there is no stage {unknown[0]}; use {', '.join(STAGES)}")
+    if options.quick and options.stages:
+        parser.error("--quick chooses its own stages")
     if options.inside:
         return measure(options)
     import torch
@@ -120,9 +127,10 @@ def main():
     if not torch.cuda.is_available():
         sys.exit("error: PyTorch sees no GPU; `pytest -m emulated` runs the stages on an emulator")
     outcomes = []
-    for stage in options.stages or STAGES:
+    for stage in QUICK if options.quick else options.stages or STAGES:
         started = time.perf_counter()
-        outcomes.append(run_stage(stage, options))
+        limit = begun + QUICK[stage] - started if options.quick else options.stage_seconds
+        outcomes.append(run_stage(stage, options, limit))
         seconds = time.perf_counter() - started
         Results(options.out, stage)("outcome", outcome=outcomes[-1], seconds=seconds)
     sys.exit(set(outcomes) != {"passed"})

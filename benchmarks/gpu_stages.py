@@ -12,6 +12,8 @@ from statistics import median
 import torch
 
 from gpu_kernels import compare_kernels
+from leadout.backends.cuda.device import open_device
+from leadout.backends.device_memory import device_memory
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.backends.select import create_backend
 from leadout.config.engine import EngineOptions
@@ -34,6 +36,8 @@ ROW_COUNTS = (1, 4, 8, 16)
 MEDIAN_ERROR, WORST_ERROR, W4A4_FACTOR = 0.12, 0.4, 4
 LOGPROB_ERROR = 0.3
 BF16_LAYERS = 8
+# A layer with its cache, and all else: the ends, the drafter and a prefill's temporaries.
+LAYER_BYTES, OTHER_BYTES = 1_550_000_000, 8 * 10**9
 SAMPLERS = {
     "greedy": {"temperature": 0},
     "top-k 20": {"temperature": 1, "top_k": 20},
@@ -61,7 +65,7 @@ class Setup:
 
     @classmethod
     def of(cls, options):
-        shape = LagunaShape(layers=options.layers)
+        shape = LagunaShape(layers=options.layers or layers_that_fit())
         shape = replace(
             shape,
             dense_coding=BF16 if options.dense_precision == "checkpoint" else shape.dense_coding,
@@ -83,6 +87,11 @@ class Setup:
             folder / "drafter", config, layers=2, variant="laguna"
         )
         return target, drafter
+
+
+def layers_that_fit():
+    available = device_memory(open_device(0).place).available_bytes
+    return min(max((available - OTHER_BYTES) // LAYER_BYTES, 2), LagunaShape.layers)
 
 
 def kernels(setup, results):
@@ -191,7 +200,11 @@ def load(setup, target, speculative, progress=None, **options):
         dense_precision="checkpoint" if setup.shape.dense_coding == BF16 else "8bit",
         **options,
     )
-    return load_engine(options, progress)
+    running = load_engine(options, progress)
+    if running.info.slow_tier:
+        running.close()
+        raise WrongResultError("the engine offloads experts; stop other programs on the GPU")
+    return running
 
 
 def load_timed(setup, name, target, speculative, results):

@@ -1,5 +1,6 @@
 """Compiling Laguna-S's kernels for cards that are not here."""
 
+import functools
 import importlib.util
 import json
 import subprocess
@@ -13,8 +14,8 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed"),
 ]
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-CARDS = ("90", "120", "121")
+ROOT = Path(__file__).parents[2]
+CARDS = ("86", "90", "120", "121")
 KERNELS = {
     *("product", "update_rows", "copy_rows", "context_rows", "route", "prepare_heads", "attend"),
     *("embed", "pick", "rank", "weights_to_int8", "weights_to_nvfp4"),
@@ -22,27 +23,27 @@ KERNELS = {
 
 
 @pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    """All at once. Each fails if a kernel does not fit its card, or is serialised."""
-    folder, processes = tmp_path_factory.mktemp("compiled"), {}
-    for card in (*CARDS, "90 --mma-sync"):
-        command = [sys.executable, BENCHMARKS / "gpu_compile.py", *card.split()]
-        with (folder / card).open("w") as out:
-            processes[card] = subprocess.Popen(command, stdout=out)
-    assert [process.wait() for process in processes.values()] == [0] * len(processes)
-    return {
-        card: list(map(json.loads, (folder / card).read_text().splitlines())) for card in processes
-    }
+def report():
+    """It fails if a kernel does not fit its card or is serialised, or if the compiler complains."""
+
+    @functools.cache
+    def compile_for(card):
+        command = [sys.executable, ROOT / "benchmarks" / "gpu_compile.py", *card.split()]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+        return list(map(json.loads, done.stdout.splitlines()))
+
+    return compile_for
 
 
 @pytest.fixture(scope="module")
-def compiled(reports):
-    return {card: lines[:-1] for card, lines in reports.items()}
+def compiled(report):
+    return lambda card: report(card)[:-1]
 
 
 @pytest.mark.parametrize("architecture", CARDS)
 def test_every_kernel_compiles_and_fits(compiled, architecture):
-    kernels = compiled[architecture]
+    kernels = compiled(architecture)
     assert {each["kernel"] for each in kernels} >= KERNELS
     assert [each for each in kernels if each["shared"] > each["limit"] or each["serialised"]] == []
     assert [each for each in kernels if each["rows"] <= 16 and each["spilled"]] == []
@@ -50,11 +51,12 @@ def test_every_kernel_compiles_and_fits(compiled, architecture):
 
 @pytest.mark.parametrize("architecture", CARDS)
 def test_loads_run_ahead_weights_stay_in_registers_and_shapes_sum_alike(compiled, architecture):
-    products = [each for each in compiled[architecture] if each["kernel"] == "product"]
+    # The first is the probe for the order of lanes, which may have the wrong one.
+    products = [each for each in compiled(architecture) if each["kernel"] == "product"][1:]
     assert all(each["prefetched"] and not each["staged"] for each in products)
     # For `wgmma` a conversion remains in most formats, and the count cannot tell if it is free.
     assert architecture == "90" or not any(each["exchanged"] for each in products)
-    attentions = [each for each in compiled[architecture] if each["kernel"] == "attend"]
+    attentions = [each for each in compiled(architecture) if each["kernel"] == "attend"]
     # Decoding and prefill order their sums alike only if the compiler lays them out alike.
     forms = {str([each[key] for key in ("matrix", "layouts", "runs")]) for each in attentions}
     assert (len(attentions), len(forms)) == (6, 3)  # with each type of cache
@@ -67,27 +69,33 @@ def test_loads_run_ahead_weights_stay_in_registers_and_shapes_sum_alike(compiled
 def test_w4a4_runs_on_the_fp4_cores(compiled, architecture):
     import triton
 
-    if architecture == "121" and triton.__version__.startswith("3.6"):
+    if architecture == "121" and triton.__version__.startswith(("3.6.", "3.7.")):
         pytest.skip("this Triton has no FP4 for sm_121, and W4A4 is refused")
-    kernels = [each for each in compiled[architecture] if each["kernel"] == "fp4_product"]
+    kernels = [each for each in compiled(architecture) if each["kernel"] == "fp4_product"]
     assert len(kernels) == 3  # the probe, gate or down, and up
     assert all("mxf4nvf4" in name and "e2m1" in name for each in kernels for name in each["matrix"])
     assert all(each["matrix"] for each in kernels)
 
 
 @pytest.mark.parametrize("architecture", CARDS)
-def test_a_round_of_laguna_is_under_500_launches(reports, architecture):
-    assert reports[architecture][-1]["launches"] == {"in_the_graph": 479, "outside_it": 15}
+def test_a_round_of_laguna_is_under_500_launches(report, architecture):
+    assert report(architecture)[-1]["launches"] == {"in_the_graph": 479, "outside_it": 15}
 
 
 def test_hopper_with_mma_sync_gets_blackwells_products_and_attention(compiled):
     def forms(card):
-        kernels = [each for each in compiled[card] if each["kernel"] in ("product", "attend")]
+        kernels = [each for each in compiled(card) if each["kernel"] in ("product", "attend")]
         return {
             str([each[key] for key in ("shared", "matrix", "layouts", "runs")]) for each in kernels
         }
 
     assert forms("90 --mma-sync") <= forms("120") and not forms("90") & forms("120")
+
+
+def test_tritons_own_launcher_passes_what_the_emulator_is_given(tmp_path):
+    command = [sys.executable, "-m", "support.emulator.launcher", tmp_path]
+    launched = subprocess.check_output(command, cwd=ROOT, text=True).split()
+    assert set(launched) == KERNELS - {"weights_to_int8", "weights_to_nvfp4"}
 
 
 def test_the_check_sees_a_serialised_product():

@@ -36,7 +36,7 @@ def test_tritons_interpreter_answers_as_the_reference(tiny_model, tiny_drafters)
 def test_the_engines_test_and_stage_run_in_a_bare_checkout():
     absent = ["gguf", "llguidance", "fastapi", "pydantic", "annotated_types", "dflash"]
     absent += ["compressed_tensors", "scipy", "xxhash"]
-    tests = "test_it_generates_the_references_tokens or test_the_engine_is_loaded"
+    tests = "test_it_generates_the_references_tokens or test_the_engine_is_loaded or s_report or a_report or readme"
     arguments = ["-q", "-m", "emulated", "tests/backends/cuda", "-k", tests]
     script = (
         f"import sys, pytest; sys.modules.update(dict.fromkeys({absent}));"
@@ -44,7 +44,7 @@ def test_the_engines_test_and_stage_run_in_a_bare_checkout():
     )
     root = Path(__file__).parents[2]
     output = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
-    assert output.splitlines()[-1].startswith("2 passed"), output
+    assert output.splitlines()[-1].startswith("2 passed, 3 skipped"), output
 
 
 def test_stages_go_on_after_a_failure_and_keep_what_they_measured(tmp_path, monkeypatch, capsys):
@@ -74,9 +74,20 @@ def test_stages_go_on_after_a_failure_and_keep_what_they_measured(tmp_path, monk
 def test_a_stage_that_runs_too_long_is_ended(monkeypatch):
     sleeping = [sys.executable, "-c", "import time; time.sleep(600)"]
     monkeypatch.setattr(benchmark, "command_for", lambda stage, options: (sleeping, {}))
-    assert benchmark.run_stage("tests", SimpleNamespace(stage_seconds=0.1)).startswith(
-        "out of time"
+    assert benchmark.run_stage("tests", None, 0.1).startswith("out of time")
+
+
+def test_the_quick_stages_end_within_ten_minutes_though_each_takes_its_limit(tmp_path, monkeypatch):
+    limits = {}
+    monkeypatch.setattr(
+        benchmark, "time", SimpleNamespace(perf_counter=lambda: sum(limits.values()))
     )
+    monkeypatch.setattr(benchmark, "run_stage", lambda stage, _, s: str(limits.update({stage: s})))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(sys, "argv", ["gpu.py", "--quick", "--out", str(tmp_path / "out")])
+    with pytest.raises(SystemExit):
+        benchmark.main()
+    assert list(limits) == ["rounds", "engine", "tests"] and sum(limits.values()) < 600
 
 
 def test_a_stage_without_a_gpu_says_so(tmp_path):

@@ -117,13 +117,14 @@ def test_a_product_that_rides_along_keeps_its_bits(device, samples, rows):
 
 
 def test_a_card_with_less_shared_memory_than_it_claims_gives_the_same_bits(
-    cuda, device, samples, many_rows, monkeypatch
+    cuda, device, samples, many_rows, monkeypatch, caplog
 ):
     linear = cuda.linear(samples.matrix(CODINGS[0], 128, 512))
     rows = samples.normal(many_rows, 512).to(cuda.device)
     expected = linear(rows)
     monkeypatch.setattr(device, "card", device.card._replace(shared_bytes=2**20))
-    assert torch.equal(linear(rows), expected)
+    assert torch.equal(linear(rows), expected) and torch.equal(linear(rows), expected)
+    assert caplog.text.count("gives the same results more slowly") == 1
 
 
 def test_more_row_tiles_than_share_the_weights(cuda, reference, samples):

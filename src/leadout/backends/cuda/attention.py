@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leadout.backends.cuda.device import Device, power_of_two, within_shared_memory
+from leadout.backends.cuda.device import Device, power_of_two
 from leadout.backends.cuda.kernels import attention as kernels
 from leadout.backends.cuda.kernels.rows import context_rows
 from leadout.backends.cuda.products import Projections, multiply
@@ -130,7 +130,7 @@ class Attention(Residual):
         )
         attended = device.empty(rows, self._heads * dim, dtype=torch.bfloat16)
         score_scale = self._settings.score_scale * cache.key_scale * math.log2(math.e)
-        within_shared_memory(
+        device.within_shared_memory(
             lambda fewer_stages: device.launch(
                 kernels.attend,
                 (tiles, self._kv_heads, self._lanes if shared else 1),

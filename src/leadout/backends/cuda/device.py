@@ -1,11 +1,12 @@
 """One GPU, or Triton's interpreter in its place."""
 
+import logging
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import triton
 from numpy.typing import NDArray
 from torch import Tensor
 from triton import OutOfResources
@@ -14,6 +15,8 @@ from leadout.backends.cuda.kernels.numbers import INTERPRETED
 from leadout.backends.cuda.kernels.overlap import OLDEST_OVERLAPPING
 from leadout.backends.cuda.requirements import gpu_fault
 from leadout.errors import OptionError
+
+log = logging.getLogger(__name__)
 
 _MOST_FEWER_STAGES = 4
 
@@ -37,17 +40,6 @@ def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def within_shared_memory(launch: Callable[[int], Any]) -> Any:
-    """`launch` takes how many of its stages to leave out, which changes no result.
-
-    Another card or compiler may need more shared memory than was planned for.
-    """
-    for fewer_stages in range(_MOST_FEWER_STAGES):
-        with suppress(OutOfResources):
-            return launch(fewer_stages)
-    return launch(_MOST_FEWER_STAGES)
-
-
 class Device:
     """Temporaries come from PyTorch's caching allocator, and inside a graph from the graph's own
     pool, so no graph can hold the address of a buffer that has moved."""
@@ -66,6 +58,7 @@ class Device:
         # Rows from this one on are padding. A graph puts a tensor of its own here as it is made.
         self.live_rows = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=place)
         self._most_rows = card.few_rows
+        self._has_lacked_shared_memory = False
 
     def launch(
         self,
@@ -85,6 +78,24 @@ class Device:
         if greedy:
             options["maxnreg"] = min(2048 // warps, 255)
         return self.start(kernel, grid, args, options)
+
+    def within_shared_memory(self, launch: Callable[[int], Any]) -> Any:
+        """`launch` takes how many of its stages to leave out, which changes no result.
+
+        Another card or compiler may need more shared memory than was planned for.
+        """
+        for fewer_stages in range(_MOST_FEWER_STAGES):
+            try:
+                return launch(fewer_stages)
+            except OutOfResources as error:
+                if not self._has_lacked_shared_memory:
+                    log.warning(
+                        "A kernel needs %d bytes of shared memory under Triton %s, and the %s has "
+                        "%d. It gives the same results more slowly; please report it.",
+                        *(error.required, triton.__version__, self.card, error.limit),
+                    )
+                self._has_lacked_shared_memory = True
+        return launch(_MOST_FEWER_STAGES)
 
     def start(
         self, kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], options: dict[str, Any]

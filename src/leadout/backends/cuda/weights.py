@@ -62,7 +62,7 @@ class Packed:
     tensors: Tensors
     input_scales: Tensor | None  # of each expert
     experts: int = 1
-    table: Tensor | None = None  # of a ggml type
+    table: Tensor | None = None  # of a ggml type, or for W4A4 the block that each lane decodes
     starts: tuple[int, ...] = (0, 0, 0)
 
     @property
@@ -159,8 +159,10 @@ def pack(matrix: Matrix, place: torch.device, run: int) -> Packed:
         None if matrix.offsets is None else per_block(matrix.offsets),
         torch.full((panels,), matrix.scale * gain, device=place),
     )
-    scale = matrix.input_scale
-    return Packed(coding, run, tensors, torch.full((1,), scale, device=place) if scale else None)
+    if not (scale := matrix.input_scale):
+        return Packed(coding, run, tensors, None)
+    blocks = torch.arange(4, dtype=torch.int32, device=place) // 2
+    return Packed(coding, run, tensors, torch.full((1,), scale, device=place), table=blocks)
 
 
 def side_by_side(matrices: Sequence[Packed]) -> Packed:

@@ -23,7 +23,7 @@ from leadout.backends.cuda.kernels.numbers import (
     device_function,
     dot,
     narrow,
-    settled,
+    renamed,
     widen,
 )
 from leadout.backends.cuda.kernels.overlap import await_inputs
@@ -270,7 +270,8 @@ def _attend_pages(
         if MERGE:
             ended = turn == _lane_pages(pages, lane, lanes, run)
             lane, turn = tl.where(ended, lane + 1, lane), tl.where(ended, 0, turn)
-            early, late = settled(early), settled(late)
+            # If a branch were the first to use them, Hopper would serialise every `wgmma`.
+            early, late = renamed(early), renamed(late)
             if ended:
                 all_peak, all_mass, old, new = _merge(all_peak, all_mass, peak, mass)
                 all_early = tl.fma(early, new, all_early * old)

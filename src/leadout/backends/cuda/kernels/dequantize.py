@@ -20,6 +20,7 @@ from leadout.backends.cuda.kernels.numbers import (
     e4m3_value,
     join4,
     narrow,
+    permute_bytes,
 )
 
 # Decoded NVFP4 weights are too small by this factor.
@@ -97,7 +98,7 @@ def _e2m1_pair(nibbles, SPREAD: tl.constexpr, scales):
 
 
 @device_function
-def _nvfp4_weights(words, scales, FOR_FP4: tl.constexpr):
+def _nvfp4_weights(words, scales, table, step, FOR_FP4: tl.constexpr):
     """Exact, since a code times its scale has six significant bits. `scales` holds two a group."""
     wide = scales.to(tl.int32)
     both = ((wide & 0x7F) << 4) | ((wide & 0x7F00) << 12)  # times 2**-120
@@ -106,7 +107,9 @@ def _nvfp4_weights(words, scales, FOR_FP4: tl.constexpr):
     early = _by_group((both & 0xFFFF) | (both << 16), 4)
     late = _by_group((both & -0x10000) | ((both >> 16) & 0xFFFF), 4)
     if FOR_FP4:
-        early = tl.where(tl.arange(0, 4)[None, None, :] < 2, early, late)
+        # Two lanes share a block. Which is loaded in the loop, for the reason that `ggml.py` gives.
+        is_late = tl.load(table + (step >> 31) + tl.arange(0, 4)[None, :])
+        early = tl.where(is_late[:, None, :] != 0, late, early)
         late = early
     a, b = _e2m1_pair(words & 0x000F000F, 0x1040, early)
     c, d = _e2m1_pair(words & 0x00F000F0, 0x0104, early)
@@ -119,6 +122,11 @@ def _nvfp4_weights(words, scales, FOR_FP4: tl.constexpr):
 def _field(words, INDEX: tl.constexpr, scales, bases, KIND: tl.constexpr):
     if KIND == "fp8":
         weights = e4m3_value(words << (24 - 8 * INDEX)) * scales
+    elif KIND == "8bit in one step":
+        # As the second byte of 2**15, an unsigned code is added to it.
+        zeros = tl.full(words.shape, 0, tl.int32)
+        codes = permute_bytes(zeros + 0x47000000, words, zeros + (0x3040 + 16 * INDEX))
+        weights = tl.fma(as_float(codes), scales, bases)
     else:
         # An unsigned code at the top of a mantissa is the float 2**BITS + code.
         BITS: tl.constexpr = 4 if KIND == "int4" else 8
@@ -182,11 +190,15 @@ def decode_step(
         words = by_output(load_step(codes, panel, steps, step, OUTPUTS, STEP // FIELDS))
         if KIND == "nvfp4":
             scales = load_step(block_scales, panel, steps, step, OUTPUTS, STEP // 32)
-            fields = _nvfp4_weights(words, scales, CODING[3])
+            fields = _nvfp4_weights(words, scales, table, step, CODING[3])
         else:
             BLOCKS: tl.constexpr = STEP // CODING[1]
             scales = load_step(block_scales, panel, steps, step, OUTPUTS, BLOCKS).to(tl.float32)
-            bases = scales * (-24.0 if KIND == "int4" else -384.0)
+            # The larger bias is exact only if a scale has few bits, and no offset is added to it.
+            QUICK: tl.constexpr = (
+                KIND == "8bit" and block_scales.dtype.element_ty == tl.float16 and not CODING[4]
+            )
+            bases = scales * (-24.0 if KIND == "int4" else -(2.0**15 + 128) if QUICK else -384.0)
             if CODING[4]:
                 offsets = load_step(block_offsets, panel, steps, step, OUTPUTS, BLOCKS)
                 bases += offsets.to(tl.float32)
@@ -195,6 +207,6 @@ def decode_step(
                 even = _fields(words, 0, 1, scales, bases, KIND)
                 fields = tl.join(even, _fields(words, 4, 1, scales, bases, KIND))
             else:
-                fields = _fields(words, 0, 1, scales, bases, KIND)
+                fields = _fields(words, 0, 1, scales, bases, "8bit in one step" if QUICK else KIND)
         weights = _in_order(fields, FIELDS, CODING[2])
     return weights

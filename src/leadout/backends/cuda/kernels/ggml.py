@@ -16,32 +16,19 @@ from leadout.backends.cuda.kernels.numbers import (
     device_function,
     join4,
     narrow,
+    permute_bytes,
 )
 
 _LANES = tl.constexpr(4 * PANEL.value)  # of a tile
 
 
 @device_function
-def _permute_bytes(low, high, selectors):
-    """Byte i is the one of these eight that nibble i of `selectors` names."""
-    if INTERPRETED:
-        both, result = (high.to(tl.int64) << 32) | (low.to(tl.int64) & 0xFFFFFFFF), selectors * 0
-        for i in tl.static_range(4):
-            result |= ((both >> ((selectors >> 4 * i) & 7) * 8) & 0xFF).to(tl.int32) << 8 * i
-    else:
-        result = tl.inline_asm_elementwise(
-            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selectors], tl.int32, True, 1
-        )
-    return result
-
-
-@device_function
 def _levels(nibbles, CODING: tl.constexpr):
     """Of the lowest four."""
     zeros, within = tl.full(nibbles.shape, 0, tl.int32), nibbles & 0x7777
-    first = _permute_bytes(zeros + CODING[11], zeros + CODING[12], within)
-    second = _permute_bytes(zeros + CODING[13], zeros + CODING[14], within)
-    return _permute_bytes(first, second, ((nibbles >> 1) & 0x4444) | 0x3210)
+    first = permute_bytes(zeros + CODING[11], zeros + CODING[12], within)
+    second = permute_bytes(zeros + CODING[13], zeros + CODING[14], within)
+    return permute_bytes(first, second, ((nibbles >> 1) & 0x4444) | 0x3210)
 
 
 @device_function

@@ -34,6 +34,20 @@ def join4(first, second, third, fourth):
 
 
 @device_function
+def permute_bytes(low, high, selectors):
+    """Byte i is the one of these eight that nibble i of `selectors` names."""
+    if INTERPRETED:
+        both, result = (high.to(tl.int64) << 32) | (low.to(tl.int64) & 0xFFFFFFFF), selectors * 0
+        for i in tl.static_range(4):
+            result |= ((both >> ((selectors >> 4 * i) & 7) * 8) & 0xFF).to(tl.int32) << 8 * i
+    else:
+        result = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selectors], tl.int32, True, 1
+        )
+    return result
+
+
+@device_function
 def at_address(anchor, address):
     """A pointer of the anchor's type, known to be aligned. It ignores the lowest four bits."""
     PER_16_BYTES: tl.constexpr = 128 // anchor.dtype.element_ty.primitive_bitwidth
@@ -100,14 +114,14 @@ def dot(left, right, total):
 
 
 @device_function
-def settled(total):
-    """The same sums, once their product has ended. It costs no instruction.
-
-    If a branch were the first to use them, Hopper's assembler would serialise every `wgmma`.
-    """
+def renamed(values):
+    """The same values, which the compiler takes for others. It costs no instruction."""
     if not INTERPRETED:
-        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
-    return total
+        PACK: tl.constexpr = 32 // values.dtype.primitive_bitwidth
+        values = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [values], values.dtype, True, PACK
+        )
+    return values
 
 
 @device_function

@@ -19,6 +19,7 @@ from leadout.backends.cuda.kernels.numbers import (
     device_function,
     dot,
     narrow,
+    renamed,
 )
 from leadout.backends.cuda.kernels.overlap import await_inputs, fetch_ahead
 
@@ -128,6 +129,9 @@ def _sum_steps(
         for step in tl.range(begin, end, num_stages=STAGES):
             weights = decode_step(matrix, panel, steps, step, CODING, OUTPUTS, DEPTH)
             even = dot(weights, _load_inputs(source, even_rows, width, step, CODING, DEPTH), even)
+            if CODING[0] != "bf16":
+                # Triton 3.8 would send one value's second use through shared memory.
+                weights = renamed(weights)
             odd = dot(weights, _load_inputs(source, odd_rows, width, step, CODING, DEPTH), odd)
         total = tl.reshape(tl.join(even, odd), (OUTPUTS, ROWS))
     return total
