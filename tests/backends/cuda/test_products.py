@@ -121,10 +121,12 @@ def test_a_card_with_less_shared_memory_than_it_claims_gives_the_same_bits(
 ):
     linear = cuda.linear(samples.matrix(CODINGS[0], 128, 512))
     rows = samples.normal(many_rows, 512).to(cuda.device)
-    expected = linear(rows)
+    expected, real = linear(rows), device.card
     monkeypatch.setattr(device, "card", device.card._replace(shared_bytes=2**20))
+    monkeypatch.setattr(device, "_has_lacked_shared_memory", False)
     assert torch.equal(linear(rows), expected) and torch.equal(linear(rows), expected)
-    assert caplog.text.count("gives the same results more slowly") == 1
+    has_room = real.shared_bytes > 2**17
+    assert caplog.text.count("gives the same results more slowly") == (not has_room)
 
 
 def test_more_row_tiles_than_share_the_weights(cuda, reference, samples):
