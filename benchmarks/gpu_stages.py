@@ -1,26 +1,16 @@
 """The stages of `gpu.py` that measure. Each takes a `Setup`, and a function for its results."""
 
-import os
-import queue
 import random
-import tempfile
-import time
 from dataclasses import dataclass, replace
-from pathlib import Path
-from statistics import median
 
 import torch
 
+from gpu_engine import WrongResultError, check_engine
 from gpu_kernels import compare_kernels
 from leadout.backends.cuda.device import open_device
 from leadout.backends.device_memory import device_memory
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.backends.select import create_backend
-from leadout.config.engine import EngineOptions
-from leadout.config.speculative import SpeculativeConfig
-from leadout.engine.interface import Request
-from leadout.loader.load import load_engine
-from leadout.sampling.params import SamplingParams
 from leadout.tools.doctor.card.random_laguna import (
     BF16,
     DRAFT_BLOCK,
@@ -34,20 +24,9 @@ from support import laguna_files
 ROW_COUNTS = (1, 4, 8, 16)
 # Of a row of logits. Random layers multiply rounding errors, and a wrong kernel gives about 1.
 MEDIAN_ERROR, WORST_ERROR, W4A4_FACTOR = 0.12, 0.4, 4
-LOGPROB_ERROR = 0.3
 BF16_LAYERS = 8
 # A layer with its cache, and all else: the ends, the drafter and a prefill's temporaries.
 LAYER_BYTES, OTHER_BYTES = 1_550_000_000, 8 * 10**9
-SAMPLERS = {
-    "greedy": {"temperature": 0},
-    "top-k 20": {"temperature": 1, "top_k": 20},
-    "top-p and penalties": {"top_k": 0, "top_p": 0.95, "repetition_penalty": 1.1},
-    "20 log-probabilities": {"logprobs": 20},
-}
-
-
-class WrongResultError(Exception):
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +41,8 @@ class Setup:
     # A kernel takes its weights in turn from copies of this size in all, beyond any L2 cache.
     rotated_bytes: int = 2**30
     reply_tokens: int = 128
+    # The engine's. Without a size, it takes the rest of the card as a server does.
+    cache_bytes: int | None = None
 
     @classmethod
     def of(cls, options):
@@ -161,95 +142,9 @@ def check_logits(setup, backend, results):
             raise WrongResultError(f"the logits of {name} differ from the reference's")
 
 
-def engine(setup, results):
-    """The real loader, engine and sampler, from files that are not in the page cache."""
-    with tempfile.TemporaryDirectory() as folder:
-        target, drafter = setup.write_checkpoints(Path(folder))
-        drafting = {"model": str(drafter), "adaptive": False, "num_speculative_tokens": 7}
-        prompt = random.Random(0).choices(range(100, 256), k=setup.prompt)
-        replies = {}
-        for name, speculative in [("plain", {"method": "none"}), ("7 drafts", drafting)]:
-            running = load_timed(setup, name, target, speculative, results)
-            try:
-                replies[name] = [
-                    ask_timed(running, prompt, f"{name}, {sampler}", setup, options, results)
-                    for sampler, options in SAMPLERS.items()
-                ]
-                short = ask(running, prompt[:64], 1, SAMPLERS["20 log-probabilities"])
-            finally:
-                running.close()
-        if replies["plain"] != replies["7 drafts"] and not setup.w4a4:
-            raise WrongResultError("speculation changed a reply")
-        reference = load(setup, target, {"method": "none"}, backend="reference")
-        try:
-            expected = ask(reference, prompt[:64], 1, SAMPLERS["20 log-probabilities"])
-        finally:
-            reference.close()
-    found, expected = (dict(updates[0][1].tokens[0].logprobs.top) for updates in (short, expected))
-    error = median(abs(found.get(token, -1e9) - value) for token, value in expected.items())
-    results("error of the 20 highest log-probabilities", median=error)
-    if not error <= LOGPROB_ERROR:
-        raise WrongResultError("the engine's log-probabilities differ from the reference's")
-
-
-def load(setup, target, speculative, progress=None, **options):
-    options = EngineOptions(
-        model=str(target),
-        speculative=SpeculativeConfig.parse(speculative),
-        max_model_len=setup.prompt + setup.reply_tokens,
-        dense_precision="checkpoint" if setup.shape.dense_coding == BF16 else "8bit",
-        **options,
-    )
-    running = load_engine(options, progress)
-    if running.info.slow_tier:
-        running.close()
-        raise WrongResultError("the engine offloads experts; stop other programs on the GPU")
-    return running
-
-
-def load_timed(setup, name, target, speculative, results):
-    """The first start includes compiling, and every start the self-check."""
-    for path in target.parent.rglob("*.safetensors"):
-        with path.open("rb") as file:
-            os.fdatasync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    marks, started = [], time.perf_counter()
-    running = load(
-        setup,
-        target,
-        speculative,
-        lambda done, total: marks.append((time.perf_counter(), done)),
-        backend="cuda",
-        enforce_eager=setup.enforce_eager,
-        activation_precision="nvfp4" if setup.w4a4 else "auto",
-    )
-    # The best tenth of the reads has no check in it, and is what a whole model's experts see.
-    pairs = zip(marks, marks[max(len(marks) // 10, 1) :], strict=False)
-    steady = max((later[1] - early[1]) / (later[0] - early[0]) for early, later in pairs)
-    seconds = time.perf_counter() - started
-    results(f"start, {name}", seconds=seconds, gb=marks[-1][1] / 1e9, best_gb_a_second=steady / 1e9)
-    return running
-
-
-def ask(running, prompt, tokens, options):
-    """Each update, with the seconds after which it came."""
-    params = SamplingParams(max_tokens=tokens, seed=0, ignore_eos=True, **options)
-    inbox, updates, started = queue.SimpleQueue(), [], time.perf_counter()
-    request = Request(prompt=prompt, params=params, reuse_cached_prefix=False)
-    running.submit(request, lambda update: inbox.put((time.perf_counter() - started, update)))
-    while not updates or not updates[-1][1].finish:
-        updates.append(inbox.get())
-        if isinstance(updates[-1][1], Exception):
-            raise updates[-1][1]
-    return updates
-
-
-def ask_timed(running, prompt, name, setup, options, results):
-    updates = ask(running, prompt, setup.reply_tokens, options)
-    (first, _), (last, _) = updates[0], updates[-1]
-    round_ms = 1e3 * (last - first) / max(len(updates) - 1, 1)
-    results(name, prefill_tokens_a_second=len(prompt) / first, round_ms=round_ms)
-    return [(token.id, token.logprobs) for _, update in updates for token in update.tokens]
-
-
-STAGES = {"kernels": kernels, "rounds": rounds, "bf16-experts": bf16_experts, "engine": engine}
+STAGES = {
+    "kernels": kernels,
+    "rounds": rounds,
+    "bf16-experts": bf16_experts,
+    "engine": check_engine,
+}

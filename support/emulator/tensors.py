@@ -38,7 +38,7 @@ def tensors_in(*trees):
 
 class Memory:
     def __init__(self, capacity):
-        self.capacity, self.used = capacity, 0
+        self.capacity, self.used, self.peak = capacity, 0, 0
         self.pinnable, self.pinned = math.inf, 0
         # The bytes of each upload, by the kind of memory that it came from.
         self.uploads = {"pinned": [], "pageable": []}
@@ -70,6 +70,7 @@ class Memory:
         storage.place = "device"
         self._addressable.add(storage)
         self.used += size
+        self.peak = max(self.peak, self.used)
         weakref.finalize(storage, self._free, size)
 
     def _unpin(self, size):

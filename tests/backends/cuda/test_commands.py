@@ -53,6 +53,7 @@ def run_stage(tiny_shape, checkpoints):
             return checkpoints
 
     sizes = {"prompt": 40, "depth": 300, "matrix_side": 64, "rotated_bytes": 1, "reply_tokens": 3}
+    sizes["cache_bytes"] = 2**25  # other tests share the card
     setup, results = TinySetup(shape=tiny_shape, samples=1, enforce_eager=True, **sizes), {}
 
     def run(stage):
@@ -95,5 +96,7 @@ def test_a_logit_error_fails_the_stage(run_stage, monkeypatch, rows, message):
 def test_the_engine_is_loaded_from_files_checked_and_timed(run_stage):
     results = run_stage("engine")
     assert results["start, plain"]["best_gb_a_second"] > 0
+    memory = results["memory, 7 drafts"]
+    assert 0 < memory["workspaces_gb"] < memory["planned_workspaces_gb"]
     assert results["7 drafts, top-p and penalties"]["round_ms"] > 0
     assert results["error of the 20 highest log-probabilities"]["median"] < 0.05

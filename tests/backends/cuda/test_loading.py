@@ -127,10 +127,8 @@ def test_a_closed_engine_leaves_the_card_as_it_found_it(
     if gpu:
         monkeypatch.setattr(torch.cuda.get_device_properties(0), "is_integrated", False)
 
-    def held():
-        return gpu.memory.used if gpu else torch.cuda.memory_reserved()
-
     release_gpu_memory()
+    held = torch.cuda.memory_reserved
     before, size = held(), 2**24 if gpu else 2**30
     engine = start(tiny_model(), n_cpu_moe=offloaded_layers, kv_cache_memory_bytes=size)
     assert held() > before + size // 2
