@@ -62,7 +62,7 @@ def test_the_sides_take_turns_and_their_medians_give_the_speed_up(bench, server,
     assert row["plain_samples"] == pytest.approx([10, 1, 10])
     rates = [row[f"{side}_tokens_per_second"] for side in ("effective", "stream", "plain")]
     assert [*rates, row["speed_up"]] == pytest.approx([30, 30, 10, 3])
-    assert result["findings"][0] == "code: speculation pays. The speed-up is 3.00 at depth 0."
+    assert (row["spread"], row["speed_up_ceiling"]) == pytest.approx((9, 3))
     assert (row["drafted"], row["notes"], result["notes"]) == (72, [], [])
 
 
@@ -75,7 +75,12 @@ def test_a_cached_prompt_is_no_advantage(bench, server):
 @pytest.mark.parametrize(
     ("seconds", "verdict"),
     [
+        ((0.2, 0.1, 0.1), "code: speculation pays. The speed-up is 3.00 at depth 0 (spread 100%)."),
+        ((0.27, 0.27, 0.28), "speculation pays"),
         ((0.6, 0.6, 0.6), "is slower than plain decoding"),
+        # Every request beats the other side's, by less than they differ among themselves.
+        ((0.2, 0.25, 0.29), "makes no clear difference"),
+        ((0.31, 0.35, 0.45), "makes no clear difference"),
         ((0.29, 0.29, 0.29), "makes no clear difference"),
         ((0.2, 0.2, 0.4), "makes no clear difference"),
     ],
@@ -83,6 +88,38 @@ def test_a_cached_prompt_is_no_advantage(bench, server):
 def test_only_a_clear_difference_is_called_one(bench, server, seconds, verdict):
     obey(server, map(drafting, seconds))
     assert verdict in bench(*WORDS, "--json").result["findings"][0]
+
+
+@pytest.mark.parametrize(
+    ("speed_up", "finding"),
+    [
+        (
+            1.19,
+            "code: no verdict, since too few drafts were accepted to explain the timings. "
+            "The speed-up is 1.19 at depth 0 (spread 0%; the counts allow 1.02).",
+        ),
+        (1.06, "code: speculation makes no clear difference. The speed-up is 1.06 at depth 0"),
+    ],
+)
+def test_one_accepted_token_in_48_never_pays(bench, server, speed_up, finding):
+    seconds = 0.1 * 47 / 46 / speed_up
+    obey(server, [Turn(window=1, accepts=(1,) + (0,) * 47, round_seconds=seconds)])
+    result = bench(*WORDS, "--max-tokens", 48, "--json").result
+    assert result["rows"][0]["accepted"] == 1 and result["findings"][0].startswith(finding)
+
+
+def test_one_pair_gives_no_verdict(bench, server):
+    obey(server)
+    result = bench(*WORDS, "--pairs", 1, "--json").result
+    assert result["rows"][0]["spread"] is None and "no verdict" in result["findings"][0]
+
+
+@pytest.mark.parametrize(("drafter", "blamed"), [("dflash", True), ("ngram", False)])
+def test_missed_copies_are_not_blamed_on_a_drafters_weights(bench, server, drafter, blamed):
+    counts = {"num_draft_tokens": 360, "num_accepted_draft_tokens": 1}
+    figures = bands((drafter, 360, 1)) | counts
+    obey(server, [Turn(totals={"metrics": {"speculative_decoding": figures}})])
+    assert ("other weights" in bench(*WORDS).out) == blamed
 
 
 @pytest.mark.parametrize(
@@ -150,10 +187,10 @@ def test_both_sides_sample_alike_and_the_switch_lies_over_extra_fields(bench, se
 def test_every_report_has_the_speed_up_and_each_drafters_share(bench, server):
     figures = bands(("dflash", 30, 10), ("ngram", 12, 6), ("dflash", 30, 8))
     obey(server, [drafting(0.1, totals={"metrics": {"speculative_decoding": figures}})])
-    cells = ["code", "0", "10.0", "30.0", "3.00", "48.6%", "16.2%"]
+    cells = ["code", "0", "10.0", "30.0", "3.00", "0%", "3.00", "48.6%", "16.2%"]
     assert cells in map(str.split, bench(*WORDS, "-o", "run.json").out.splitlines())
     post = bench("compare", "run.json", "--markdown", "--html", "report.html").out
-    assert "| Speed-up | dflash | ngram |" in post and " | ".join(cells) in post
+    assert "| Speed-up | Spread | Ceiling | dflash | ngram |" in post and " | ".join(cells) in post
     page = Path("report.html").read_text()
     assert "Speed-up over plain" in page and all(f">{cell}</td>" in page for cell in cells)
     (row,) = bench("compare", "run.json", "--json").result["runs"][0]["rows"]

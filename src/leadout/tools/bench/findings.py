@@ -37,19 +37,40 @@ def _verdicts(rows: Sequence[SpecRow]) -> Iterator[str]:
         for row in (row for row in compared if row.prompt == kind):
             by_verdict.setdefault(_verdict(row), []).append(row)
         for verdict, group in by_verdict.items():
-            figures = ", ".join(f"{row.speed_up:.2f} at depth {row.depth:,}" for row in group)
-            yield f"{kind}: speculation {verdict}. The speed-up is {figures}."
+            yield f"{kind}: {verdict}. The speed-up is {', '.join(map(_figures, group))}."
+
+
+def _figures(row: SpecRow) -> str:
+    doubts = [] if row.spread is None else [f"spread {row.spread:.0%}"]
+    if _is_beyond_its_counts(row):
+        doubts.append(f"the counts allow {row.speed_up_ceiling:.2f}")
+    return f"{row.speed_up:.2f} at depth {row.depth:,}" + f" ({'; '.join(doubts)})" * bool(doubts)
 
 
 def _verdict(row: SpecRow) -> str:
-    """A side wins only if its slowest request beat the other's fastest."""
+    """A side wins by more than the spread, and only if its slowest beat the other's fastest."""
     assert row.speed_up is not None
+    if _is_beyond_its_counts(row):
+        return "no verdict, since too few drafts were accepted to explain the timings"
+    if row.spread is None:
+        return "no verdict, since one pair of requests does not show how much the timings vary"
     drafting, plain = row.effective_samples, row.plain_samples
-    if row.speed_up >= 1 + _CLEAR_DIFFERENCE and min(drafting) > max(plain):
-        return "pays"
-    if row.speed_up <= 1 - _CLEAR_DIFFERENCE and max(drafting) < min(plain):
-        return "is slower than plain decoding"
-    return "makes no clear difference"
+    gain = min(row.speed_up, row.speed_up_ceiling or row.speed_up)
+    if gain > _margin(row) and min(drafting) > max(plain):
+        return "speculation pays"
+    if row.speed_up < 1 / _margin(row) and max(drafting) < min(plain):
+        return "speculation is slower than plain decoding"
+    return "speculation makes no clear difference"
+
+
+def _margin(row: SpecRow) -> float:
+    """The ratio of two speeds that noise may account for."""
+    return 1 + max(row.spread or 0, _CLEAR_DIFFERENCE)
+
+
+def _is_beyond_its_counts(row: SpecRow) -> bool:
+    ceiling = row.speed_up_ceiling
+    return ceiling is not None and (row.speed_up or 0) > ceiling * _margin(row)
 
 
 def _acceptance(rows: Sequence[SpecRow], engine: str | None) -> list[str]:
@@ -57,10 +78,11 @@ def _acceptance(rows: Sequence[SpecRow], engine: str | None) -> list[str]:
     drafted, accepted = sum(r.drafted or 0 for r in sound), sum(r.accepted or 0 for r in sound)
     if not drafted:
         return []
-    if wilson(accepted, drafted)[1] < _BROKEN_ACCEPTANCE:
+    only_copies = all(set(row.by_drafter or ()) == {"ngram"} for row in sound if row.drafted)
+    if wilson(accepted, drafted)[1] < _BROKEN_ACCEPTANCE and not only_copies:
         return [
-            f"Only {accepted / drafted:.1%} of all drafts were accepted. The drafter was probably "
-            "trained for other weights, or is loaded wrongly; `leadout doctor` checks a pair."
+            f"Only {accepted / drafted:.1%} of all drafts were accepted. The drafter is too weak, "
+            "was trained for other weights, or is loaded wrongly; `leadout doctor` checks a pair."
         ]
     by_kind = {
         kind: sorted((row for row in sound if row.prompt == kind), key=lambda row: row.depth)

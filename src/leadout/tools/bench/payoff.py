@@ -121,3 +121,15 @@ def _add_medians(row: SpecRow, pairs: list[_Pair]) -> None:
     row.effective_tokens_per_second = statistics.median(row.effective_samples)
     row.plain_tokens_per_second = statistics.median(row.plain_samples)
     row.speed_up = row.effective_tokens_per_second / row.plain_tokens_per_second
+    row.speed_up_ceiling = median(_ceiling(pair.drafting.row) for pair in pairs)
+    if len(pairs) > 1:
+        sides = (row.effective_samples, row.plain_samples)
+        row.spread = max(max(rates) / min(rates) for rates in sides) - 1
+
+
+def _ceiling(row: SpecRow) -> float | None:
+    """Each accepted draft saves one round at most. The first token is not timed."""
+    if row.accepted is None or not row.completion_tokens:
+        return None
+    tokens = row.completion_tokens - 1
+    return tokens / max(tokens - row.accepted, 1)

@@ -165,6 +165,10 @@ class SpecRow(Drafts, Sample):
     # The effective rate of requests that were shown to have drafted nothing.
     plain_tokens_per_second: Figure | None = None
     speed_up: Figure | None = None
+    # What the accepted drafts would give if drafting and verifying them took no time.
+    speed_up_ceiling: Figure | None = None
+    # How much the fastest request beat the slowest by, on the side where that is more.
+    spread: Figure | None = None
     # The rates, pair by pair, of which the effective and the plain one are the medians.
     effective_samples: list[Figure] = Field(default_factory=list)
     plain_samples: list[Figure] = Field(default_factory=list)

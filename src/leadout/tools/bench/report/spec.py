@@ -35,6 +35,10 @@ _CAPTION = (
 _PLAIN_CAPTION = (
     "Plain is tok/s with speculation switched off, and the speed-up is effective over plain."
 )
+_DOUBT_CAPTION = (
+    "Spread is how much one side's fastest request beat its slowest by. Ceiling is the speed-up "
+    "that the accepted drafts would give if they cost nothing."
+)
 _SHARES_CAPTION = "Under a drafter's name is the share of the reply's tokens that came from it."
 
 # Each row with the name of its run.
@@ -69,20 +73,24 @@ def section(runs: Mapping[str, SpecResult], colours: Mapping[str, int]) -> Secti
 def _payoff_table(rows: _Rows, many: bool) -> Iterator[Table]:
     """It has only the columns for which some server gave a figure."""
     compared = any(row.speed_up is not None for _, row in rows)
+    doubted = any((row.spread, row.speed_up_ceiling) != (None, None) for _, row in rows)
     drafters = sorted({drafter for _, row in rows for drafter in row.drafter_shares or ()})
     if not (compared or drafters):
         return
     header = ["Run"] * many + ["Prompt", "Depth"] + ["Plain", "Effective", "Speed-up"] * compared
+    header += ["Spread", "Ceiling"] * doubted
     lines = []
     for run, row in rows:
         cells = [run] * many + [row.prompt, number(row.depth)]
         if compared:
             rates = (row.plain_tokens_per_second, row.effective_tokens_per_second)
             cells += [*(number(rate, 1) for rate in rates), number(row.speed_up, 2)]
+        cells += [percent(row.spread, 0), number(row.speed_up_ceiling, 2)] * doubted
         shares = row.drafter_shares
         cells += [percent(None if shares is None else shares.get(name, 0)) for name in drafters]
         lines.append(cells)
-    caption = " ".join([_PLAIN_CAPTION] * compared + [_SHARES_CAPTION] * bool(drafters))
+    captions = [_PLAIN_CAPTION] * compared + [_DOUBT_CAPTION] * doubted
+    caption = " ".join(captions + [_SHARES_CAPTION] * bool(drafters))
     yield Table(header + drafters, lines, text_columns=1 + many, caption=caption)
 
 
