@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from leadout.cli.flags import table
 from leadout.tools.bench import host, launch, submission
+from leadout.tools.bench.harmless import Harmless
 from leadout.tools.bench.prompts import Prompts
 from leadout.tools.bench.results import ServerInfo
 from support.simulated_server import URL, Turn
@@ -205,17 +207,59 @@ def test_doubtful_samples_say_so(bench, server):
         "vllm serve m --loader.access_key SECRET --port 1",
         "sh -c 'vllm serve m --api-key SECRET' --port 1",
         "vllm serve m --other hf_SECRETSECRETSECRET --port 1",
+        "vllm serve hf_SECRETSECRETSECRET --port 1",
+        "vllm serve m --wandb SECRET --licence=SECRET -pSECRET --SECRET --port 1",
+        "PIN=SECRET vllm serve m SECRET --enforce-eager SECRET --port 1",
+        "vllm serve m --otlp-traces-endpoint https://host/SECRET/vllm --port 1",
+        "llama-server -m https://host/SECRET/a.gguf --port 1",
+        """vllm serve m -sc '{"model": "d", "pin": "SECRET", "SECRET": 1}' --port 1""",
+        """vllm serve m -sc '{"model": {"a": "SECRET"}, "method": ["SECRET"]}' --port 1""",
+        """vllm serve m -sc '{"pin": SECRET' -sc.pin SECRET --loader.model SECRET --port 1""",
     ],
 )
 def test_secrets_are_taken_out_of_a_command(command):
-    clean = launch.without_secrets(shlex.split(command), [])
+    clean = Harmless().command(shlex.split(command))
     assert "SECRET" not in clean and clean.endswith("--port 1")
+    assert "***" in clean and "***" not in launch.settings(clean).values()
 
 
-@given(st.lists(st.text("ab'\"$ ;`\n-=", max_size=8), max_size=5))
-def test_the_rest_of_a_command_reaches_a_shell_unchanged(words):
-    words = ["vllm", "--max-num-batched-tokens", "8", "--tokenizer", "t", *words]
-    line = launch.without_secrets(words, [])
+def test_a_secret_under_an_unusual_name_is_not_submitted(bench, server):
+    command = "vllm serve m --tenant s3cr3t --max-num-seqs 4"
+    extra = json.dumps({"tenant": "s3cr3t", "top_k": 5})
+    outcome = speed(
+        bench, "--submission.engineFlags.commandSnippet", command, "--extra-body", extra
+    )
+    record = submitted()
+    assert "s3cr3t" not in json.dumps(record) and '"top_k": 5' in record["notes"]
+    assert record["engineFlags"]["commandSnippet"] == "vllm serve m '***' --max-num-seqs 4"
+    assert "not known to be harmless" in outcome.result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vllm serve org/m --served-model-name m --enable-auto-tool-choice --tool-call-parser p "
+        """--speculative-config '{"model":"org/d","num_speculative_tokens":15}' """
+        """--override-generation-config '{"temperature":0.7,"top_p":0.95}' """
+        "--max-model-len 262144 --gpu-memory-utilization 0.76 --host 0.0.0.0 --port 8000",
+        "llama-server -hf org/m:Q4_K_M -ngl all -fa on -c 32768 -n -1 -ot exps=CPU --no-mmap",
+        "python -m leadout serve m --kv_cache_dtype=fp8 -sc.method ngram --expert-memory-bytes 12G",
+    ],
+)
+def test_a_harmless_command_is_written_whole(command):
+    assert Harmless().command(shlex.split(command)) == command
+
+
+def test_leadouts_flags_that_change_its_speed_are_known():
+    titles = ("model", "memory and batching", "experts beyond the memory", "speculation")
+    names = [flag.name for title in titles for flag in table.INFERENCE[title]]
+    assert [name for name in names if Harmless().command([name]) != name] == ["--kv-cache-dir"]
+
+
+@given(st.text("ab'\"$ ;`\n=", max_size=8))
+def test_a_name_reaches_a_shell_unchanged(name):
+    words = ["vllm", "--max-num-batched-tokens", "8", "--tokenizer", name]
+    line = Harmless().command(words)
     echoed = subprocess.run(["sh", "-c", f"printf '%s\\0' {line}"], capture_output=True, text=True)
     assert echoed.stdout.split("\0")[:-1] == words
     assert launch.engine_flags(line) == {"commandSnippet": line}

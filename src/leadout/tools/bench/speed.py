@@ -14,11 +14,13 @@ from typing import Any
 from leadout.errors import OptionError
 from leadout.tools.bench import drafts, files, host, launch, submission
 from leadout.tools.bench.client import FailedRequestError
+from leadout.tools.bench.harmless import Harmless
 from leadout.tools.bench.prompts import Prompts
 from leadout.tools.bench.reply import TimedReply
 from leadout.tools.bench.results import Hardware, SpeedResult, SpeedRow, SpeedSample, Spread
 from leadout.tools.bench.session import Session, for_each, overlaid, reply_notes, together
 from leadout.tools.bench.sizing import Messages
+from leadout.tools.bench.text import MASK
 
 # Nine digits are the same number of tokens, whichever they are, in nearly every vocabulary.
 _NONCE_DIGITS = 9
@@ -67,8 +69,10 @@ def _describe(
         session.note("The server is on another machine, so its memory was not watched.")
     else:
         if local.words and not result.command:
-            result.command = launch.without_secrets(local.words, session.client.endpoint.secrets)
+            result.command = Harmless(session.client.endpoint.secrets).command(local.words)
         result.hardware = host.hardware(result.server.engine, launch.settings(result.command or ""))
+    if MASK in (result.command or ""):
+        session.note(f"In the server's command, {MASK} replaces what is not known to be harmless.")
     if given := stated.get("hardware"):
         found = result.hardware.model_dump(by_alias=True) if result.hardware else {}
         # Under another class, what was found here describes something else.

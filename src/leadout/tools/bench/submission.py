@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from leadout.errors import OptionError
 from leadout.tools.bench import launch
 from leadout.tools.bench.figures import median
+from leadout.tools.bench.harmless import Harmless
 from leadout.tools.bench.host import GIB
 from leadout.tools.bench.listing import SpeedTest
 from leadout.tools.bench.reply import TimedReply
@@ -54,7 +55,7 @@ def stated(fields: Mapping[str, Any], secrets: Sequence[str]) -> dict[str, Any]:
         flags = SpeedTest.model_validate(fields := {**fields, **texts}).engine_flags
         if flags and flags.command_snippet:
             words = shlex.split(flags.command_snippet.replace("\\\n", " "))
-            command = launch.without_secrets(words, secrets)
+            command = Harmless(secrets).command(words)
             fields = overlaid(fields, {"engineFlags": {"commandSnippet": command}})
     except ValidationError as error:
         raise OptionError(f"--submission: {problem(error)}") from None
@@ -75,7 +76,8 @@ def identify(server: ServerInfo, command: str | None) -> dict[str, str | None]:
     converted = flags.get("quantization", "")
     return {
         "hfId": hub_id,
-        "modelRevision": server.revision or (cached[3] if cached else flags.get("revision")),
+        "modelRevision": server.revision
+        or (cached[3] if cached else flags.get("revision") or None),
         "quantization": next(
             (name.upper() for name in (*_QUANTIZATION.findall(converted), *named)),
             server.quantization,
@@ -154,7 +156,7 @@ def _notes(result: SpeedResult, row: SpeedRow, samples: Sequence[SpeedSample]) -
     if result.lowest_available_bytes is not None:
         lines.append(f"Lowest available memory: {result.lowest_available_bytes / GIB:.1f} GiB.")
     if result.extra_body:
-        lines.append(f"Added to each request: {json.dumps(result.extra_body)}")
+        lines.append(f"Added to each request: {json.dumps(Harmless().members(result.extra_body))}")
     lines += dict.fromkeys(f"{note}." for sample in samples for note in sample.notes)
     lines += [
         f"{s.prompt}: {s.decode_tokens_per_second:.1f} tok/s, first token {s.first_token_ms:.0f} ms"

@@ -7,7 +7,7 @@ from typing import Any
 
 MASK = "***"
 
-SECRET_NAME = re.compile(
+_SECRET_NAME = re.compile(
     r"api[-_]?k|(?<![a-z])(keys?|token|hft|auth)$|secret|passw|credential|authorization",
     re.IGNORECASE,
 )
@@ -38,7 +38,7 @@ def masked(value: Any, secrets: Iterable[str] = ()) -> Any:
     """A JSON value without the known `secrets`, or anything that is named or shaped like one."""
     if isinstance(value, dict):
         return {
-            key: MASK if item and SECRET_NAME.search(key) else masked(item, secrets)
+            key: MASK if item and _SECRET_NAME.search(key) else masked(item, secrets)
             for key, item in value.items()
         }
     if isinstance(value, list):
