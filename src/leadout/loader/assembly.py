@@ -35,6 +35,8 @@ from leadout.speculation.cost import CostModel, Mixture
 from leadout.speculation.drafters.dflash import DFlashDrafter
 from leadout.speculation.drafters.interface import Drafter
 from leadout.speculation.drafters.ngram import CopyDrafter
+from leadout.speculation.fingerprint import matches
+from leadout.speculation.health import Health
 from leadout.speculation.planner import Planner
 from leadout.speculation.policy import FixedDepth, Policy
 
@@ -159,6 +161,8 @@ def _policy(plan: Plan, model: Drafter | None) -> tuple[Policy | None, list[Draf
         log.info("Speculation: off")
         return None, []
     copier = CopyDrafter()
+    drafter_config = plan.drafter.source.config().values if plan.drafter else {}
+    health = Health(fingerprint_matches=matches(drafter_config, plan.files.layout))
     if not config.adaptive:
         log.info(
             "Speculation: %s, at a fixed depth of %d (less beyond %d requests at once)",
@@ -166,10 +170,10 @@ def _policy(plan: Plan, model: Drafter | None) -> tuple[Policy | None, list[Draf
             depth,
             MAX_DRAFT_ROWS // depth,
         )
-        return FixedDepth(model or copier, depth), [model or copier]
+        return FixedDepth(model or copier, depth, health), [model or copier]
     sources = "DFlash and copying" if model else "copying"
     log.info("Speculation: %s, up to %d tokens, planned each round", sources, depth)
-    planner = Planner(copier, model, depth, CostModel(_mixture(plan.files.layout)))
+    planner = Planner(copier, model, depth, CostModel(_mixture(plan.files.layout)), health=health)
     return planner, [model, copier] if model else [copier]
 
 

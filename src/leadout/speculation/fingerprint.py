@@ -40,8 +40,7 @@ def mismatch(drafter_config: Mapping[str, Any], target: ModelLayout) -> str | No
 
     The target's weights must be on this machine.
     """
-    theirs = drafter_config.get(FINGERPRINT_KEY)
-    if not isinstance(theirs, dict) or theirs.get("version") != _VERSION:
+    if not (theirs := _stored(drafter_config)):
         return None
     ours = fingerprint(target)
     try:
@@ -53,3 +52,13 @@ def mismatch(drafter_config: Mapping[str, Any], target: ModelLayout) -> str | No
     if theirs.get("norms_sha256") != ours["norms_sha256"]:
         return "the norms differ, as after fine-tuning"
     return None
+
+
+def matches(drafter_config: Mapping[str, Any], target: ModelLayout) -> bool:
+    """Whether the drafter is known to be the target's own. Without a fingerprint it is not."""
+    return _stored(drafter_config) is not None and mismatch(drafter_config, target) is None
+
+
+def _stored(drafter_config: Mapping[str, Any]) -> dict[str, Any] | None:
+    stored = drafter_config.get(FINGERPRINT_KEY)
+    return stored if isinstance(stored, dict) and stored.get("version") == _VERSION else None

@@ -15,11 +15,14 @@ _DRAFTS_A_HIT = 11
 _MOST_DRAFTS = 64
 _SOUND = 0.25
 
+STRENGTHEN = "train it for longer, on prompts like yours, with `leadout train-drafter --from`"
+
 
 class Health:
     """Watches how often a draft's first token is right, by context length, and warns once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, fingerprint_matches: bool = False) -> None:
+        self._fingerprint_matches = fingerprint_matches
         self._hits = {band: deque[bool](maxlen=_MOST_DRAFTS) for band in CONTEXT_BANDS}
         self._was_sound: dict[int, float] = {}
         # What has been logged, if anything.
@@ -52,6 +55,8 @@ class Health:
 
     def _cause(self, band: int) -> str:
         weights = "it was trained for other weights; check the revisions of model and drafter"
+        if self._fingerprint_matches:
+            weights = f"it is too weak, since its fingerprint matches this model; {STRENGTHEN}"
         settings = "its sliding window or rotary settings are wrong; check its config"
         if self._was_sound:
             rate = self._was_sound[min(self._was_sound)]

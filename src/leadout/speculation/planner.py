@@ -64,6 +64,7 @@ class Planner:
         max_depth: int,
         cost: CostModel,
         clock: Callable[[], float] = time.perf_counter,
+        health: Health | None = None,
     ) -> None:
         self._copier = copier
         self._model = model
@@ -71,7 +72,7 @@ class Planner:
         self._cost = cost
         self._clock = clock
         self._draft_cost = CostModel()
-        self._health = Health()
+        self._health = health or Health()
         # Sampling lowers every chance, so greedy requests are calibrated apart.
         self._calibrations = {
             greedy: {each.source: Calibration(each.priors) for each in (copier, model) if each}

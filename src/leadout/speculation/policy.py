@@ -29,10 +29,10 @@ class Policy(Protocol):
 
 
 class FixedDepth:
-    def __init__(self, drafter: Drafter, depth: int) -> None:
+    def __init__(self, drafter: Drafter, depth: int, health: Health | None = None) -> None:
         self._drafter = drafter
         self._depth = depth
-        self._health = Health()
+        self._health = health or Health()
         self._first_guesses: dict[Stream, int | None] = {}
 
     @property

@@ -109,6 +109,7 @@ def test_only_the_probe_exposes_a_drafter_for_other_weights(model, drafter, exam
     report = examine(*words)
     assert [found["code"] for found in report["findings"]] == ["acceptance"]
     assert [row["context_tokens"] for row in report["probe"]] == [256, 472]
+    assert "other weights" in report["findings"][0]["problem"]
 
     # With a head of zeros, both always pick the first token.
     tiny.edit_tensors(model, lambda tensors: tensors["lm_head.weight"].zero_())
@@ -130,6 +131,15 @@ def test_a_collapse_with_length_is_told_from_wrong_weights(rates, codes):
     chart = Chart("drafter")
     probe.judge([probe.Measurement(8**i, 64, rate, rate) for i, rate in enumerate(rates)], chart)
     assert [found.code for found in chart.findings] == codes
+
+
+def test_a_poor_drafter_whose_fingerprint_matches_is_called_weak(model, drafter, examine, caplog):
+    tiny.edit_config(drafter, **{FINGERPRINT_KEY: fingerprint(describe_model(locate(str(model))))})
+    assert "fingerprint matches" in examine(model, "--drafter", drafter)["notes"][-1]["text"]
+    report = examine(model, "--drafter", drafter, "--probe", "--max-model-len", 200)
+    [found] = report["findings"]
+    assert "too weak" in found["problem"] and "train-drafter --from" in found["remedy"]
+    assert "other weights" not in json.dumps(report) + caplog.text
 
 
 def test_the_probe_needs_a_drafter_that_loads(model, drafter, examine, capsys):

@@ -16,6 +16,7 @@ from leadout.errors import CheckpointError, OptionError
 from leadout.models.describe import drafter_config
 from leadout.models.families.dflash import block_size
 from leadout.speculation import pairing
+from leadout.speculation.fingerprint import matches
 from leadout.tools.doctor import probe
 from leadout.tools.doctor.drafter import examine_drafter
 from leadout.tools.doctor.findings import Chart, Finding
@@ -90,10 +91,21 @@ def examine(
         else:
             with closing(load(_probing(options, target.layout.max_positions, drafter))) as engine:
                 measurements = probe.measure(engine)
-            probe.judge(measurements, charts[1])
+            probe.judge(measurements, charts[1], fingerprint_matches=_is_own(drafter, target))
     elif drafter and not charts[1].findings:
-        charts[1].notes.append("Only --probe can show that it was trained for these very weights.")
+        charts[1].notes.append(
+            "Its fingerprint matches this model. Only --probe can show how well it drafts."
+            if _is_own(drafter, target)
+            else "Only --probe can show that it was trained for these very weights."
+        )
     return Examination(source, drafter, charts, measurements)
+
+
+def _is_own(drafter: Checkpoint, target: Target) -> bool:
+    try:
+        return target.layout is not None and matches(drafter_config(drafter).values, target.layout)
+    except CheckpointError:  # the model's weights are not downloaded
+        return False
 
 
 def _check_revision(source: Checkpoint, revision: str | None, flag: str, chart: Chart) -> None:

@@ -13,6 +13,7 @@ from leadout.chat.template import ChatTemplate
 from leadout.engine.blocking import updates
 from leadout.engine.interface import Engine, Request
 from leadout.sampling.params import SamplingParams
+from leadout.speculation.health import STRENGTHEN
 from leadout.tools.doctor.findings import Chart
 
 log = logging.getLogger(__name__)
@@ -64,19 +65,22 @@ def measure(engine: Engine) -> list[Measurement]:
     return measurements
 
 
-def judge(measurements: Sequence[Measurement], chart: Chart) -> None:
+def judge(
+    measurements: Sequence[Measurement], chart: Chart, *, fingerprint_matches: bool = False
+) -> None:
     if not measurements:
         chart.notes.append("The context was too short for the probe to draft anything.")
         return
     short, *longer = measurements
     seen = f"{short.first_token_acceptance:.0%} of its drafts began with the right token"
     if max(each.first_token_acceptance for each in measurements) < _BROKEN:
-        chart.fault(
-            "acceptance",
-            f"{seen} at {short.context_tokens:,} tokens of context, so it was most likely "
-            "trained for other weights",
-            "use the drafter and the revision that go with this model",
-        )
+        cause = "it was most likely trained for other weights"
+        remedy = "use the drafter and the revision that go with this model"
+        if fingerprint_matches:
+            cause = "it is most likely too weak, since its fingerprint matches this model"
+            remedy = STRENGTHEN
+        problem = f"{seen} at {short.context_tokens:,} tokens of context, so {cause}"
+        chart.fault("acceptance", problem, remedy)
         return
     for long in longer:
         if long.first_token_acceptance < _COLLAPSED * short.first_token_acceptance:
