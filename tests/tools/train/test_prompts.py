@@ -9,7 +9,7 @@ from leadout.chat.template import ChatTemplate
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.cli.main import main
 from leadout.errors import OptionError
-from leadout.tools.train.prompts import PromptFile
+from leadout.tools.train.prompts import MAX_LINE_CHARACTERS, PromptFile
 
 GOOD = b'{"prompt": "a"}\n\n'
 
@@ -18,7 +18,7 @@ def prompts_of(model, path):
     tokenizer = Tokenizer.load(model)
     limits = {"vocab_size": 288, "longest": 200}
     chat = ChatFormat(ChatTemplate.load(model), tokenizer, {})
-    encoded = PromptFile.read(path).encode(tokenizer, chat, **limits)
+    encoded, _ = PromptFile.read(path).encode(tokenizer, chat, **limits)
     return {line: tokenizer.decode(list(tokens)) for line, tokens in encoded.items()}
 
 
@@ -52,7 +52,6 @@ def test_every_kind_of_line(tiny_model, tmp_path, encoding):
         (b'{"messages": [{"role": "narrator", "content": "a"}]}', '"role"'),
         (b'{"messages": [{"role": "assistant", "content": "a"}]}', "nothing to reply to"),
         (b"[" * 100_000, "nested too deeply"),
-        (b'{"prompt": "' + b"x" * 5000 + b'"}', "5,000 tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -64,6 +63,17 @@ def test_a_bad_line_is_named_before_any_work(tiny_model, tmp_path, capsys, line,
     assert "p.jsonl, line 3: " in error
     assert message in error
     assert not (tmp_path / "out").exists()
+
+
+def test_prompts_that_are_too_long_are_skipped_and_counted(tiny_model, tmp_path, caplog):
+    prompts = [[5] * 200, [5] * 201, "x" * MAX_LINE_CHARACTERS, "a"]
+    lines = [json.dumps({"prompt": prompt}) for prompt in prompts]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(lines))
+    assert list(prompts_of(tiny_model(), path)) == [1, 4]
+    assert "Skipped 2 prompt(s)" in caplog.text and "The first is line 2" in caplog.text
+    path.write_text("\n".join(lines[:2]))
+    with pytest.raises(OptionError, match="two different prompts of at most 200 tokens"):
+        prompts_of(tiny_model(), path)
 
 
 def test_roles_and_calls_as_data_sets_write_them(tiny_model, tmp_path):

@@ -8,13 +8,16 @@ from contextlib import closing
 import pytest
 import torch
 from dflash.model import DFlashDraftModel
+from safetensors.torch import load_file
 
 from leadout.cli.main import main
 from leadout.config.engine import EngineOptions
 from leadout.errors import OptionError
+from leadout.speculation.fingerprint import FINGERPRINT_KEY
 from leadout.tools.train import trainer
 from leadout.tools.train.prompts import PromptFile
 from leadout.tools.train.run import TrainingSettings, train_drafter
+from leadout.tools.train.verdict import verdict
 from support import language, tiny
 from support.engines import ask, request, start
 
@@ -125,6 +128,63 @@ def test_a_rotated_target_is_noticed_and_adapted_to(pair, speaker, prompts, tmp_
     assert results["tokens_per_round_before"] < 1.3
     assert served(rotated, tmp_path / "adapted", tests) >= 0.9 * served(model, drafter, tests)
     assert "other weights" not in caplog.text
+
+
+@pytest.fixture
+def harmful_training(monkeypatch):
+    def spoil(self, until, least):
+        for parameter in self._student.parameters.values():
+            parameter.data.zero_()
+
+    monkeypatch.setattr(trainer.Trainer, "train", spoil)
+
+
+def test_an_adaptation_that_is_worse_than_its_start_is_not_kept(
+    pair, prompts, tmp_path, harmful_training
+):
+    model, drafter, _ = pair
+    results = train(model, prompts, tmp_path / "out", 14, start=str(drafter))
+    kept, started = (load_file(each / "model.safetensors") for each in (tmp_path / "out", drafter))
+    assert kept.keys() == started.keys() and all(kept[k].equal(started[k]) for k in kept)
+    assert results["tokens_per_round"] == results["tokens_per_round_before"] > 3
+    assert results["tokens_per_round_trained"] < 1.25
+    said = " ".join(verdict("out", results))
+    assert "weights that it started from" in said and "Serve it" in said
+
+
+def test_a_useless_start_that_is_kept_gets_no_fingerprint(
+    tiny_model, tiny_drafters, prompts, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(trainer.Trainer, "train", lambda *_, **__: None)
+    drafter = str(tiny_drafters["laguna"].folder)
+    results = train(tiny_model(), prompts, tmp_path / "out", 14, start=drafter, max_tokens=8)
+    assert results["kept_start"] and results["too_weak"]
+    assert FINGERPRINT_KEY not in json.loads((tmp_path / "out" / "config.json").read_text())
+
+
+def test_a_weak_drafter_is_called_weak_by_the_trainer_and_the_server(
+    tiny_model, tmp_path, capsys, caplog, harmful_training
+):
+    (tmp_path / "prompts.txt").write_text(f"Hello.\n{'x' * 99}\nWho are you?\n")
+    words = [tiny_model(), tmp_path / "out", "--prompts", tmp_path / "prompts.txt"]
+    words += ["--minutes", 0.001, "--max-tokens", 8, "--threads", 1, "--max-model-len", 64]
+    assert main(["train-drafter", *map(str, words)]) == 0
+    said = capsys.readouterr().out
+    assert "too weak" in said and "Serve it" not in said and "were skipped: 1" in said
+    with closing(start(tiny_model(), {"model": str(tmp_path / "out")})) as engine:
+        ask(engine, request([5, 6, 7], temperature=0, max_tokens=100, ignore_eos=True))
+        warning = engine.stats().drafter_warning
+    assert "too weak" in warning and "other weights" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rate", "before", "advice"),
+    [(1.07, None, "too weak"), (1.3, 1.1, "Serve it"), (1.5, 2.0, "keep that one")],
+)
+def test_a_finished_folder_is_judged_by_its_figures(stored, rate, before, advice):
+    results = json.loads((stored / "drafter" / "leadout_provenance.json").read_text())["results"]
+    results |= {"tokens_per_round": rate, "tokens_per_round_before": before}
+    assert advice in list(verdict("out", results))[-1]
 
 
 def test_a_killed_run_resumes(tiny_model, prompts, tmp_path, monkeypatch, caplog):

@@ -1,7 +1,6 @@
 """`leadout train-drafter`."""
 
 import json
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -75,6 +74,7 @@ def run(words: Sequence[str]) -> None:
 
     # Imported late: it brings in torch, which --help should not wait for.
     from leadout.tools.train.run import TrainingSettings, train_drafter
+    from leadout.tools.train.verdict import verdict
 
     names = ("max_tokens", "start", "start_revision", *_SHAPE)
     settings = replace(
@@ -84,12 +84,5 @@ def run(words: Sequence[str]) -> None:
         record = train_drafter(launch.engine, prompts, Path(given["out"]), settings, progress)
     if given.get("json"):
         print(json.dumps(record, indent=2))
-        return
-    results = record["results"]
-    before = results["tokens_per_round_before"]
-    config = shlex.quote(json.dumps({"model": given["out"]}))
-    print(
-        f"{given['out']}: {results['tokens_per_round']:.2f} tokens a round on held-out prompts"
-        f"{f' ({before:.2f} before)' if before else ''}, with a block of {results['block_size']}\n"
-        f"Serve it with --speculative-config {config}"
-    )
+    else:
+        print("\n".join(verdict(given["out"], record["results"])))

@@ -1,6 +1,7 @@
 """A file of prompts: JSON Lines, or plain text with one user message a line."""
 
 import json
+import logging
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,8 @@ from leadout.chat.records import read_conversation
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import OptionError, RequestError
 from leadout.text_files import decode_text, failing_line
+
+log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 2**30
 MAX_LINE_CHARACTERS = 2**21
@@ -32,6 +35,8 @@ class PromptFile:
     path: Path
     is_plain: bool
     prompts: Sequence[PromptLine]
+    # Lines of more than `MAX_LINE_CHARACTERS`, which are not read.
+    long_lines: Sequence[int]
 
     @classmethod
     def read(cls, path: Path) -> "PromptFile":
@@ -39,17 +44,18 @@ class PromptFile:
         if not lines:
             raise OptionError(f"{path} holds no prompts")
         is_json = path.suffix.lower() in _JSON_SUFFIXES or lines[0][1].lstrip().startswith("{")
-        prompts = []
+        prompts, long_lines = [], []
         for number, line in lines:
+            if len(line) > MAX_LINE_CHARACTERS:
+                long_lines.append(number)
+                continue
             try:
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise ValueError(f"it is longer than {MAX_LINE_CHARACTERS:,} characters")
                 prompts.append(
                     _parse(number, line) if is_json else PromptLine(number, line.strip())
                 )
             except (ValueError, RequestError) as error:
                 raise OptionError(f"{path}, line {number}: {error}") from None
-        return cls(path, not is_json, prompts)
+        return cls(path, not is_json, prompts, long_lines)
 
     def encode(
         self,
@@ -58,8 +64,10 @@ class PromptFile:
         *,
         vocab_size: int,
         longest: int,
-    ) -> dict[int, Sequence[int]]:
-        """The distinct prompts by line, as the server would give them to the model."""
+    ) -> tuple[dict[int, Sequence[int]], int]:
+        """The distinct prompts by line, as the server would give them to the model, and the
+        number that were skipped as too long."""
+        skipped = list(self.long_lines)
         distinct: dict[bytes, tuple[int, Sequence[int]]] = {}
         for prompt in self.prompts:
             content = prompt.content
@@ -72,19 +80,31 @@ class PromptFile:
                     tokens = chat.encode(chat.render(content))
                 else:
                     tokens = content
-                if not 0 < len(tokens) <= longest:
-                    raise RequestError(
-                        f"it has {len(tokens):,} tokens, and there is room for 1 to {longest:,}"
-                    )
+                if not tokens:
+                    raise RequestError("it has no tokens")
                 if max(tokens) >= vocab_size:
                     raise RequestError(f"token ids must be under {vocab_size}")
             except RequestError as error:
                 raise OptionError(f"{self.path}, line {prompt.line}: {error}") from None
+            if len(tokens) > longest:
+                skipped.append(prompt.line)
+                continue
             packed = array("i", tokens)
             distinct.setdefault(packed.tobytes(), (prompt.line, packed))
+        if skipped:
+            log.warning(
+                "Skipped %s prompt(s) of more than %s tokens or %s characters. "
+                "The first is line %d of %s.",
+                *(f"{count:,}" for count in (len(skipped), longest, MAX_LINE_CHARACTERS)),
+                min(skipped),
+                self.path,
+            )
         if len(distinct) < 2:
-            raise OptionError(f"{self.path} needs two different prompts, as one is held out")
-        return dict(distinct.values())
+            fitting = f" of at most {longest:,} tokens" if skipped else ""
+            raise OptionError(
+                f"{self.path} needs two different prompts{fitting}, as one is held out"
+            )
+        return dict(distinct.values()), len(skipped)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

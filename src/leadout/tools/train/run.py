@@ -39,6 +39,7 @@ from leadout.tools.train.recording import Recorder, RunningRequests
 from leadout.tools.train.statistics import MOST_WINDOW, reply_statistics
 from leadout.tools.train.student import Student
 from leadout.tools.train.trainer import Trainer
+from leadout.tools.train.verdict import is_too_weak
 from leadout.tools.train.workspace import Workspace, tensor_file
 
 log = logging.getLogger(__name__)
@@ -91,7 +92,7 @@ def train_drafter(
     options = replace(options, speculative=plain, enable_prefix_caching=False)
     files = resolve(options)
     target, device = files.layout, _device(options)
-    schedule = _schedule(prompts, files, options, settings.max_tokens)
+    schedule, skipped = _schedule(prompts, files, options, settings.max_tokens)
     start = locate(settings.start, settings.start_revision) if settings.start else None
     destination = Destination(folder, [each.folder for each in (files.source, start) if each])
     if start:
@@ -152,9 +153,16 @@ def train_drafter(
         trainer.train(until=(1 - _CLOSING_SHARE) * budget, least=_LEAST_TRAINING_SHARE * budget)
 
         block_size = layout.block_size if start else trainer.depth + 1
+        trained = trainer.measure(block_size - 1)
+        best = max(trained, before or 0)
+        kept_start = best == before
         record["results"] = {
-            "tokens_per_round": trainer.measure(block_size - 1),
+            "tokens_per_round": best,
             "tokens_per_round_before": before,
+            "tokens_per_round_trained": trained,
+            "kept_start": kept_start,
+            "too_weak": is_too_weak(best),
+            "skipped_prompts": skipped,
             "block_size": block_size,
             "held_out_lines": sorted(schedule.lines[: schedule.held_out]),
             "training_tokens": trainer.tokens,
@@ -162,9 +170,14 @@ def train_drafter(
             "minutes": watch() / 60,
         }
         tensors = {name: stored.read() for name, stored in origin.headers().items()}
-        destination.write(tensor_file("model.safetensors", tensors | student.tensors()))
+        tensors |= student.frozen_tensors() if kept_start else student.tensors()
+        config = dict(origin.config().values) if kept_start else _config(origin, block_size)
+        # Weights that were neither trained on this target nor work with it are not its own.
+        if not (kept_start and is_too_weak(best)):
+            config[FINGERPRINT_KEY] = fingerprint(target)
+        destination.write(tensor_file("model.safetensors", tensors))
         destination.write(File.of_json(RECORD, record))
-        destination.write(File.of_json("config.json", _config(origin, block_size, target)))
+        destination.write(File.of_json("config.json", config))
         workspace.remove()
     return record
 
@@ -175,9 +188,10 @@ def _device(options: EngineOptions) -> torch.device:
 
 def _schedule(
     prompts: PromptFile, files: ModelFiles, options: EngineOptions, max_tokens: int
-) -> PromptSchedule:
+) -> tuple[PromptSchedule, int]:
+    """With the number of prompts that are too long for it."""
     template, config = ChatTemplate.of(files.source), files.generation_config
-    encoded = prompts.encode(
+    encoded, skipped = prompts.encode(
         files.tokenizer,
         ChatFormat(template, files.tokenizer, config, model_type=files.layout.model_type),
         vocab_size=files.layout.vocab_size,
@@ -186,7 +200,7 @@ def _schedule(
     )
     lines = list(encoded)
     random.Random(0).shuffle(lines)
-    return PromptSchedule(lines, [encoded[line] for line in lines], max_tokens)
+    return PromptSchedule(lines, [encoded[line] for line in lines], max_tokens), skipped
 
 
 def _shape(settings: TrainingSettings, target: ModelLayout, device: torch.device) -> DrafterShape:
@@ -231,8 +245,8 @@ def _state_bytes(target: ModelLayout) -> int:
     return 2 * 12 * 6 * 20 * target.hidden_size**2
 
 
-def _config(origin: Checkpoint, block_size: int, target: ModelLayout) -> dict[str, Any]:
-    config = dict(origin.config().values) | {FINGERPRINT_KEY: fingerprint(target)}
+def _config(origin: Checkpoint, block_size: int) -> dict[str, Any]:
+    config = dict(origin.config().values)
     for level in (config, config.get("dflash_config", {})):
         if "block_size" in level:
             level["block_size"] = block_size

@@ -149,9 +149,12 @@ class Student:
             values = self.parameters[stored]
             exact = values / self._column_sizes if values is self._fuse else values
             parts.setdefault(stored.name, []).append(exact.detach().bfloat16().cpu())
+        return {name: torch.cat(each) for name, each in parts.items()} | self.frozen_tensors()
+
+    def frozen_tensors(self) -> dict[str, Tensor]:
+        """The target's head and embedding, where the drafter has copies of its own."""
         copies = ((self.layout.head, self._head), (self.layout.embedding, self._embedding))
-        frozen = {stored.values.name: values.bfloat16() for stored, values in copies if stored}
-        return {name: torch.cat(each) for name, each in parts.items()} | frozen
+        return {stored.values.name: values.bfloat16() for stored, values in copies if stored}
 
     def _write_context(self, examples: Sequence[Example]) -> None:
         windows = [layer.attention.settings.window for layer in self.layout.layers]
