@@ -48,6 +48,7 @@ class Script:
     # Tokens a round. All but the last of a round count as accepted drafts.
     burst: int = 1
     cached_tokens: int = 0
+    decode_seconds: float = 0.0
     # If given, the reply stops short of its end token until this is set.
     gate: threading.Event | None = None
     # Raised by `submit`, or delivered in place of the end token.
@@ -132,6 +133,7 @@ class ScriptedEngine:
                     cached_tokens=script.cached_tokens,
                     completion_tokens=len(tokens),
                     speculation=speculation,
+                    decode_seconds=script.decode_seconds,
                 )
             with self._lock:
                 self._stats.generated_tokens += len(committed)
@@ -141,7 +143,8 @@ class ScriptedEngine:
             drafted = script.burst if script.burst > 1 else 0
             scored = index == 1 and request.params.prompt_logprobs is not None
             scores = [Logprobs(-2.0, 3, [(0, -1.0)])] * (len(request.prompt) - 1) * scored
-            listener(Update(drafts + committed[-1:], finish, drafted, scores))
+            cached = script.cached_tokens if index == 1 else 0
+            listener(Update(drafts + committed[-1:], finish, drafted, scores, cached))
 
     def _tokens(self, request: Request, text: str) -> tuple[list[Token], str, str | None]:
         params, vocabulary = request.params, self.info.tokenizer
@@ -155,8 +158,9 @@ class ScriptedEngine:
             top = [(token, -0.25), (token + 1, float("-inf"))][: params.logprobs]
             logprobs = None if params.logprobs is None else Logprobs(-0.25, 1, top)
             tokens.append(Token(token, piece, "target", logprobs))
-        if params.max_tokens and len(tokens) > params.max_tokens:
-            return tokens[: params.max_tokens], "length", None
+        room = self.info.max_model_len - len(request.prompt)
+        if len(tokens) > (limit := min(params.max_tokens or room, room)):
+            return tokens[:limit], "length", None
         return tokens, "stop", stop
 
 

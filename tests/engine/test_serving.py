@@ -49,6 +49,8 @@ def test_a_branch_resumes_from_the_nearest_snapshot(tiny_model):
         branch = request(shared[:450] + tiny.random_tokens(40, 1), max_tokens=20, **FREE)
         reply, cold = ask(engine, branch), ask(engine, replace(branch, reuse_cached_prefix=False))
         assert (reply.finish.cached_tokens, cold.finish.cached_tokens) == (192, 0)
+        assert [update.cached_tokens for update in reply.updates if update.cached_tokens] == [192]
+        assert reply.updates[0].cached_tokens == 192
         assert reply.visible == cold.visible
         assert ask(engine, request(shared, max_tokens=1)).finish.cached_tokens == 672
 

@@ -237,7 +237,8 @@ def _update(step: JobStep) -> Update:
     job = step.job
     is_first = len(job.tokens) - len(step.tokens) == job.prompt_length
     scores = job.prompt_logprobs if is_first else ()
-    return Update(step.tokens, job.finish, len(step.drafted), scores)
+    cached = (job.cached_tokens or 0) if is_first else 0
+    return Update(step.tokens, job.finish, len(step.drafted), scores, cached)
 
 
 def _deliver(job: Job, update: Update | LeadoutError) -> bool:

@@ -145,6 +145,8 @@ class Update:
     drafted: int = 0
     # In the first update, if they were asked for: one for each prompt token but the first.
     prompt_logprobs: Sequence[Logprobs] = ()
+    # In the first update too, since a request that is cancelled has no `finish`.
+    cached_tokens: int = 0
 
 
 # Called on the engine's thread, so it must only hand the value over. An error ends the request.

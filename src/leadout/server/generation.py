@@ -149,6 +149,8 @@ class Generation:
                 self._events[choice].append(token.event)
                 self._report(token.event)
         self.usage.completion_tokens += len(update.tokens)
+        if choice % self.prepared.n == 0:
+            self.usage.cached_tokens += update.cached_tokens
         ending = None
         if finish := update.finish:
             cut_short = finish.reason == "length" or finish.stop_reason is not None
@@ -164,6 +166,4 @@ class Generation:
         ending = Ending("tool_calls" if called else finish.reason, finish, self._events[choice])
         self.endings.append(ending)
         self.usage.add_speculation(finish.speculation)
-        if choice % self.prepared.n == 0:
-            self.usage.cached_tokens += finish.cached_tokens
         return ending

@@ -106,15 +106,18 @@ class GenerationResponse(Response):
 
     def _summary(self) -> str:
         generation, usage = self._generation, self._generation.usage
+        # The engine tells what was cached with the first token.
+        cached = "" if generation.first_token_at is None else f" ({usage.cached_tokens} cached)"
         summary = (
-            f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached), "
-            f"{usage.completion_tokens} generated"
+            f"{usage.prompt_tokens} prompt tokens{cached}, {usage.completion_tokens} generated"
         )
         if not generation.finished:
             return summary + ", unfinished"
-        if generation.first_token_at is not None and usage.completion_tokens > 1:
-            seconds = max(time.monotonic() - generation.first_token_at, 1e-6)
-            summary += f" at {(usage.completion_tokens - 1) / seconds:.1f} tok/s"
+        # On the engine's clock, since a short reply may reach this thread all at once.
+        finishes = [ending.finish for ending in generation.endings]
+        later_tokens = sum(finish.completion_tokens - 1 for finish in finishes)
+        if later_tokens and (seconds := sum(finish.decode_seconds for finish in finishes)):
+            summary += f" at {later_tokens / seconds:.1f} tok/s"
         if (drafts := usage.speculation.total()).drafted:
             summary += f", {drafts.accepted} of {drafts.drafted} drafts accepted"
         return summary
