@@ -28,6 +28,35 @@ def test_tokens_are_coloured_by_origin_and_the_figures_follow(page, engine):
     expect(drafted).to_have_css("background-color", "rgba(0, 0, 0, 0)")
 
 
+def test_a_reply_ends_well_where_usage_is_forced(visit, tmp_path):
+    with serving(ScriptedEngine(tmp_path), force_include_usage=True) as http:
+        page = visit(http)
+        expect(ask(page).locator(".markdown")).to_have_text("ok")
+        assert page.locator("#turns > .error").count() == 0
+
+
+def test_a_full_context_is_told_from_the_output_limit(visit, tmp_path):
+    engine = ScriptedEngine(tmp_path, max_model_len=200)
+    with serving(engine) as http:
+        page = visit(http)
+        expect(page.locator("#model")).to_contain_text("context 200")
+        for limit, remark in ((20, "reached the output limit"), (199, "filled the context")):
+            press(page, "Settings")
+            page.get_by_label("Output limit").fill(str(limit))
+            press(page, "Done")
+            engine.say("</think>" + "X" * 200, burst=50)
+            assert ask(page).locator("footer").inner_text().endswith(remark)
+
+
+def test_reasoning_tokens_are_the_servers_count(page, engine, http):
+    for _ in range(2):
+        engine.say("\U0001f6b2\U0001f6b2 世界\n\n</think>ok")
+    body = {"messages": [{"role": "user", "content": "hi"}]}
+    usage = http.post("/v1/chat/completions", json=body).json()["usage"]
+    counted = usage["completion_tokens_details"]["reasoning_tokens"]
+    assert ask(page).locator(".reasoning summary").inner_text() == f"Reasoning · {counted} tokens"
+
+
 def test_a_reply_that_arrives_at_once_has_no_speed(page, engine):
     page.evaluate("() => { let now = 0; performance.now = () => (now += 0.01); }")
     engine.say("</think>XYZXYZ")

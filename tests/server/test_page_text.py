@@ -1,5 +1,8 @@
 """How the page shows text: a user's verbatim, and a reply as Markdown."""
 
+import pytest
+from markdown_it import MarkdownIt
+
 from support.page_steps import ask, press
 
 pytest_plugins = ["support.page_fixtures"]
@@ -88,6 +91,48 @@ def test_every_form_of_code_keeps_every_character(page, engine):
 def test_unmarked_code_is_not_taken_for_marks(page, engine):
     engine.say("</think>" + "\n\n".join(UNMARKED_CODE), burst=9)
     assert tuple(ask(page).locator(".markdown p").all_inner_texts()) == UNMARKED_CODE
+
+
+def test_a_path_keeps_its_backslashes(page, engine):
+    paths = (
+        r"\\host\share\_old",
+        r"See (\\host\_old) and \\host.",
+        r"C:\_old and ..\_new\_a_",
+        r"C:\Program Files (x86)\_old\#1\[a]",
+        r"dir\sub\*.txt or dir\sub\*.log",
+        r"^\d+\\\[\w\]$",
+    )
+    engine.say("</think>" + "\n\n".join((*paths, r"**C:\a\_b**")), burst=9)
+    body = ask(page).locator(".markdown")
+    assert tuple(body.locator("p").all_inner_texts()[:-1]) == paths
+    assert body.locator("strong, em").all_inner_texts() == [r"C:\a\_b"]
+
+
+def test_escapes_are_read_as_markdown_it_reads_them(page, engine):
+    lines = (
+        r"snake\_case, \*a\*, \`b\` and \[c\]",
+        r"a\\b, \\ and \\\*",
+        r"C:\\Users\\me\\\_old",
+        r"C:\dir holds snake\_case and \*stars\*",
+        r"\# 1, \<T\>, A:\* and \~\~a\~\~",
+        r"`C:\dir`\_old",
+    )
+    engine.say("</think>" + "\n\n".join(lines), burst=9)
+    parsed = (MarkdownIt().parseInline(line)[0].children for line in lines)
+    expected = ["".join(token.content for token in tokens) for tokens in parsed]
+    assert ask(page).locator(".markdown p").all_inner_texts() == expected
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [((3, 7, 12), (3, 7, 12)), ((1, 1, 3, 0), (1, 1, 3, 0)), ((1, 1, 1), (1, 2, 3))],
+)
+def test_a_list_keeps_its_numbers_unless_all_are_one(page, engine, written, shown):
+    engine.say("</think>" + "".join(f"{number}. a\n" for number in written), burst=3)
+    ask(page)
+    tree = page.context.new_cdp_session(page).send("Accessibility.getFullAXTree")["nodes"]
+    markers = [node["name"]["value"] for node in tree if node["role"]["value"] == "ListMarker"]
+    assert markers == [f"{number}. " for number in shown]
 
 
 def test_markdown(page, engine):

@@ -19,9 +19,11 @@ export class Api {
 
   /** Yields the chunks of a chat completion. */
   async *chat(body, signal) {
+    // With the usage in every chunk, a reply that is stopped has it too.
+    const usage = { include_usage: true, continuous_usage_stats: true };
     const response = await this.#fetch("v1/chat/completions", {
       method: "POST",
-      body: JSON.stringify({ ...body, stream: true, return_rounds: true }),
+      body: JSON.stringify({ ...body, stream: true, stream_options: usage, return_rounds: true }),
       signal,
     });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

@@ -10,7 +10,15 @@ const DEEPEST = 12;
 const LONGEST_LINE = 5000;
 
 const [MASKED_TICK, MASKED_CODE] = ["\x01", "\x02"];
+// A letter, since no mark opens inside a word.
+const MASKED_BACKSLASH = "x";
 const ESCAPE_OR_SPAN = /\\[\\`]|(?<!`)(`+)(?!`)([^]*?[^`])\1(?!`)/g;
+// A word that shows its backslashes to be text, as a Windows path or a pattern does, and the
+// capitalised words after it, in which a folder's name may go on.
+const PATH_START = /^[^\\\p{L}\p{N}]*(?:\\\\[\p{L}\p{N}?.]|(?:[A-Za-z]:|\.\.?)\\(?![\\*]))/u;
+const NO_ESCAPE = /(?<!\\)(?:\\\\)*\\[\p{L}\p{N}]/u;
+const PATH_GOES_ON = /^[\p{Lu}(]/u;
+const WORD = /(?:\\\||[^\s|])+/g;
 // A star after an operand or before one is arithmetic, as in x**2 + y**2.
 const MARK = new RegExp(
   [
@@ -26,6 +34,17 @@ const MARK = new RegExp(
   "gd",
 );
 
+/** With the backslashes that escape nothing blanked out. A table's pipe is always escaped. */
+function withoutPaths(mask) {
+  let pathEnd = null;
+  return mask.replace(WORD, (word, at) => {
+    const goesOn = pathEnd === at - 1 && mask[pathEnd] === " " && PATH_GOES_ON.test(word);
+    if (!goesOn && !PATH_START.test(word) && !NO_ESCAPE.test(word)) return word;
+    pathEnd = at + word.length;
+    return word.replace(/\\(?!\|)/g, MASKED_BACKSLASH);
+  });
+}
+
 /** The lines, each with its mask. A code span may go on from one to the next. */
 export function masked(lines) {
   const masks = lines
@@ -37,7 +56,7 @@ export function masked(lines) {
       return edge + code.replace(/[^\n]/g, MASKED_CODE) + edge;
     })
     .split("\n");
-  return lines.map((line, index) => ({ ...line, mask: masks[index] }));
+  return lines.map((line, index) => ({ ...line, mask: withoutPaths(masks[index]) }));
 }
 
 export function part({ text, mask, at }, start, end) {

@@ -25,6 +25,7 @@ class Chat {
   // Set while the last reply's calls have no results.
   #results = null;
   #statusFailed = false;
+  #context = null;
 
   constructor() {
     const listen = (id, type, act) => byId(id).addEventListener(type, act);
@@ -52,7 +53,9 @@ class Chat {
 
   async #refresh() {
     try {
-      this.#figures.showStatus(await this.#api.status());
+      const status = await this.#api.status();
+      this.#context = status.max_model_len;
+      this.#figures.showStatus(status);
       showTrouble("");
       if (this.#statusFailed) removeFailure();
       this.#statusFailed = false;
@@ -85,7 +88,7 @@ class Chat {
     if (messages !== this.#messages) return; // a new chat has begun
 
     this.#scroller.across(() => {
-      reply.end();
+      reply.end(this.#context);
       if (reply.rounds.length) {
         messages.push(...added, reply.message);
         this.#askForResults(reply);

@@ -98,11 +98,17 @@ export class Markdown {
     if (depth < DEEPEST && (match = ITEM.exec(first.text))) {
       const [, indent, number] = match;
       const list = number ? element("ol", { start: Number(number) }) : element("ul");
+      const numbers = [];
       let end = start;
       while ((match = ITEM.exec(lines[end]?.text ?? "")) && !match[2] === !number) {
         const inner = itemLines(lines, end, match[0].length, indent.length);
         list.append(this.#nest(element("li"), inner, depth));
+        numbers.push(Number(match[2]));
         end += inner.length;
+      }
+      // Numbers may be data, so they stay. Only a 1 on every item asks for them to be counted.
+      if (number && numbers.some((each) => each !== 1)) {
+        numbers.forEach((each, index) => (list.children[index].value = each));
       }
       return [list, end];
     }

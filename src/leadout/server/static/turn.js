@@ -90,7 +90,8 @@ export class Reply {
   finishReason = null;
   #events = [];
   #reasoning = new Fold("reasoning", "div");
-  #reasoningTokens = 0;
+  // The server's counts, which include tokens that have no text of their own.
+  #usage = null;
   #content = new TracedText();
   #markdown = new Markdown((text, at) => this.#content.paint(text, at));
   #calls = [];
@@ -104,6 +105,8 @@ export class Reply {
 
   take(chunk) {
     this.#events.push(...(chunk.loop_guard ?? []));
+    this.#usage = chunk.usage;
+    if (!chunk.choices.length) return;
     const [{ delta, rounds = [], finish_reason: reason }] = chunk.choices;
     this.finishReason = reason;
     for (const { drafted, tokens } of rounds) {
@@ -118,7 +121,6 @@ export class Reply {
       for (const { origin, reasoning, content } of tokens) {
         if (reasoning) this.#reasoning.add(reasoning, origin);
         if (content) this.#content.add(content, origin);
-        this.#reasoningTokens += Boolean(reasoning);
       }
     }
     this.#takeCalls(delta.tool_calls ?? [], rounds.flatMap(({ tokens }) => tokens));
@@ -173,7 +175,8 @@ export class Reply {
 
   show() {
     this.#reasoning.node.hidden = !this.#reasoning.text.trim();
-    this.#reasoning.summary.textContent = `Reasoning · ${counted(this.#reasoningTokens)}`;
+    const thought = this.#usage?.completion_tokens_details.reasoning_tokens ?? 0;
+    this.#reasoning.summary.textContent = `Reasoning · ${counted(thought)}`;
     this.#reasoning.show();
     this.#markdown.show(this.#content.text);
     this.#calls.forEach(({ name, fold }, index) => {
@@ -189,17 +192,23 @@ export class Reply {
     this.#footer.textContent = figures.filter(Boolean).join(" · ");
   }
 
-  end() {
+  /** `context` is the server's, in tokens, or null if it has not yet said. */
+  end(context) {
     this.show();
     for (const { cause, where, action } of this.#events) {
       this.#footer.before(notice(`The ${where} ${FINDINGS[cause]}${ACTIONS[action]}`));
     }
     const guardStopped = this.#events.some(({ action }) => action === "stopped");
     this.#writeFooter(
-      this.finishReason === "length" && !guardStopped && "reached the output limit",
+      this.finishReason === "length" && !guardStopped && this.#limit(context),
       !this.finishReason && "unfinished",
     );
     this.node.ariaBusy = "false";
+  }
+
+  #limit(context) {
+    if (context === null) return "reached a limit";
+    return this.#usage.total_tokens >= context ? "filled the context" : "reached the output limit";
   }
 
   attach(node) {
