@@ -37,7 +37,11 @@ def markup(parser, *calls):
         ("poolside_v1", Q + "\nblue kettle</arg_value>\n" + N, [TWO_KETTLES]),
         ("poolside_v1", Q + "<arg_value>blue kettle</tool_call>", [KETTLE]),
         ("poolside_v1", Q + "blue kettle</tool_call>\n", [KETTLE]),
-        ("poolside_v1", Q + "<arg_value>blue kettle" + N, [TWO_KETTLES]),
+        (
+            "poolside_v1",
+            Q + "<arg_value>blue kettle" + N.replace("</arg_value>", ""),
+            [TWO_KETTLES],
+        ),
         ("poolside_v1", Q + "blue kettle" + N, [TWO_KETTLES]),
         ("poolside_v1", "<tool_call>f<arg_key>q<arg_value>blue kettle</arg_value>", [KETTLE]),
         ("poolside_v1", (Q + "<arg_value>blue kettle</tool_call>\n") * 2, [KETTLE] * 2),
@@ -47,7 +51,7 @@ def markup(parser, *calls):
         ("qwen3_coder", (XML + "</function>\n</tool_call>\n") * 2, [KETTLE] * 2),
         ("qwen3_coder", XML + "</parameter>\n</tool_call>", [KETTLE]),
         ("qwen3_coder", XML + "</tool_call>", [KETTLE]),
-        ("qwen3_coder", XML + "<parameter=n>\n2\n</parameter>\n</function>", [TWO_KETTLES]),
+        ("qwen3_coder", XML + "<parameter=n>\n2\n</function>\n</tool_call>", [TWO_KETTLES]),
         ("qwen3_coder", "<function=now>\n</function>\n</tool_call>", [NOW]),
         ("hermes", f"<tool_call>{JSON}}}</tool_call>", [KETTLE]),
         ("hermes", f"<tool_call>{JSON}\n</tool_call>\n" * 2, [KETTLE] * 2),
@@ -58,6 +62,42 @@ def markup(parser, *calls):
 )
 def test_a_call_that_lacks_a_tag_or_bracket_is_the_same_call(parser, text, calls):
     assert parse(text, parser=parser, tools=SEARCH) == Reply(calls=calls)
+
+
+CLOSING = {"poolside_v1": "</arg_value>", "qwen3_coder": "\n</parameter>"}
+
+
+@pytest.mark.parametrize("parser", CLOSING)
+def test_a_closing_tag_is_supplied_only_where_the_strict_reading_fails(parser):
+    def read(text, *required):
+        tools = [Tool(function("f", required, q="string", n="integer"))]
+        return parse(text, parser=parser, tools=tools).calls
+
+    text = markup(parser, TWO_KETTLES).replace(CLOSING[parser], "", 1)
+    assert read(text, "n") == [TWO_KETTLES]
+    # Without `n` the call is sound, and is just what a value that quotes the key looks like.
+    [sound] = read(text)
+    assert list(sound[1]) == ["q"] and markup(parser, sound) == text
+
+    number_first = ("f", {"n": 2, "q": "blue kettle"})
+    text = markup(parser, number_first)
+    assert read(text.replace(CLOSING[parser], "", 1)) == [number_first]
+    unclosed = "".join(markup(parser, TWO_KETTLES).rsplit(CLOSING[parser], 1))
+    assert read(unclosed + text) == [TWO_KETTLES, number_first]
+    unclosed = "".join(text.rsplit(CLOSING[parser], 1))
+    assert read(unclosed + text) == [number_first] * 2
+
+
+@pytest.mark.parametrize("parser", CLOSING)
+def test_a_flaw_elsewhere_or_a_limit_does_not_cut_a_value_at_a_quoted_key(parser):
+    quoted = "a" + re.search(r"\n?<[^<]*[>=]n.*2", markup(parser, ("f", {"n": 2})), re.S)[0]
+    call = ("f", {"q": quoted, "n": 3})
+    text = markup(parser, call)
+    unclosed = "".join(text.rsplit(CLOSING[parser], 1))
+    assert parse(unclosed, parser=parser, tools=SEARCH).calls == [call]
+    cut = text[: text.index(quoted) + len(quoted)]
+    [(_, arguments)] = parse(cut, parser=parser, tools=SEARCH, cut_short=True).calls
+    assert json.loads(arguments + '"}') == {"q": quoted}
 
 
 @pytest.mark.parametrize("parser", ["hermes", "granite"])
@@ -165,11 +205,48 @@ def test_half_of_a_quoted_call_does_not_swallow_a_real_one(parser):
         ("open", "</think></think>Nine.", Reply("", "Nine.")),
         ("open", "hm</think>\n</think> </think>Nine.", Reply("hm", "Nine.")),
         ("optional", "<think>hm</think></think>\nNine.", Reply("hm", "\nNine.")),
-        ("open", "hm</think>Nine.</think>", Reply("hm", "Nine.</think>")),
+        ("open", "hm</think>Nine.</think>", Reply("hm", "Nine.")),
+        ("open", "</think>Let me see.</think>Four.", Reply("", "Let me see.Four.")),
+        ("open", "</think>Let me see.\n</think>\nFour.", Reply("", "Let me see.\n\nFour.")),
+        ("open", "</think>I see. </think>\nFour.", Reply("", "I see. \nFour.")),
+        ("optional", 'Say `a` or "b"</think>\nb</think>', Reply("", 'Say `a` or "b"\nb')),
     ],
 )
 def test_a_reasoning_may_be_closed_twice(parser, thinking, text, expected):
     assert parse(text, thinking=thinking, parser=parser) == expected
+
+
+@pytest.mark.parametrize("parser", ["poolside_v1", "none"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "Split at `</think>`.",
+        "```\na.</think>b\n```",
+        "So:\n\n    a.</think>b",
+        "It ends at </think>.",
+        "It writes <think>Hm.\n</think>Four.",
+        r'{"reply": "a \" b.</think>Four."}',
+        "Tags:\n1. </think>\n</think> ends it.",
+        "Either '</think>', **</think>** or (</think>).",
+    ],
+)
+def test_an_answer_may_quote_the_closing_tag(parser, answer):
+    assert parse("hm</think>" + answer, thinking="open", parser=parser) == Reply("hm", answer)
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+def test_a_stray_closing_tag_hides_no_call_and_holds_no_text_back(parser):
+    reply = parse(f"</think>Hm.</think>\n{markup(parser, LS)}", thinking="open", parser=parser)
+    assert reply == Reply("", "Hm.", [LS])
+    parts = ReplyParser(syntax(parser, "open")).feed(written("</think>Hm.</think>Fo"))
+    assert joined(parts) == [Part("content", "Hm.Fo")]
+
+
+def test_where_the_closing_tag_is_a_token_only_that_is_dropped():
+    tag = Token(1, "</think>", "target")
+    tokens = [tag, written("a.</think>b."), tag, written("Four.")]
+    parts, _ = fed(tokens, replace(syntax(thinking="open"), tag_tokens={1: "</think>"}))
+    assert parts == [Part("content", "a.</think>b.Four.")]
 
 
 @pytest.mark.parametrize(("follows", "content"), [(True, "Nine."), (False, "</think>Nine.")])
@@ -258,6 +335,8 @@ def test_mutated_calls_parse_alike_however_split_and_whole_ones_are_objects(pars
         ("poolside_v1", "```\n", Q + "<arg_value>"),
         ("poolside_v1", Q, "a" * 64),
         ("poolside_v1", Q + "<arg_value>", "</tool_call><tool_call>x<arg_key>"),
+        ("poolside_v1", Q + "<arg_value>", "<arg_key>n</arg_key><arg_value>"),
+        ("poolside_v1", "", Q + "<arg_value>a</tool_call>"),
         ("poolside_v1", "", "`a` <tool_call> "),
         ("poolside_v1", "", "\n" * 64),
         ("qwen3_coder", XML, "</parameter>\n\n<parameter=q>"),

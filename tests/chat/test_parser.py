@@ -105,7 +105,7 @@ def test_a_truncated_call_is_left_open(parser):
     ("thinking", "text", "expected"),
     [
         ("open", "hm</think>4", Reply("hm", "4")),
-        ("open", "\n hm \n</think>\n4</think>", Reply("\n hm \n", "\n4</think>")),
+        ("open", "\n hm \n</think>\n4</think>", Reply("\n hm \n", "\n4")),
         ("open", "<think>hm</think>4", Reply("hm", "4")),
         ("open", "never closed </thin", Reply("never closed </thin")),
         ("optional", "\n<think>hm</think>4", Reply("hm", "4")),

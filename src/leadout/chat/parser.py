@@ -8,6 +8,7 @@ from leadout.chat.markdown import MarkdownCode
 from leadout.chat.parts import Part
 from leadout.chat.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from leadout.chat.scanner import Reading, Scanner
+from leadout.chat.stray_tags import Prose
 from leadout.chat.tools.base import CallFormat
 from leadout.chat.tools.calls import Calls
 from leadout.chat.tools.schema import Parameters
@@ -39,7 +40,7 @@ class ReplyParser:
         self._tools = {tool.name: Parameters(tool.parameters) for tool in syntax.tools}
         self._parts: list[Part] = []
         self._calls = Calls(syntax.tools, self._parts.append, parallel=syntax.parallel_calls)
-        self._code = MarkdownCode()
+        self._code, self._prose = MarkdownCode(), Prose()
         self._scanner = Scanner(syntax.tag_tokens.values())
         self._reading = self._read_reply()
 
@@ -49,7 +50,7 @@ class ReplyParser:
         return self._calls.all_whole
 
     def feed(self, token: Token) -> list[Part]:
-        self._scanner.unread += token.text
+        self._scanner.add(token.text)
         if tag := self._syntax.tag_tokens.get(token.id):
             self._scanner.note_token(tag, token.held)
         return self._advance() if token.text else []
@@ -76,12 +77,15 @@ class ReplyParser:
         if self.thinking:
             yield from self._read_reasoning()
             self.thinking = False
-        if self._syntax.thinking != "closed" or self._syntax.follows_reasoning:
+        may_reason = self._syntax.thinking != "closed" or self._syntax.follows_reasoning
+        strays = (THINK_CLOSE,) if may_reason else ()
+        if may_reason:
             yield from self._skip_closing_tags()
         if self._syntax.calls is None:
-            yield from scanner.until((), self._emit_content)
+            while (yield from scanner.until(strays, self._emit_content)):
+                yield from self._read_closing_tag()
         else:
-            yield from self._read_answer(self._syntax.calls)
+            yield from self._read_answer(self._syntax.calls, strays)
 
     def _read_reasoning(self) -> Reading[None]:
         scanner = self._scanner
@@ -93,7 +97,7 @@ class ReplyParser:
             reading = self._read_thought(thought, self._syntax.calls)
 
             def forward(text: str) -> None:
-                thought.unread += text
+                thought.add(text)
                 next(reading, None)
 
             closed = yield from scanner.until((THINK_CLOSE,), forward)
@@ -107,6 +111,14 @@ class ReplyParser:
             if not (yield from self._scanner.accept(THINK_CLOSE)):
                 self._scanner.put_back(space)
                 return
+
+    def _read_closing_tag(self) -> Reading[None]:
+        """A model that reasons on in its answer closes that too. A quoted tag is content."""
+        tag = self._scanner.take(len(THINK_CLOSE))
+        if self._code.is_open() or (yield from self._prose.quotes_tag(self._scanner)):
+            self._emit_content(tag)
+        else:
+            self._code, self._prose = MarkdownCode(), Prose()
 
     def _read_thought(self, scanner: Scanner, calls: CallFormat) -> Reading[None]:
         while (yield from scanner.until(calls.openers, self._emit_reasoning)):
@@ -134,8 +146,8 @@ class ReplyParser:
             self._calls.add(part)
         return ""
 
-    def _read_answer(self, calls: CallFormat) -> Reading[None]:
-        scanner = self._scanner
+    def _read_answer(self, calls: CallFormat, strays: Sequence[str]) -> Reading[None]:
+        scanner, tags = self._scanner, (*calls.openers, *strays)
         while not scanner.exhausted:
             # White space that stands alone beside a call is layout, not content.
             space = yield from scanner.space()
@@ -146,9 +158,11 @@ class ReplyParser:
             elif scanner.exhausted and self._calls.begun:
                 return
             self._emit_content(space)
-            if not (yield from scanner.until(calls.openers, self._emit_content)):
+            if not (tag := (yield from scanner.until(tags, self._emit_content))):
                 return
-            if self._code.is_open():
+            if tag in strays:
+                yield from self._read_closing_tag()
+            elif self._code.is_open():
                 self._emit_content((yield from self._read_mention(scanner, calls)))
             else:
                 yield from self._read_call(calls, "")
@@ -159,7 +173,7 @@ class ReplyParser:
         yield from calls.read(scanner, self._tools, self._calls.add)
         markup = scanner.stop_recording()
         if self._calls.begun > begun:
-            self._code = MarkdownCode()
+            self._code, self._prose = MarkdownCode(), Prose()
         # Markup that began no call is text, unless a limit fell before the call's name.
         elif not (scanner.cut_short and scanner.exhausted):
             self._emit_content(space + markup)
@@ -172,3 +186,4 @@ class ReplyParser:
         if text:
             self._parts.append(Part("content", text))
             self._code.add(text)
+            self._prose.add(text)

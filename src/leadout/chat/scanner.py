@@ -4,6 +4,7 @@ A parser is a generator. It yields when the text so far cannot decide its next s
 does not depend on where the pieces were cut.
 """
 
+import functools
 import re
 from collections.abc import Callable, Collection, Generator, Sequence
 from typing import TypeAlias, TypeVar, cast
@@ -19,7 +20,8 @@ class Scanner:
     """A tag among `token_tags` is markup only where its token stood, and not where it is spelt."""
 
     def __init__(self, token_tags: Collection[str] = ()) -> None:
-        self.unread = ""
+        # What is unread starts at an index, so that a long text is not copied at every step.
+        self._text, self._start = "", 0
         self._token_tags = token_tags
         # Places count characters from the start of the reply.
         self._place = 0
@@ -28,6 +30,19 @@ class Scanner:
         # Whether a limit ended the text, and not the model.
         self.cut_short = False
         self._record: list[str] | None = None
+        # Where the last survey ended, and what it found.
+        self._survey: tuple[int, object] = (0, None)
+
+    @property
+    def unread(self) -> str:
+        return self._text[self._start :]
+
+    @property
+    def place(self) -> int:
+        return self._place
+
+    def add(self, text: str) -> None:
+        self._text, self._start = self.unread + text, 0
 
     def note_token(self, tag: str, held: int) -> None:
         """A tag's token ends `held` characters beyond the text so far."""
@@ -42,11 +57,11 @@ class Scanner:
     def within(self, tag: str, read: Callable[["Scanner"], Reading[T]]) -> Reading[T]:
         """Read from `tag`, which is at hand, as if a limit fell where it next stands."""
         inner = self.branch()
-        inner.unread = self.take(len(tag))
+        inner.add(self.take(len(tag)))
         reading = read(inner)
         while True:
             length, found = self._find((tag,), not self.ended)
-            inner.unread += self.take(length)
+            inner.add(self.take(length))
             if found or self.ended:
                 inner.end(cut_short=bool(found) or self.cut_short)
             try:
@@ -56,9 +71,32 @@ class Scanner:
                 return cast(T, stop.value)
             yield
 
+    def ahead(self, reading: Reading[T]) -> Reading[T]:
+        """The result of a reading, whose text stays unread."""
+        outer, self._record = self._record, []
+        result = yield from reading
+        self.put_back(self.stop_recording())
+        self._record = outer
+        return result
+
+    def survey(self, reading: Reading[T]) -> Reading[T]:
+        """`ahead` for a reading that goes far. Its result serves all the text that it covered."""
+
+        def measured() -> Reading[tuple[int, T]]:
+            result = yield from reading
+            return self._place, result
+
+        if self._place >= self._survey[0]:
+            self._survey = yield from self.ahead(measured())
+        return cast(T, self._survey[1])
+
     def put_back(self, text: str) -> None:
         """`text` is the end of what has been taken."""
-        self.unread, self._place = text + self.unread, self._place - len(text)
+        if len(text) <= self._start:
+            self._start -= len(text)
+        else:
+            self._text, self._start = text + self.unread, 0
+        self._place -= len(text)
         excess = len(text)
         while self._record and excess > 0:
             last = self._record.pop()
@@ -70,7 +108,7 @@ class Scanner:
 
     @property
     def exhausted(self) -> bool:
-        return self.ended and not self.unread
+        return self.ended and self._start == len(self._text)
 
     def start_recording(self) -> None:
         self._record = []
@@ -81,7 +119,8 @@ class Scanner:
         return "".join(record or ())
 
     def take(self, length: int) -> str:
-        taken, self.unread = self.unread[:length], self.unread[length:]
+        taken = self._text[self._start : self._start + length]
+        self._start += len(taken)
         self._place += len(taken)
         if self._record is not None:
             self._record.append(taken)
@@ -91,11 +130,17 @@ class Scanner:
         """The tag that comes next, if any. It stays unread."""
         while True:
             for tag in tags:
-                if self.unread.startswith(tag) and self._may_stand(tag, 0):
+                if self._text.startswith(tag, self._start) and self._may_stand(tag, 0):
                     return tag
             if self.ended or not self._may_begin(tags, 0):
                 return None
             yield
+
+    def upcoming(self, length: int) -> Reading[str]:
+        """The next characters, or fewer at the end. They stay unread."""
+        while len(self._text) - self._start < length and not self.ended:
+            yield
+        return self._text[self._start : self._start + length]
 
     def accept(self, *tags: str) -> Reading[str | None]:
         """Take the tag that comes next, if any."""
@@ -115,19 +160,11 @@ class Scanner:
         """Take the longest run of a character class, which is given as `[...]*`."""
         pieces = []
         while True:
-            match = characters.match(self.unread)
-            pieces.append(self.take(match.end() if match else 0))
-            if self.unread or self.ended:
+            match = characters.match(self._text, self._start)
+            pieces.append(self.take(len(match[0]) if match else 0))
+            if self._start < len(self._text) or self.ended:
                 return "".join(pieces)
             yield
-
-    def peek_after(self, tag: str, characters: re.Pattern[str]) -> Reading[str | None]:
-        """The span that follows `tag`, if that comes next. Both stay unread."""
-        if not (yield from self.accept(tag)):
-            return None
-        text = yield from self.span(characters)
-        self.put_back(tag + text)
-        return text
 
     def space(self) -> Reading[str]:
         return self.span(_SPACE)
@@ -137,13 +174,8 @@ class Scanner:
 
         `due` says that a tag must come, so that the start of one at a cut is dropped as markup.
         """
-        initials = {tag[0] for tag in tags}
         while True:
-            text = self.unread
-            if initials.isdisjoint(text):
-                length, found = len(text), None
-            else:
-                length, found = self._find(tags, not self.ended or (due and self.cut_short))
+            length, found = self._find(tags, not self.ended or (due and self.cut_short))
             if length:
                 sink(self.take(length))
             if found:
@@ -155,28 +187,37 @@ class Scanner:
 
     def _find(self, tags: Sequence[str], unfinished: bool) -> tuple[int, str | None]:
         """The first tag and its place, or else the length of the text that can begin none."""
-        text = self.unread
-        if places := [(place, tag) for tag in tags if (place := self._first(tag)) >= 0]:
-            return min(places)
+        text, start = self._text, self._start
+        whole, initial, longest = _patterns(tuple(tags))
+        if not initial.search(text, start):
+            return len(text) - start, None
+        for match in whole.finditer(text, start):
+            if self._may_stand(match[1], match.start() - start):
+                return match.start() - start, match[1]
         if unfinished:
-            for place in range(max(0, len(text) - max(map(len, tags)) + 1), len(text)):
-                if self._may_begin(tags, place):
-                    return place, None
-        return len(text), None
-
-    def _first(self, tag: str) -> int:
-        place = self.unread.find(tag)
-        while place >= 0 and not self._may_stand(tag, place):
-            place = self.unread.find(tag, place + 1)
-        return place
+            for match in initial.finditer(text, max(start, len(text) - longest + 1)):
+                if self._may_begin(tags, match.start() - start):
+                    return match.start() - start, None
+        return len(text) - start, None
 
     def _may_stand(self, tag: str, place: int) -> bool:
         return tag not in self._token_tags or self._tokens_at.get(self._place + place) == tag
 
     def _may_begin(self, tags: Sequence[str], place: int) -> bool:
         """Whether more text could make a tag of all that is unread from `place` on."""
-        rest = self.unread[place:]
-        return not rest or any(tag.startswith(rest) and self._may_stand(tag, place) for tag in tags)
+        start = self._start + place
+        return start == len(self._text) or any(
+            tag.startswith(self._text[start : start + len(tag) + 1]) and self._may_stand(tag, place)
+            for tag in tags
+        )
+
+
+@functools.cache
+def _patterns(tags: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
+    """For the tags, which may overlap, and for their first characters; and the greatest length."""
+    whole = "|".join(map(re.escape, tags))
+    initial = "|".join(re.escape(tag[0]) for tag in tags) or "(?!)"
+    return re.compile(f"(?=({whole}))"), re.compile(initial), max(map(len, tags), default=0)
 
 
 def discard(text: str) -> None:

@@ -1,6 +1,7 @@
 """The grammars of forced calls, as llguidance runs them."""
 
 import functools
+import itertools
 import json
 import random
 from dataclasses import replace
@@ -102,6 +103,7 @@ def test_a_keyword_that_cannot_be_enforced_is_skipped_alone(
     [
         ({"$ref": "#/$defs/gone"}, "$ref"),
         ({"properties": {"a": {"allOf": [DIGIT, {"type": "string"}]}}}, "parameters"),
+        ({"allOf": [{"properties": {"a": DIGIT}}], "additionalProperties": False}, "parameters"),
         ({"properties": {"a": {"$ref": "#/x"}}, "x": {"pattern": "(?!a)"}}, "parameters"),
     ],
 )
@@ -169,9 +171,10 @@ def test_an_argument_may_refer_to_another(parser):
 
 
 def test_a_grammar_that_outgrows_its_request_is_refused():
-    references = {f"k{n}": {"$ref": "#"} for n in range(500)}
+    references = {f"k{n}": {"$ref": "#/properties/x", "minimum": n} for n in range(100)}
+    tool = function("f", x={"type": "integer", "$defs": {"x" * 50_000: {}}}, **references)
     with pytest.raises(RequestError, match="too large to enforce"):
-        matcher("poolside_v1", [Tool(function("f", x=DIGIT, **references))], REQUIRED)
+        matcher("poolside_v1", [Tool(tool)], REQUIRED)
 
 
 def test_an_argument_carries_only_the_definitions_that_it_needs():
@@ -207,3 +210,141 @@ def test_whatever_the_grammar_allows_parses_as_a_valid_call(parser):
         assert arguments["mode"] in ("a", "a b", None)
         assert arguments["place"]["line"] in range(10)
         assert len(arguments.get("note", "")) <= 4
+
+
+def shape(required=(), **properties):
+    return function("", required, **properties)["parameters"]
+
+
+def allows(start, parser, arguments):
+    return accepts(start, written(parser, ("f", arguments)))
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+@pytest.mark.parametrize("answer", [None, Grammar("json_schema", '{"type": "object"}')])
+def test_keys_come_in_any_order_and_each_once(parser, answer):
+    tools = [Tool(function("f", ("b",), a="string", b=DIGIT, c="boolean", ab="array"))]
+    start = matcher(parser, tools, ToolChoice() if answer else REQUIRED, answer)
+    values = {"a": "x", "b": 1, "c": True, "ab": [1]}
+    for keys in (keys for n in range(5) for keys in itertools.permutations(values, n)):
+        assert allows(start, parser, {key: values[key] for key in keys}) == ("b" in keys), keys
+    text = written(parser, ("f", {"a": "x", "b": 1, "twin": "y"}))
+    assert not accepts(start, text.replace("twin", "a"))
+
+
+POINT = shape(("y",), x=DIGIT, y=DIGIT, next={"$ref": "#/$defs/point"})
+TO_POINT = {"$ref": "#/$defs/point"}
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+@pytest.mark.parametrize(
+    ("schema", "around"),
+    [
+        ({"anyOf": [TO_POINT, {"type": "null"}]}, lambda point: point),
+        (TO_POINT, lambda point: {"next": {"next": point, "y": 1}, "free": [], "y": 1}),
+        ({"type": "array", "items": TO_POINT}, lambda point: [point, point]),
+        ({"type": "array", "prefixItems": [DIGIT, TO_POINT]}, lambda point: [1, point, "a"]),
+        ({"type": "object", "additionalProperties": TO_POINT}, lambda point: {"k": point}),
+    ],
+)
+def test_so_do_the_keys_of_inner_objects(parser, schema, around):
+    tools = [Tool.of("f", parameters=shape(v=schema) | {"$defs": {"point": POINT}})]
+    start = matcher(parser, tools, REQUIRED)
+    assert allows(start, parser, {"v": around({"y": 1, "x": 2})})
+    for bad in ({"x": 2}, {"y": 1, "x": 10}):
+        assert not allows(start, parser, {"v": around(bad)})
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+@pytest.mark.parametrize("required", [0, 64, 70])
+def test_a_wide_object_takes_any_order_with_a_small_grammar(parser, required):
+    keys = [f"k{n}" for n in range(100)]
+    tools = [Tool(function("f", keys[:required], **dict.fromkeys(keys, DIGIT)))]
+    assert len(forced(parser, tools, REQUIRED).request.params.grammar.source) < 300 * len(keys)
+    start, fixed = matcher(parser, tools, REQUIRED), max(required - 64, 0)
+    order = keys[:fixed] + keys[fixed:][::-1]
+    assert allows(start, parser, dict.fromkeys(order, 1))
+    assert allows(start, parser, dict.fromkeys(order[:-1], 1)) == (not required)
+
+
+TEXT = shape(("kind", "v"), kind={"const": "text"}, v={"type": "string", "maxLength": 4})
+COUNT = shape(("kind", "n"), kind={"const": "count"}, n=DIGIT)
+CANDIDATES = {"kind": ["text", "count"], "v": ["1.10", "too long"], "n": [1, 10]}
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+@pytest.mark.parametrize(
+    ("root", "valid"),
+    [
+        ({"oneOf": [TEXT, COUNT]}, {"text 1.10", "count 1"}),
+        ({"$ref": "#/$defs/text", "$defs": {"text": TEXT}}, {"text 1.10"}),
+        (
+            {"allOf": [TEXT, shape(n=DIGIT), shape(n="integer", v="string")]},
+            {"text 1.10", "text 1.10 1"},
+        ),
+        (
+            shape(v={"anyOf": [TEXT["properties"]["v"], {"type": "null"}]})
+            | {"anyOf": [{"required": ["v"]}, shape(("n",), n=DIGIT)]},
+            {"1.10", "1", "1.10 1"},
+        ),
+    ],
+)
+def test_a_root_of_branches_is_enforced(parser, root, valid):
+    tools = [Tool.of("f", parameters=root)]
+    assert not forced(parser, tools, REQUIRED).without_effect
+    start, taken = matcher(parser, tools, REQUIRED), set()
+    for values in itertools.product(*([None, *each] for each in CANDIDATES.values())):
+        arguments = {k: v for k, v in zip(CANDIDATES, values, strict=True) if v is not None}
+        if allows(start, parser, dict(reversed(arguments.items()))):
+            taken.add(" ".join(map(str, arguments.values())))
+    assert taken == valid
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+@pytest.mark.parametrize(
+    ("root", "keyword"),
+    [
+        (shape(a=DIGIT, b=DIGIT) | {"oneOf": [{"required": [k]} for k in "ab"]}, "oneOf"),
+        (shape(a={"oneOf": [DIGIT, {"type": "integer", "minimum": 5}]}), "oneOf"),
+        (shape(a=DIGIT, b=DIGIT) | {"minProperties": 1}, "minProperties"),
+        (shape(a=DIGIT) | {"patternProperties": {"^x": DIGIT}}, "patternProperties"),
+        ({"anyOf": [shape(a=DIGIT, **{f"k{n}": DIGIT}) for n in range(400)]}, "anyOf"),
+    ],
+)
+def test_what_is_not_enforced_of_an_object_is_named(parser, root, keyword):
+    tools = [Tool.of("f", parameters=root)]
+    assert forced(parser, tools, REQUIRED).without_effect == [f"tools.{keyword}"]
+    assert allows(matcher(parser, tools, REQUIRED), parser, {"a": 1})
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+def test_a_value_does_not_rule_out_a_branch_that_admits_it(parser):
+    kinds = {"text": "string", "count": DIGIT, "mode": {"enum": ["7"]}, "point": shape(x=DIGIT)}
+    root = {"oneOf": [shape(("kind",), kind={"const": k}, v=v) for k, v in kinds.items()]}
+    tools = [Tool.of("f", parameters=root)]
+    start = matcher(parser, tools, REQUIRED)
+    for kind, value in (("text", "7"), ("count", 7), ("mode", "7"), ("point", {"x": 1})):
+        assert allows(start, parser, {"v": value, "kind": kind}), kind
+    is_tagged = parser in ("poolside_v1", "qwen3_coder")
+    assert forced(parser, tools, REQUIRED).without_effect == ["tools.oneOf"] * is_tagged
+
+
+@pytest.mark.parametrize(("parser", "skipped"), [("poolside_v1", True), ("hermes", False)])
+def test_the_limits_of_a_number_that_may_be_raw_text_are_named(parser, skipped):
+    tools = [Tool(function("f", a={"anyOf": [{"type": "string"}, DIGIT]}))]
+    named = forced(parser, tools, REQUIRED).without_effect
+    assert sorted(named) == ["tools.maximum", "tools.minimum"] * skipped
+    assert allows(matcher(parser, tools, REQUIRED), parser, {"a": 10}) == skipped
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+def test_a_listed_value_must_have_the_declared_type(parser):
+    tools = [Tool(function("f", v={"type": "string", "enum": ["a", None]}))]
+    start = matcher(parser, tools, REQUIRED)
+    assert allows(start, parser, {"v": "a"}) and not allows(start, parser, {"v": None})
+
+
+@pytest.mark.parametrize("parser", FORMATS)
+def test_a_declared_object_does_not_rule_out_a_free_one(parser):
+    tools = [Tool(function("f", v={"anyOf": [shape(x=DIGIT), {"type": "object"}]}))]
+    assert allows(matcher(parser, tools, REQUIRED), parser, {"v": {"x": "a", "y": 1}})

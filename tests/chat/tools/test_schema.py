@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leadout.chat.tools.schema import ANY, Parameters, typed_json
+from leadout.chat.tools.schema import ANY, Parameters
+from leadout.chat.tools.values import typed_json
 
 NULLABLE = {"type": ["string", "null"]}
 
@@ -42,6 +43,12 @@ def test_a_nullable_string_is_null_only_when_it_says_so(schema):
         ({"type": "array"}, "[" * 999, json.dumps("[" * 999)),
         ({"type": ["string", "number"]}, "7", "7"),
         ({"type": ["string", "integer"]}, "7.5", '"7.5"'),
+        ({"type": ["string", "number"]}, "1.10", '"1.10"'),
+        ({"type": ["string", "number"]}, "7\n", r'"7\n"'),
+        ({"type": ["string", "array"]}, "1, 2", '"1, 2"'),
+        ({"type": ["string", "array"]}, "[1,2]", "[1, 2]"),
+        (NULLABLE, "None", '"None"'),
+        ({"type": "number"}, "1.10", "1.1"),
         ({"$ref": "#/properties/k"}, "7", "7"),
         ({}, " C:\\dir ", r'" C:\\dir "'),
     ],
@@ -56,6 +63,8 @@ def test_arguments_are_found_through_the_root_of_the_schema():
         {"$ref": "#/definitions/t", "definitions": {"t": text}},
         {"allOf": [text]},
         {"anyOf": [text, {"additionalProperties": False}]},
+        {"oneOf": [{"properties": {"other": {}}}, text]},
+        {"anyOf": [{"required": ["k"]}, {"allOf": [{"oneOf": [text]}]}]},
         {"additionalProperties": {"type": "string"}},
     ):
         assert Parameters(root).types("k") == {"string"}
@@ -78,4 +87,4 @@ MALFORMED = st.recursive(
 def test_any_json_serves_as_a_schema(schema):
     parameters = Parameters(schema)
     assert parameters.types("k") <= ANY
-    assert all(isinstance(key, str) for key, _, _ in parameters.members())
+    assert all(isinstance(key, str) for key in parameters.keys)

@@ -10,6 +10,7 @@ from leadout.chat.conversation import Tool, ToolCall
 from leadout.chat.parts import Part
 from leadout.chat.scanner import Reading, Scanner, Sink
 from leadout.chat.tools.base import Emit, Rules
+from leadout.chat.tools.json_rules import JsonRules
 from leadout.chat.tools.mending import JsonMender
 from leadout.chat.tools.schema import Parameters
 
@@ -170,12 +171,6 @@ def _call_rule(rules: Rules, tools: Sequence[Tool]) -> str:
     options = []
     for tool in tools:
         head = rules.text(f'{{"name": "{tool.name}", "arguments": ')
-        # JSON Schema allows undeclared keys by default, but a function does not take them.
-        closed = not tool.parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
-        schema = {"additionalProperties": not closed, **tool.parameters, "type": "object"}
-        if closed:
-            declared = schema.get("properties", {})
-            undeclared = (key for key in schema.get("required", ()) if key not in declared)
-            schema["properties"] = declared | dict.fromkeys(undeclared, True)
-        options.append(f'{head} {rules.json(schema)} "}}"')
+        arguments = JsonRules(rules, Parameters(tool.parameters)).arguments()
+        options.append(f'{head} {arguments} "}}"')
     return rules.rule(" | ".join(options))

@@ -28,16 +28,27 @@ class Loosener:
     def __init__(self) -> None:
         self.skipped: set[str] = set()
         self._verdicts: dict[str, bool] = {}
+        self._parts: dict[str, bool] = {}
 
     def loosened(self, schema: Mapping[str, Any]) -> dict[str, Any]:
         kept = self._node(schema, schema)
         # Parts that hold alone may contradict each other. Any arguments are then taken.
-        if not _admits_every_argument(kept):
+        failed, warnings = _validated(json.dumps(kept | {"type": "object", "x-guidance": LENIENT}))
+        if failed or _rules_out_an_argument(Parameters(kept)):
             self.skipped.add("parameters")
             return {"additionalProperties": True}
+        # It is enforced as `anyOf`, which is the same only if no two of its branches overlap.
+        if any("oneOf" in warning for warning in warnings):
+            self.skipped.add("oneOf")
         if "$ref" in schema.keys() - kept.keys():
             kept.setdefault("additionalProperties", True)
         return kept
+
+    def satisfiable(self, schema: Mapping[str, Any]) -> bool:
+        text = json.dumps({**schema, "x-guidance": LENIENT})
+        if text not in self._parts:
+            self._parts[text] = not _validated(text)[0]
+        return self._parts[text]
 
     def _schema(self, node: object, root: Mapping[str, Any], keyword: str) -> Any:
         if isinstance(node, Mapping):
@@ -85,20 +96,20 @@ class Loosener:
         if text not in self._verdicts:
             if len(self._verdicts) >= _MOST_TRIALS:
                 return False
-            self._verdicts[text] = _compiles(text)
+            self._verdicts[text] = not _validated(text)[0]
         return self._verdicts[text]
 
 
-def _admits_every_argument(schema: Mapping[str, Any]) -> bool:
-    """Optional ones too, since some formats make a rule of each."""
-    keys = sorted({*Parameters(schema).keys, *schema.get("required", ())})
-    trial = {key: value for key, value in schema.items() if key != "maxProperties"}
-    return _compiles(
-        json.dumps(trial | {"type": "object", "required": keys, "x-guidance": LENIENT})
-    )
+def _rules_out_an_argument(parameters: Parameters) -> bool:
+    """Whether one part declares a key that another forbids, as `additionalProperties` can."""
+    declared, allowed = set(), set()
+    for shape in parameters.shapes:
+        declared |= {key for key in shape.keys if any(s is not False for s in shape.member(key))}
+        allowed |= {key for key in shape.keys if not shape.forbids(key)}
+    return not declared <= allowed
 
 
-def _compiles(schema: str) -> bool:
+def _validated(schema: str) -> tuple[bool, list[str]]:
+    """Whether it failed to compile, and the messages."""
     grammar = llguidance.LLMatcher.grammar_from_lark("start: %json " + schema)
-    failed, _ = llguidance.LLMatcher.validate_grammar_with_warnings(grammar)
-    return not failed
+    return llguidance.LLMatcher.validate_grammar_with_warnings(grammar)

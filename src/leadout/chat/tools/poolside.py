@@ -2,19 +2,20 @@
 
 import re
 from collections.abc import Container, Mapping, Sequence
-from functools import partial
 
 from leadout.chat.conversation import NAME_CHARACTER, Tool, ToolCall
-from leadout.chat.scanner import Reading, Scanner, Sink
+from leadout.chat.scanner import Reading, Scanner
 from leadout.chat.tools.base import Emit, Rules
 from leadout.chat.tools.schema import Parameters
-from leadout.chat.tools.tagged import CallArguments, takes_any_keys, value_rule, written
+from leadout.chat.tools.tagged import CALL, CALL_END, Key, Markup, TaggedCall
+from leadout.chat.tools.tagged_rules import tagged_arguments
+from leadout.chat.tools.values import written
 
-CALL, CALL_END = "<tool_call>", "</tool_call>"
 KEY, KEY_END = "<arg_key>", "</arg_key>"
 VALUE, VALUE_END = "<arg_value>", "</arg_value>"
 
 _NAME = re.compile(NAME_CHARACTER + "*")
+_KEY = re.compile(r"[^<\n]*")
 # Older templates break the line after the name and after each tag.
 _BREAK = r'"\n"?'
 
@@ -30,13 +31,7 @@ class PoolsideFormat:
         tag = yield from scanner.expect(KEY, CALL_END)
         if not name or not tag:
             return False
-        arguments = CallArguments(name, tools, emit)
-        while tag == KEY:
-            tag = yield from _read_argument(scanner, arguments, tools)
-        if tag is None:
-            return False
-        arguments.end()
-        return True
+        return (yield from TaggedCall(scanner, _MARKUP, name, tools, emit).read(tag)) is not None
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         pieces = []
@@ -55,10 +50,7 @@ class PoolsideFormat:
         return f"{call} ({_BREAK} {call})*" if parallel else call
 
 
-def _read_argument(
-    scanner: Scanner, arguments: CallArguments, tools: Container[str]
-) -> Reading[str | None]:
-    """Read from a key to the tag after its value, and return that tag."""
+def _read_key(scanner: Scanner) -> Reading[Key | None]:
     key: list[str] = []
     yield from scanner.until((KEY_END, VALUE, CALL_END), key.append)
     yield from scanner.accept(KEY_END)
@@ -69,42 +61,38 @@ def _read_argument(
     elif tag == VALUE_END or (tag and "".join(between).strip()):
         scanner.put_back("".join(between).removeprefix("\n"))  # the value lacks its opening tag
     else:
-        return (yield from scanner.accept(KEY, CALL_END))
-    read_value = partial(_read_value, scanner, arguments, tools)
-    return (yield from arguments.read("".join(key).strip(), read_value))
+        return None
+    return Key("".join(key), is_sound=tag == VALUE)
 
 
-def _read_value(
-    scanner: Scanner, arguments: CallArguments, tools: Container[str], sink: Sink
-) -> Reading[str | None]:
-    """Nothing is escaped, so a tag counts only if what follows it agrees."""
-    while tag := (yield from scanner.until((VALUE_END, KEY, CALL_END), sink, due=True)):
-        if tag == KEY:
-            if arguments.lacks((yield from scanner.peek_after(KEY, _NAME))):
-                return (yield from scanner.accept(KEY))
-            sink(scanner.take(len(KEY)))
-            continue
-        closing = scanner.take(len(tag)) + (yield from scanner.space())
-        if tag == VALUE_END and (following := (yield from scanner.expect(KEY, CALL_END))):
-            return following
-        if scanner.exhausted:
-            # A model that ends its turn here has left out nothing but one closing tag.
-            return None if scanner.cut_short else CALL_END
-        if (yield from scanner.peek_after(CALL, _NAME)) in tools:
-            return CALL_END
-        sink(closing)
-    return None
+def _read_sound_key(scanner: Scanner) -> Reading[str | None]:
+    key = yield from scanner.span(_KEY)
+    is_sound = (yield from scanner.accept(KEY_END)) and (yield from scanner.expect(VALUE))
+    return key if is_sound else None
+
+
+def _ends_call(scanner: Scanner, closing: str, tools: Container[str]) -> Reading[bool]:
+    """Either closing tag does, before another call."""
+    return bool((yield from scanner.expect(CALL))) and (yield from scanner.span(_NAME)) in tools
+
+
+_MARKUP = Markup(
+    key=KEY,
+    value_end=VALUE_END,
+    last=CALL_END,
+    stops=(VALUE_END, KEY, CALL_END),
+    read_key=_read_key,
+    read_sound_key=_read_sound_key,
+    ends_call=_ends_call,
+)
 
 
 def _arguments_rule(rules: Rules, tool: Tool) -> str:
-    parameters = Parameters(tool.parameters)
-    opening = f"{_BREAK} {rules.tag(VALUE)}"
-    arguments = [
-        f"({rules.tag(KEY)} {rules.text(key)} {rules.tag(KEY_END)} {opening} "
-        f"{value_rule(rules, parameters, schema, VALUE_END)} {_BREAK})" + ("" if required else "?")
-        for key, schema, required in parameters.members()
-    ]
-    if not arguments and takes_any_keys(tool.parameters):
-        key, value = rules.text_before(KEY_END, "[^<]+"), rules.text_before(VALUE_END)
-        return f"({rules.tag(KEY)} {key} {opening} {value} {_BREAK})*"
-    return " ".join(arguments)
+    opening = f"{rules.tag(KEY_END)} {_BREAK} {rules.tag(VALUE)}"
+    return tagged_arguments(
+        rules,
+        tool,
+        lambda key, value: f"{rules.tag(KEY)} {key} {opening} {value} {_BREAK}",
+        any_key="/[^<]+/",
+        value_end=VALUE_END,
+    )

@@ -4,29 +4,22 @@ Each tag stands on a line of its own, so the line break on either side of a valu
 """
 
 import re
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Container, Mapping, Sequence
 
 from leadout.chat.conversation import NAME_CHARACTER, Tool, ToolCall
-from leadout.chat.scanner import Reading, Scanner, Sink
+from leadout.chat.scanner import Reading, Scanner
 from leadout.chat.tools.base import Emit, Rules
 from leadout.chat.tools.schema import Parameters
-from leadout.chat.tools.tagged import CallArguments, takes_any_keys, value_rule, written
+from leadout.chat.tools.tagged import CALL, CALL_END, Key, Markup, TaggedCall
+from leadout.chat.tools.tagged_rules import tagged_arguments
+from leadout.chat.tools.values import written
 
-CALL, CALL_END = "<tool_call>", "</tool_call>"
 FUNCTION, FUNCTION_END = "<function=", "</function>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 
 _NAME = re.compile(NAME_CHARACTER + "*")
 _KEY = re.compile(r"[^>\n]*")
-_FOLLOWERS = (PARAMETER, FUNCTION_END, CALL_END)
-_AFTER: Mapping[str, Sequence[str]] = {
-    PARAMETER_END: _FOLLOWERS,
-    FUNCTION_END: (CALL_END,),
-    CALL_END: (),
-}
-_NEXT_PARAMETER = "\n" + PARAMETER
-_VALUE_ENDS = (*(lead + tag for tag in _AFTER for lead in ("\n", "")), _NEXT_PARAMETER)
+_CLOSING_TAGS = (PARAMETER_END, FUNCTION_END, CALL_END)
 
 
 class QwenXmlFormat:
@@ -41,21 +34,12 @@ class QwenXmlFormat:
         name = yield from scanner.span(_NAME)
         if not name or not (is_wrapped or name in tools) or not (yield from scanner.accept(">")):
             return False
-        if not (tag := (yield from scanner.expect(*_FOLLOWERS))):
+        if not (tag := (yield from scanner.expect(PARAMETER, FUNCTION_END, CALL_END))):
             return False
-        arguments = CallArguments(name, tools, emit)
-        while tag == PARAMETER:
-            key = yield from scanner.span(_KEY)
-            if not (yield from scanner.accept(">")) and scanner.exhausted:
-                return False
-            yield from scanner.accept("\n")
-            tag = yield from arguments.read(key.strip(), partial(_read_value, scanner, arguments))
-        if tag is None:
-            return False
-        arguments.end()
+        tag = yield from TaggedCall(scanner, _MARKUP, name, tools, emit).read(tag)
         if tag == FUNCTION_END:
             yield from scanner.expect(CALL_END)
-        return True
+        return tag is not None
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         lines = []
@@ -77,36 +61,43 @@ class QwenXmlFormat:
         return rf'{call} ("\n" {call})*' if parallel else call
 
 
-def _read_value(scanner: Scanner, arguments: CallArguments, sink: Sink) -> Reading[str | None]:
-    """Nothing is escaped, so a tag counts only if what follows it agrees."""
-    while tag := (yield from scanner.until(_VALUE_ENDS, sink, due=True)):
-        if tag == _NEXT_PARAMETER:
-            if arguments.lacks((yield from scanner.peek_after(tag, _NAME))):
-                return (yield from scanner.expect(PARAMETER))
-            sink(scanner.take(len(tag)))
-            continue
-        closing = scanner.take(len(tag)) + (yield from scanner.space())
-        if following := (yield from scanner.expect(*_AFTER[tag.lstrip()])):
-            return following
-        if scanner.exhausted:
-            return None if scanner.cut_short else CALL_END
-        # Its last line break may belong to the next closing tag.
-        kept = closing.removesuffix("\n")
-        scanner.put_back(closing[len(kept) :])
-        sink(kept)
-    return None
+def _read_key(scanner: Scanner) -> Reading[Key | None]:
+    key = yield from scanner.span(_KEY)
+    if not (bracket := (yield from scanner.accept(">"))) and scanner.exhausted:
+        return None
+    yield from scanner.accept("\n")
+    return Key(key, is_sound=bool(bracket))
+
+
+def _read_sound_key(scanner: Scanner) -> Reading[str | None]:
+    key = yield from _read_key(scanner)
+    return key.name if key and key.is_sound else None
+
+
+def _ends_call(scanner: Scanner, closing: str, tools: Container[str]) -> Reading[bool]:
+    """Either inner closing tag does, before the outer one."""
+    return closing != CALL_END and bool((yield from scanner.expect(CALL_END)))
+
+
+_MARKUP = Markup(
+    key=PARAMETER,
+    value_end=PARAMETER_END,
+    last=FUNCTION_END,
+    stops=(*(lead + tag for tag in _CLOSING_TAGS for lead in ("\n", "")), "\n" + PARAMETER),
+    read_key=_read_key,
+    read_sound_key=_read_sound_key,
+    ends_call=_ends_call,
+    # The template writes these with Jinja's `string` filter.
+    constants={"True": "true", "False": "false", "None": "null"},
+)
 
 
 def _arguments_rule(rules: Rules, tool: Tool) -> str:
-    parameters, end = Parameters(tool.parameters), "\n" + PARAMETER_END
-    arguments = []
-    for key, schema, required in parameters.members():
-        head, value = (
-            rules.text(f"\n{PARAMETER}{key}>\n"),
-            value_rule(rules, parameters, schema, end),
-        )
-        arguments.append(f"({head} {value})" + ("" if required else "?"))
-    if not arguments and takes_any_keys(tool.parameters):
-        head, key = rules.text(f"\n{PARAMETER}"), rules.text_before(">\n", r"[^>\n]+")
-        return f"({head} {key} {rules.text_before(end)})*"
-    return " ".join(arguments)
+    before, after = rules.text("\n" + PARAMETER), rules.text(">\n")
+    return tagged_arguments(
+        rules,
+        tool,
+        lambda key, value: f"{before} {key} {after} {value}",
+        any_key=r"/[^>\n]+/",
+        value_end="\n" + PARAMETER_END,
+    )

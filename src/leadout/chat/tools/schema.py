@@ -1,18 +1,18 @@
-"""What a tool's JSON schema says of its arguments, and typing untyped text by it."""
+"""What a tool's JSON schema says of its arguments."""
 
-import ast
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from pydantic_core import from_json
-
 Types = frozenset[str]
+Node = Mapping[str, Any]
+# Schemas that all hold of one value. Any of them may be `False`, or malformed.
+Schemas = Sequence[object]
 
-_TYPE_NAMES: Mapping[type, str] = {
+TYPE_NAMES: Mapping[type, str] = {
     str: "string",
     bool: "boolean",
     int: "integer",
@@ -21,7 +21,7 @@ _TYPE_NAMES: Mapping[type, str] = {
     dict: "object",
     type(None): "null",
 }
-ANY: Types = frozenset(_TYPE_NAMES.values())
+ANY: Types = frozenset(TYPE_NAMES.values())
 STRING: Types = frozenset({"string"})
 
 # References and combinators are followed this deep; what lies beyond admits anything.
@@ -29,53 +29,169 @@ _MAX_DEPTH = 48
 # Quotes inside strings are escaped, so in JSON this text can only be the start of a reference.
 _REFERENCE = '"$ref": "#'
 _POINTER = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*+")')
-# Python's parser warns of unknown escapes on standard error, so text with one is not given to it.
-_KNOWN_ESCAPES = re.compile(r"""(?:[^\\]|\\[\\'"nrtux])*+""")
+# Choices inside choices multiply. A schema may fork this often, and once more for so many
+# characters of its text.
+_FREE_FORKS, _CHARACTERS_A_FORK = 256, 16
+# Summed over the branches of one value, with one for each branch. All of them may come next.
+MOST_KEYS = 1024
+CHOICES = ("anyOf", "oneOf")
+_FOLLOWED = frozenset({"$ref", "allOf", "$defs", "definitions", *CHOICES})
+
+
+class Branch:
+    """One way to satisfy a schema: the nodes that hold once each of its choices is made."""
+
+    def __init__(self, nodes: Sequence[Node], unmade: Iterable[str] = ()) -> None:
+        self.nodes = nodes
+        # The keywords of choices that were too many to follow.
+        self.unmade = frozenset(unmade)
+
+    def own_keywords(self) -> list[Node]:
+        """Its nodes, without the keywords that only lead to others of them."""
+        return [{k: v for k, v in node.items() if k not in _FOLLOWED} for node in self.nodes]
+
+    def values(self, keyword: str) -> list[Any]:
+        return [node[keyword] for node in self.nodes if keyword in node]
+
+    @functools.cached_property
+    def required(self) -> Mapping[str, None]:
+        names = (key for keys in self.values("required") for key in _list(keys))
+        return dict.fromkeys(key for key in names if isinstance(key, str))
+
+    @functools.cached_property
+    def keys(self) -> Mapping[str, None]:
+        """Those that it declares or requires, in the schema's order."""
+        declared = (key for members in self.values("properties") for key in _mapping(members))
+        return dict.fromkeys([*declared, *self.required])
+
+    def member(self, key: str | None) -> Schemas:
+        """What holds of a key's value. `None` stands for any key that is not declared."""
+        found = []
+        for node in self.nodes:
+            if key is not None and key in (members := _mapping(node.get("properties"))):
+                found.append(members[key])
+            elif "additionalProperties" in node and "patternProperties" not in node:
+                found.append(node["additionalProperties"])
+        return found
+
+    def items(self) -> list[Schemas]:
+        """What holds of each item of a tuple, and then of all later items."""
+        layouts = [
+            (node["items"], node.get("additionalItems", True))
+            if isinstance(node.get("items"), list)
+            else (_list(node.get("prefixItems")), node.get("items", True))
+            for node in self.nodes
+        ]
+        length = max((len(prefix) for prefix, _ in layouts), default=0)
+        return [
+            [prefix[index] if index < len(prefix) else rest for prefix, rest in layouts]
+            for index in range(length + 1)
+        ]
+
+    def forbids(self, key: str | None) -> bool:
+        return any(schema is False for schema in self.member(key))
+
+    @property
+    def admits_objects(self) -> bool:
+        return "object" in self.types and not any(map(self.forbids, self.required))
+
+    def listed(self) -> list[Any] | None:
+        """The only values that it admits, if it lists them."""
+        if not (lists := [values for node in self.nodes if (values := _listed_values(node))]):
+            return None
+        others = [set(map(json.dumps, values)) for values in lists[1:]]
+        typed = (value for value in lists[0] if TYPE_NAMES[type(value)] in self.types)
+        return [value for value in typed if all(json.dumps(value) in each for each in others)]
+
+    def bounds(self, low: str, high: str) -> tuple[int, int | None]:
+        lows, highs = ([n for n in self.values(name) if type(n) is int] for name in (low, high))
+        return max(lows, default=0), min(highs, default=None)
+
+    @functools.cached_property
+    def types(self) -> Types:
+        return ANY.intersection(*map(_own_types, self.nodes))
 
 
 class Parameters:
     """A tool's parameter schema. It comes from a client, so any part of it may be malformed."""
 
-    def __init__(self, schema: Mapping[str, Any]) -> None:
+    def __init__(self, schema: Node) -> None:
         self._root = schema
+        self._forks = 0
+        self._branches: dict[tuple[int, ...], Sequence[Branch]] = {}
+
+    @functools.cached_property
+    def shapes(self) -> Sequence[Branch]:
+        """The branches of the root that arguments can take. There is at least one."""
+        found = [branch for branch in self.branches([self._root]) if branch.admits_objects]
+        return found or [Branch([self._root])]
 
     @functools.cached_property
     def keys(self) -> frozenset[str]:
-        return frozenset(key for key, _, _ in self.members())
+        return frozenset(key for shape in self.shapes for key in shape.keys)
 
-    def types(self, key: str) -> Types:
-        """The JSON types that the argument `key` may have."""
+    def types(self, key: str, shapes: Sequence[Branch] = ()) -> Types:
+        """The JSON types that the argument `key` may have, in any of `shapes` or of all.
 
-        def of_member(node: Mapping[str, Any]) -> Types:
-            member = _mapping(node.get("properties")).get(key, node.get("additionalProperties"))
-            return self.types_of(member)
+        A shape that is silent on a key admits anything for it, which tells nothing of its type.
+        """
+        each = {self.types_of(shape.member(key)) for shape in shapes or self.shapes} - {ANY}
+        return frozenset[str]().union(*each) or ANY
 
-        return self._admitted(self._root, of_member, {}, 0) or ANY
+    def types_of(self, schemas: Schemas) -> Types:
+        return ANY.intersection(*(self._admitted(schema, {}, 0) for schema in schemas))
 
-    def types_of(self, schema: object) -> Types:
-        return self._admitted(schema, _own_types, {}, 0)
+    def branches(self, schemas: Schemas) -> Sequence[Branch]:
+        """Every way through the references, `allOf`, `anyOf` and `oneOf` of parts of the root."""
+        if (identity := tuple(map(id, schemas))) not in self._branches:
+            if (found := self._forked(schemas)) is None:
+                common = list((self._conjuncts(schemas, {}) or {}).values())
+                found = [Branch(common, (k for node in common for k in CHOICES if k in node))]
+            self._branches[identity] = found
+        return self._branches[identity]
 
-    def members(self) -> Iterator[tuple[str, Mapping[str, Any], bool]]:
-        """Each declared argument: its key, its schema and whether it is required."""
-        nodes = self.conjuncts(self._root)
-        required = [key for node in nodes for key in _list(node.get("required"))]
-        schemas = {k: v for node in nodes for k, v in _mapping(node.get("properties")).items()}
-        for key in dict.fromkeys([*schemas, *(key for key in required if isinstance(key, str))]):
-            if schemas.get(key) is not False:
-                yield key, _mapping(schemas.get(key)), key in required
-
-    def conjuncts(self, schema: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-        """`schema` and all that it includes through `$ref` and `allOf`."""
-        found = [schema]
-        seen = {id(schema)}
-        for node in found:
-            for part in self._included(node):
-                if isinstance(part, Mapping) and id(part) not in seen:
-                    seen.add(id(part))
-                    found.append(part)
+    def _forked(self, schemas: Schemas) -> list[Branch] | None:
+        """`None` if there are too many."""
+        found: list[Branch] = []
+        keys = 0
+        # The nodes so far, the schemas to add to them, and the choices that are still to make.
+        pending: list[tuple[dict[int, Node], Schemas, list[list[Any]]]] = [({}, schemas, [])]
+        while pending:
+            nodes, added, choices = pending.pop()
+            if (new := self._conjuncts(added, nodes)) is None:
+                continue
+            nodes = nodes | new
+            choices = choices + [
+                options for node in new.values() for k in CHOICES if (options := _list(node.get(k)))
+            ]
+            if choices:
+                self._forks += len(choices[0])
+                if self._forks > self._most_forks:
+                    return None
+                pending += [(nodes, [option], choices[1:]) for option in reversed(choices[0])]
+            else:
+                found.append(Branch(list(nodes.values())))
+                if (keys := keys + 1 + len(found[-1].keys)) > MOST_KEYS:
+                    return None
         return found
 
-    def standalone(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    @functools.cached_property
+    def _most_forks(self) -> int:
+        return _FREE_FORKS + len(json.dumps(self._root)) // _CHARACTERS_A_FORK
+
+    def _conjuncts(self, schemas: Schemas, known: Mapping[int, Node]) -> dict[int, Node] | None:
+        """`schemas` and all that they include, by identity; `None` if that admits nothing."""
+        found: dict[int, Node] = {}
+        pending = list(schemas)
+        for node in pending:
+            if node is False:
+                return None
+            if isinstance(node, Mapping) and id(node) not in found and id(node) not in known:
+                found[id(node)] = node
+                pending += self._included(node)
+        return found
+
+    def standalone(self, schema: Node) -> Node:
         """An argument's schema, with the parts of the whole that its references point into."""
         if _REFERENCE not in json.dumps(schema):
             return schema
@@ -83,7 +199,7 @@ class Parameters:
         text = json.dumps({**schema, "$defs": {"root": root}})
         return _mapping(json.loads(text.replace(_REFERENCE, _REFERENCE + "/$defs/root")))
 
-    def _reached_from(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _reached_from(self, schema: Node) -> Node:
         """The root, without the definitions and arguments to which no reference leads."""
         reached: dict[str, dict[str, Any]] = {}
         pending = [schema]
@@ -98,33 +214,27 @@ class Parameters:
                     pending.append(reached[group][name])
         return reached
 
-    def _admitted(
-        self,
-        node: object,
-        own: Callable[[Mapping[str, Any]], Types],
-        known: dict[int, Types],
-        depth: int,
-    ) -> Types:
+    def _admitted(self, node: object, known: dict[int, Types], depth: int) -> Types:
         if not isinstance(node, Mapping) or depth > _MAX_DEPTH:
             return frozenset() if node is False else ANY
         if id(node) not in known:
             known[id(node)] = ANY  # what a cycle of references sees
-            types = own(node)
+            types = _own_types(node)
             for part in self._included(node):
-                types &= self._admitted(part, own, known, depth + 1)
-            for keyword in ("anyOf", "oneOf"):
+                types &= self._admitted(part, known, depth + 1)
+            for keyword in CHOICES:
                 if options := _list(node.get(keyword)):
-                    each = [self._admitted(option, own, known, depth + 1) for option in options]
+                    each = [self._admitted(option, known, depth + 1) for option in options]
                     types &= frozenset[str]().union(*each)
             known[id(node)] = types
         return known[id(node)]
 
-    def _included(self, node: Mapping[str, Any]) -> list[object]:
+    def _included(self, node: Node) -> list[object]:
         target = [resolved(self._root, node["$ref"])] if "$ref" in node else []
         return [*target, *_list(node.get("allOf"))]
 
 
-def resolved(root: Mapping[str, Any], reference: object) -> object:
+def resolved(root: Node, reference: object) -> object:
     """What a `$ref` points to inside `root`, or `None`."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
@@ -135,30 +245,7 @@ def resolved(root: Mapping[str, Any], reference: object) -> object:
     return target
 
 
-def typed_json(text: str, types: Types) -> str:
-    """The JSON for a value that was written without quotes, given the types that it may have."""
-    if decoded := _decode(text.strip()):
-        encoded, type_name = decoded
-        if "string" not in types or (type_name != "string" and type_name in types):
-            return encoded
-    return json.dumps(text if "string" in types else text.strip(), ensure_ascii=False)
-
-
-def _decode(text: str) -> tuple[str, str] | None:
-    """Text that is JSON or a Python literal, as JSON and with the name of its type."""
-    try:
-        return text, _TYPE_NAMES[type(from_json(text, allow_inf_nan=False))]
-    except ValueError:
-        if not _KNOWN_ESCAPES.fullmatch(text):
-            return None
-    try:
-        encoded = json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
-        return encoded, _TYPE_NAMES[type(from_json(encoded))]
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
-        return None
-
-
-def _own_types(node: Mapping[str, Any]) -> Types:
+def _own_types(node: Node) -> Types:
     types = ANY
     declared = node.get("type")
     names = {name for name in _list(declared) or [declared] if isinstance(name, str)} & ANY
@@ -166,13 +253,12 @@ def _own_types(node: Mapping[str, Any]) -> Types:
         types &= names | ({"integer"} if "number" in names else set())
     if node.get("nullable") is True:
         types |= {"null"}
-    if values := listed_values(node):
-        types &= {_TYPE_NAMES[type(value)] for value in values}
+    if values := _listed_values(node):
+        types &= {TYPE_NAMES[type(value)] for value in values}
     return types
 
 
-def listed_values(node: Mapping[str, Any]) -> list[Any]:
-    """The only values that a schema admits, if it lists them."""
+def _listed_values(node: Node) -> list[Any]:
     return [node["const"]] if "const" in node else _list(node.get("enum"))
 
 
@@ -186,5 +272,5 @@ def _list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _mapping(value: object) -> Mapping[str, Any]:
+def _mapping(value: object) -> Node:
     return value if isinstance(value, Mapping) else {}
