@@ -200,3 +200,14 @@ def test_a_server_goes_on_from_the_disk_after_a_signal(tiny_model, drafting, tmp
     assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == 704 > 0.95 * len(prompt)
     assert warm["choices"] == cold["choices"]
     assert 'tier="disk"} 704.0' in metrics and page["prefix_disk_hit_tokens"] == 704
+
+
+def test_a_request_that_declines_the_cache_leaves_nothing_in_it(tiny_model, drafting, tmp_path):
+    private = replace(FIRST, reuse_cached_prefix=False)
+    with closing(start(tiny_model(), drafting, kv_cache_dir=str(tmp_path))) as engine:
+        ask(engine, private)
+    assert not pages_in(tmp_path)
+    with closing(start(tiny_model(), drafting)) as engine:
+        replies = [ask(engine, asked) for asked in (private, FIRST, private, FIRST)]
+        assert [reply.finish.cached_tokens for reply in replies] == [0, 0, 0, 672]
+        assert engine.stats().prefix_evicted_tokens == 0

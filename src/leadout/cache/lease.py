@@ -37,10 +37,16 @@ class Lease:
     """`tokens` is the request's own growing list. Places in it are counted in whole pages."""
 
     def __init__(
-        self, tokens: Sequence[int], branch_points: Sequence[int], reuse: bool, salt: bytes = b""
+        self,
+        tokens: Sequence[int],
+        branch_points: Sequence[int],
+        reuse: bool,
+        salt: bytes = b"",
+        keep: bool = True,
     ) -> None:
         self.tokens = tokens
-        self.reuse = reuse
+        # Whether it may start from others' pages, and whether others may from its own.
+        self.reuse, self.keep = reuse, keep
         self.slot = 0
         self.holdings: dict[int | None, Holding] = {}
         self.complete_pages = 0

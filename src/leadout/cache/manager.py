@@ -142,7 +142,7 @@ class KvCache:
         assert lease.visit
         for window, holding in lease.holdings.items():
             for index in range(lease.complete_pages, complete):
-                if self._keep_prefixes and (window is None or lease.in_snapshot(index, window)):
+                if self._keeps(lease) and (window is None or lease.in_snapshot(index, window)):
                     self._name(lease, window, index, holding.pages[index - holding.first])
                     if self.disk:
                         self.disk.offer(lease.entry(window, index))
@@ -168,10 +168,10 @@ class KvCache:
             for index in reversed(range(holding.first, holding.end)):
                 page = holding.pages[index - holding.first]
                 is_whole = index < lease.complete_pages and (window, index) not in unwritten
-                if self._keep_prefixes and is_whole:
+                if self._keeps(lease) and is_whole:
                     self._name(lease, window, index, page)
                 self.pools[window].release(page, lease.visit)
-        if self._keep_prefixes and not unwritten:
+        if self._keeps(lease) and not unwritten:
             self._leave(lease)
         lease.holdings, lease.unrestored = {}, {}
         lease.on_disk = {entry: False for entry, is_there in lease.on_disk.items() if not is_there}
@@ -182,6 +182,10 @@ class KvCache:
         if self.disk:
             self.disk.close()
             self.disk = None
+
+    def _keeps(self, lease: Lease) -> bool:
+        """A page that is never named is neither found again nor written to the disk."""
+        return self._keep_prefixes and lease.keep
 
     def _resumable(self, lease: Lease, has: Callable[[int | None, int], bool]) -> int:
         end = lease.reusable_pages

@@ -93,6 +93,7 @@ class Request:
     grammar_starts_after: int | None = None
     # Prompt lengths at which later prompts may branch off: the ends of messages.
     branch_points: Sequence[int] = ()
+    # Without it, the request takes nothing from the prefix cache and leaves nothing in it.
     reuse_cached_prefix: bool = True
     speculate: bool = True
     # Requests share cached prefixes only with those that have the same salt.

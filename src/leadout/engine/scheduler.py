@@ -52,8 +52,11 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         request = job.request
-        reuse = request.reuse_cached_prefix and request.params.prompt_logprobs is None
-        self._leases[job] = Lease(job.tokens, request.branch_points, reuse, request.cache_salt)
+        keep = request.reuse_cached_prefix
+        reuse = keep and request.params.prompt_logprobs is None
+        self._leases[job] = Lease(
+            job.tokens, request.branch_points, reuse, request.cache_salt, keep
+        )
         self.waiting.append(job)
 
     def remove(self, job: Job) -> None:
