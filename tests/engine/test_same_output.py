@@ -29,6 +29,8 @@ PARAMS = st.fixed_dictionaries(
         "top_p": st.sampled_from([0.5, 0.95]),
         "min_p": st.just(0.1),
         "repetition_penalty": st.sampled_from([0.5, 1.15]),
+        "repeat_penalty": st.sampled_from([0.5, 1.15]),
+        "repeat_last_n": st.sampled_from([-1, 0, 3, 20]),
         "presence_penalty": st.sampled_from([-2, 0.5]),
         "frequency_penalty": st.sampled_from([-0.5, 1]),
         "logit_bias": st.dictionaries(TOKEN | st.just(tiny.END), st.floats(-5, 5), max_size=4),

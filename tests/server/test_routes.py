@@ -62,7 +62,7 @@ def test_llama_cpps_spellings(engine, http):
         response = http.post(path, json=body | {"repeat_penalty": 1.1})
         assert "x-leadout-without-effect" not in response.headers
         params = engine.requests[-1].params
-        assert (params.max_tokens, params.repetition_penalty) == (None, 1.1)
+        assert (params.max_tokens, params.repeat_penalty) == (None, 1.1)
     props = http.get("/props").json()
     assert (props["default_generation_settings"]["n_ctx"], props["total_slots"]) == (4096, 8)
     assert (props["model_alias"], props["modalities"]["vision"]) == (MODEL, False)
@@ -166,3 +166,21 @@ def test_a_model_from_the_hub_is_listed_with_its_id_and_commit(tmp_path):
     with serving(ScriptedEngine(folder)) as http:
         [card] = http.get("/v1/models").json()["data"]
     assert (card["root"], card["revision"]) == ("poolside/Laguna-S-2.1", "07614121")
+
+
+def test_a_requests_seed_and_penalty_replace_the_servers(tmp_path):
+    engine = ScriptedEngine(tmp_path)
+    defaults = {"seed": 5, "repeat_penalty": 1.1, "repeat_last_n": 8}
+    with serving(engine, override_generation_config=defaults) as http:
+
+        def ask(**fields):
+            response = http.post("/v1/completions", json={"prompt": "x", **fields})
+            params = engine.requests[-1].params
+            found = params.repetition_penalty, params.repeat_penalty, params.repeat_last_n
+            return *found, response.headers.get("x-leadout-without-effect")
+
+        assert ask(seed=-1, n=3) == (None, 1.1, 8, None)
+        assert [request.params.seed for request in engine.requests] == [None] * 3
+        assert ask(repeat_last_n=0) == (None, 1.1, 0, None)
+        assert ask(repetition_penalty=1.2) == (1.2, None, None, None)
+        assert ask(repetition_penalty=1.2, repeat_penalty=1.3)[-1] == "repeat_penalty"

@@ -1,7 +1,7 @@
 """What a request asks of the sampler."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -20,6 +20,11 @@ NEUTRAL: Mapping[str, float] = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
 }
+# llama.cpp's names, which a generation config may set too.
+WINDOWED = ("repeat_penalty", "repeat_last_n")
+# Each name has its own engine's meaning, so it takes the place of a default under the other's.
+_REPLACES = {"repetition_penalty": WINDOWED, "repeat_penalty": ("repetition_penalty",)}
+_RANDOM_SEED = -1
 
 _RANGES: Mapping[str, tuple[float, float]] = {
     "max_tokens": (1, math.inf),
@@ -29,13 +34,17 @@ _RANGES: Mapping[str, tuple[float, float]] = {
     "top_p": (0, 1),
     "min_p": (0, 1),
     "repetition_penalty": (1e-6, 1e6),
+    "repeat_penalty": (1e-6, 1e6),
+    "repeat_last_n": (-1, 2**31 - 1),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
     "seed": (-(2**63), 2**64 - 1),
 }
-_INTEGERS = frozenset({"max_tokens", "min_tokens", "top_k", "logprobs", "prompt_logprobs", "seed"})
+_INTEGERS = frozenset(
+    {"max_tokens", "min_tokens", "top_k", "repeat_last_n", "logprobs", "prompt_logprobs", "seed"}
+)
 _NEVER_NONE = frozenset({"min_tokens", "presence_penalty", "frequency_penalty"})
 
 
@@ -62,9 +71,15 @@ class SamplingParams:
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    # llama.cpp's penalty, which sees the last 64 tokens. It yields to a `repetition_penalty` that
+    # is not 1.
+    repeat_penalty: float | None = None
+    # As in llama.cpp, every penalty then sees so many tokens of prompt and output. -1 is all.
+    repeat_last_n: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    # -1 becomes `None`, which is random.
     seed: int | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
@@ -80,6 +95,8 @@ class SamplingParams:
         for name in _RANGES:
             if (value := getattr(self, name)) is not None or name in _NEVER_NONE:
                 _check_number(name, value)
+        if self.seed == _RANDOM_SEED:
+            object.__setattr__(self, "seed", None)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
@@ -99,17 +116,27 @@ class SamplingParams:
         ):
             raise RequestError("logit_bias values must be from -100 to 100")
 
+    @property
+    def uses_repeat_penalty(self) -> bool:
+        return self.repeat_penalty is not None and self.repetition_penalty in (None, 1)
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
         """Fill the options left at `None` from a generation config."""
-        unset = {
-            name: defaults[name]
-            for name in NEUTRAL
-            if getattr(self, name) is None and defaults.get(name) is not None
-        }
+        names = *NEUTRAL, *WINDOWED
+        unset = inherited(
+            {name: defaults[name] for name in names if defaults.get(name) is not None},
+            [name for name in names if getattr(self, name) is not None],
+        )
         if self.max_tokens is None and (limit := defaults.get("max_new_tokens")) is not None:
             _check_number("max_tokens", limit)
             unset["max_tokens"] = max(limit, self.min_tokens)
         return replace(self, **unset)
+
+
+def inherited(defaults: Mapping[str, Any], stated: Collection[str]) -> dict[str, Any]:
+    """The defaults that still hold where the options of these names are set."""
+    replaced = {*stated, *(other for name in stated for other in _REPLACES.get(name, ()))}
+    return {name: value for name, value in defaults.items() if name not in replaced}
 
 
 def _check_number(name: str, value: object) -> None:

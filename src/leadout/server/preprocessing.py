@@ -13,7 +13,7 @@ from leadout.chat.repeats import is_stuck, nudged
 from leadout.checkpoints.tokenizer import TooManyTokensError
 from leadout.engine.interface import EngineInfo, GuardEvent, GuardSettings, Request
 from leadout.errors import RequestError
-from leadout.sampling.params import SamplingParams
+from leadout.sampling.params import SamplingParams, inherited
 from leadout.server.failures import Failure, prompt_too_long
 from leadout.server.limits import MAX_CHOICES, MAX_PROMPT_LOGPROBS
 from leadout.server.requests import ParsedRequest, PreparedRequest, RawPrompts
@@ -78,6 +78,8 @@ class Preprocessor:
         params = self._params(parsed)
         guard = self._guard(parsed)
         without_effect = list(parsed.without_effect)
+        if "repeat_penalty" in parsed.sampling and not params.uses_repeat_penalty:
+            without_effect.append("repeat_penalty")
         if isinstance(parsed.input, Conversation):
             conversation = self._adjusted(parsed.input, parsed)
             text = self._chat.render(conversation)
@@ -137,7 +139,7 @@ class Preprocessor:
             raise RequestError(f"token id {stray} is outside the vocabulary of {size} tokens")
 
     def _params(self, parsed: ParsedRequest) -> SamplingParams:
-        options = {**self._defaults, **parsed.sampling}
+        options = {**inherited(self._defaults, parsed.sampling), **parsed.sampling}
         if "max_tokens" not in parsed.sampling and options.get("max_tokens"):
             options["max_tokens"] = max(options["max_tokens"], options.get("min_tokens", 0))
         params = SamplingParams(**options)

@@ -9,11 +9,14 @@ from leadout.chat.prompt import HAND_OVER
 from leadout.chat.reasoning import THINK_CLOSE, THINK_OPEN
 from leadout.engine.interface import GuardMode, GuardSettings
 from leadout.errors import OptionError, RequestError
-from leadout.sampling.params import NEUTRAL, SamplingParams
+from leadout.sampling.params import NEUTRAL, WINDOWED, SamplingParams
 
 # The keys of a generation config that set a default, with the sampling option that each sets.
 GENERATION_KEYS: Mapping[str, str] = {
-    **{name: name for name in (*NEUTRAL, "presence_penalty", "frequency_penalty", "seed")},
+    **{
+        name: name
+        for name in (*NEUTRAL, *WINDOWED, "presence_penalty", "frequency_penalty", "seed")
+    },
     "max_tokens": "max_tokens",
     "max_new_tokens": "max_tokens",
 }

@@ -167,6 +167,7 @@ def test_a_window_pattern_is_obeyed(model, tmp_path, pattern):
 
 def test_an_engine_answers_as_from_the_folder(model, tmp_path):
     changes = {"general.sampling.temp": 0.7, "general.sampling.top_k": 20}
+    changes |= {"general.sampling.penalty_repeat": 1.5, "general.sampling.penalty_last_n": 32}
     path = ggufs.rewrite(model("granitemoe"), tmp_path / "m.gguf", changes)
     texts = []
     for source in (model("granitemoe").parent, path):
@@ -174,7 +175,13 @@ def test_an_engine_answers_as_from_the_folder(model, tmp_path):
         texts.append(engines.ask(engine, engines.request(TOKENS, max_tokens=4, temperature=0)).text)
         engine.close()
     assert texts[0] == texts[1]
-    assert engine.info.generation_config == {"temperature": 0.7, "top_k": 20, "eos_token_id": [1]}
+    assert engine.info.generation_config == {
+        "temperature": 0.7,
+        "top_k": 20,
+        "repeat_penalty": 1.5,
+        "repeat_last_n": 32,
+        "eos_token_id": [1],
+    }
     assert ChatTemplate.load(engine.info.folder).source == tiny.TEMPLATE
 
 

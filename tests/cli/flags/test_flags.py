@@ -225,3 +225,11 @@ def test_every_flag_in_the_help_is_documented():
     listed = [line.split()[0] for line in serve.parser().help().splitlines() if line[:4] == "  --"]
     assert len(listed) > 30
     assert [name for name in listed if f"`{name}" not in manual] == []
+
+
+def test_llama_servers_penalty_keeps_its_name_and_window(dry_run, refusal):
+    words = "model", "--repeat-penalty", 1.1
+    defaults = dry_run(*words, "--repeat-last-n", 256)["server"]["override_generation_config"]
+    assert defaults == {"repeat_penalty": 1.1, "repeat_last_n": 256}
+    assert "repeat_last_n must be from -1" in refusal(*words, "--repeat-last-n", -2)
+    assert "keep one" in refusal(*words, "--repetition-penalty", 1.2)

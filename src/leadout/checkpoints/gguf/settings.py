@@ -28,7 +28,8 @@ _SAMPLING = {
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
-    "penalty_repeat": "repetition_penalty",
+    "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_last_n",
 }
 # Keys that change the computation in a way that no family has, each with its neutral values.
 _NEUTRAL: Mapping[str, tuple[object, ...]] = {

@@ -31,6 +31,7 @@ def translate(given: dict[str, Any], report: Arguments) -> None:
     _placement(given, report)
     _ceilings(given)
     _seed(given, report)
+    _check_penalties(given)
     _reasoning(given, report)
     _structured_outputs(given, report)
 
@@ -116,6 +117,15 @@ def _seed(given: dict[str, Any], report: Arguments) -> None:
     report.notes.append(
         "--seed is the seed of every request that has none, so equal requests get equal replies."
     )
+
+
+def _check_penalties(given: dict[str, Any]) -> None:
+    generation = given.get("override_generation_config", {})
+    if None not in (generation.get("repetition_penalty"), generation.get("repeat_penalty")):
+        raise OptionError(
+            "--repetition-penalty sees the whole context and --repeat-penalty only its end; "
+            "keep one"
+        )
 
 
 def _reasoning(given: dict[str, Any], report: Arguments) -> None:

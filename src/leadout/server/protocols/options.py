@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, StrictInt
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 from pydantic_core import from_json
 
 from leadout.engine.interface import GuardMode
@@ -99,15 +99,15 @@ class StructuredOutputs(Fields):
 
 
 class SamplingFields(Fields):
-    """The sampling options, under vLLM's names. Every protocol takes them all."""
+    """The sampling options, under vLLM's and llama.cpp's names. Every protocol takes them all."""
 
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
-    repetition_penalty: float | None = Field(
-        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
@@ -118,7 +118,7 @@ class SamplingFields(Fields):
     skip_special_tokens: bool | None = None
     stop: Stops = ()
     stop_token_ids: Items[StrictInt] = ()
-    # llama.cpp's switch for reading the prefix cache.
+    # llama.cpp's switch for the prefix cache.
     cache_prompt: bool = True
     speculation: bool = True
 
