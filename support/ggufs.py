@@ -236,3 +236,17 @@ def _keys(family, config):
             ".expert_weights_scale": 2.5,
         }
     return keys
+
+
+def sentence_piece():
+    """The keys of a small vocabulary that falls back to bytes."""
+    words = ["▁the", "th", "▁▁", "he", "the", "en", "then", "▁t", "12", *"▁then12é"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    return {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * len(words),
+        "tokenizer.ggml.scores": [0.0] * 259 + [float(i * 7 % 17 - 17) for i in range(len(words))],
+        "tokenizer.ggml.bos_token_id": 1,
+        "tokenizer.ggml.eos_token_id": 2,
+    }

@@ -141,3 +141,12 @@ def test_the_tags_are_text_to_a_model_that_does_not_reason():
     chat = chat_format(PLAIN)
     conversation = Conversation(messages=[HI, Message("assistant", "<think>a</think>b"), HI])
     assert "<think>a</think>b" in tokenizer().decode(chat.encode(chat.render(conversation)))
+
+
+def test_each_of_two_templates_gets_the_history_that_it_prints():
+    chat = ChatFormat(ChatTemplate(HABITS["skips results"], tool_use=HERMES), tokenizer(), {})
+    assert chat.tool_call_parser == "hermes"
+    plain, asked = (Conversation(messages=list(history("uct")), tools=t) for t in ((), TOOLS))
+    assert "[user]text2" in chat.render(plain)
+    assert "The ls tool." in chat.render(asked) and "[tool]text2" in chat.render(asked)
+    assert not chat.prompt(asked, chat.render(asked), SamplingParams()).without_effect

@@ -5,7 +5,7 @@ import pytest
 
 from leadout.chat.template import ChatTemplate
 from leadout.errors import CheckpointError, OptionError, RequestError
-from support.chat_models import FUNCTIONS, write_template
+from support.chat_models import FUNCTIONS, tokenizer, write_template
 
 HI = [{"role": "user", "content": "hi"}]
 
@@ -88,3 +88,20 @@ def test_a_broken_template_is_blamed_on_its_origin(tmp_path):
         ChatTemplate.load(tmp_path, "\n{% if %}")
     with pytest.raises(CheckpointError, match="--chat-template"):
         ChatTemplate.load(write_template(tmp_path, "{{ x | no_such_filter }}"))
+
+
+def test_the_template_for_tools_is_chosen_as_in_transformers(tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    def rendered(*override):
+        template = ChatTemplate.load(tmp_path, *override)
+        return template.render(HI), template.render(HI, tools=FUNCTIONS)
+
+    templates = {"default": "plain", "tool_use": "listed"}
+    write_config(tmp_path, chat_template=[{"name": k, "template": v} for k, v in templates.items()])
+    assert rendered() == ("plain", "listed")
+    judge = PreTrainedTokenizerFast(tokenizer_object=tokenizer().inner)
+    judge.chat_template = templates | {"tool_use": "filed"}
+    judge.save_pretrained(tmp_path)
+    assert rendered() == ("plain", "filed")
+    assert rendered("given") == ("given", "given")

@@ -3,7 +3,9 @@
 Each step depends only on a message and its neighbours, so a prompt stays a prefix of the next.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -13,6 +15,10 @@ from leadout.errors import RequestError
 WriteCalls = Callable[[Sequence[ToolCall]], str]
 
 _JOINT = "\n\n"
+# Such as <user>, <|user|>, <</SYS>> and [INST].
+_TAG = r"<<?/?[\w|]+>>?|\[/?[A-Z_]+\]"
+_TEXT = "qtzq"
+_BESIDE_TEXT = re.compile(rf"({_TAG})(?=\s*{_TEXT})|{_TEXT}\s*({_TAG})")
 
 
 def with_context_first(messages: Sequence[Message]) -> list[Message]:
@@ -23,6 +29,20 @@ def with_context_first(messages: Sequence[Message]) -> list[Message]:
         place = len(arranged) - 1 if follows_user else len(arranged)
         arranged[place:place] = run
     return arranged
+
+
+def turn_tags(render: Callable[[list[Message]], str], tool: str) -> set[str]:
+    """The tags that a template puts around the text of a message. `render` is as in `probe`."""
+    system, user = Message("system", _TEXT), Message("user", _TEXT)
+    reply = Message("assistant", _TEXT)
+    call = ToolCall("call00000", tool, {"key": ""})
+    result = Message("tool", _TEXT, answers=call.id, name=tool)
+    exchange = [user, Message("assistant", calls=[call]), result]
+    tags = set[str]()
+    for messages in ([user, reply, user], [system, user], exchange):
+        with suppress(RequestError):
+            tags.update(before or after for before, after in _BESIDE_TEXT.findall(render(messages)))
+    return tags
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +81,7 @@ class TemplateSupport:
         values = [call.arguments["key"] for call in calls]
         results = [Message("tool", answers=call.id, name=tool) for call in calls]
         one, both = (Message("assistant", calls=each) for each in (calls[:1], calls))
-        told = replace(one, content="qtzq")
+        told = replace(one, content=_TEXT)
         return cls(
             first_system=prints(system, user),
             later_system=prints(system, user, assistant, system, user),

@@ -2,13 +2,14 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from leadout.chat.arrangement import (
     TemplateSupport,
+    turn_tags,
     with_context_first,
 )
 from leadout.chat.conversation import Conversation, Message, Tool
@@ -41,6 +42,11 @@ _MARK = "\ufdd0\ufdef"
 HAND_OVER = "I have thought this through enough. Time to respond with what I have."
 # What a family's generation configs say. A GGUF file has no place for it.
 _FAMILY_DEFAULTS: Mapping[str, Mapping[str, Any]] = {"laguna": {"enable_thinking": True}}
+_PROBE = Tool.of(
+    "probe",
+    "A tool.",
+    {"type": "object", "properties": {"key": {"type": "string", "description": ""}}},
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,14 +80,13 @@ class ChatFormat:
         hand_over: str = HAND_OVER,
     ) -> None:
         self.tool_call_parser = tool_call_parser or choose_tool_call_parser(
-            generation_config, template.source
+            generation_config, template.all_source
         )
         self.reasoning_parser = reasoning_parser or choose_reasoning_parser(
-            generation_config, template.source
+            generation_config, template.all_source
         )
         self._template = template
         self._tokenizer = tokenizer
-        self._quoting = Quoting(tokenizer)
         self._hand_over = hand_over and f"\n\n{hand_over}"
         self._calls = TOOL_CALL_PARSERS[self.tool_call_parser]
         stored = generation_config.get("default_chat_template_kwargs")
@@ -90,6 +95,8 @@ class ChatFormat:
             **(stored if isinstance(stored, Mapping) else {}),
             **self._respelled(template_kwargs or {}),
         }
+        tags = (turn_tags(render, _PROBE.name) for render in self._probes.values())
+        self._quoting = Quoting(tokenizer, set[str]().union(*tags))
 
     @classmethod
     def of(cls, info: EngineInfo, template: str | None = None, **options: Any) -> Self:
@@ -215,23 +222,24 @@ class ChatFormat:
         others = {key: value for key, value in template_kwargs.items() if key != "thinking"}
         return {"enable_thinking": template_kwargs["thinking"], **others}
 
-    @functools.cached_property
-    def _support(self) -> TemplateSupport:
-        parameters = {
-            "type": "object",
-            "properties": {"key": {"type": "string", "description": ""}},
-        }
-        tool = Tool.of("probe", "A tool.", parameters)
+    @property
+    def _probes(self) -> Mapping[bool, Callable[[list[Message]], str]]:
+        """By whether there are tools, for which a checkpoint may have another template."""
 
-        def render(messages: list[Message]) -> str:
-            turns, kwargs = [message.for_template() for message in messages], self._template_kwargs
+        def render(messages: list[Message], tools: Sequence[Mapping[str, Any]] = ()) -> str:
+            turns = [message.for_template() for message in messages]
+            return self._template.render(turns, tools=tools, template_kwargs=self._template_kwargs)
+
+        def render_with_tool(messages: list[Message]) -> str:
             with suppress(RequestError):
-                return self._template.render(
-                    turns, tools=[tool.for_template()], template_kwargs=kwargs
-                )
-            return self._template.render(turns, template_kwargs=kwargs)
+                return render(messages, [_PROBE.for_template()])
+            return render(messages)
 
-        return TemplateSupport.probe(render, tool.name)
+        return {False: render, True: render_with_tool}
+
+    @functools.cached_property
+    def _support(self) -> Mapping[bool, TemplateSupport]:
+        return {key: TemplateSupport.probe(each, _PROBE.name) for key, each in self._probes.items()}
 
     def _quoted_messages(self, conversation: Conversation) -> list[Message]:
         messages = conversation.arranged()
@@ -275,13 +283,14 @@ class ChatFormat:
                 template_kwargs=kwargs,
             )
 
-        fitted = self._support.fitted(messages, write)
+        support = self._support[bool(listed)]
+        fitted = support.fitted(messages, write)
         try:
             return render(fitted, listed)
         except RequestError as error:
             # A client replays its history for ever, so a refusal would end the conversation.
             completed = [tool.completed() for tool in listed]
-            for turns in (fitted, self._support.plainest(messages, write)):
+            for turns in (fitted, support.plainest(messages, write)):
                 with suppress(RequestError):
                     return render(turns, completed)
             raise RequestError(self._quoting.unquote(str(error))) from None

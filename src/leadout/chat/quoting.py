@@ -3,17 +3,21 @@
 A tokenizer turns a control token's spelling into that token wherever it stands. So a spelling in
 users' text is quoted before the template sees it. Those that are left after rendering are the
 template's own, and only they become control tokens.
+
+Some templates mark turns with tags that are ordinary text, such as `<user>`. In users' text those
+are encoded one character at a time, which the template's own never are.
 """
 
-import itertools
 import re
 import secrets
+import string
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import tokenizers
+from tokenizers import pre_tokenizers
 
 from leadout.chat.conversation import Message, ToolCall
 from leadout.checkpoints.tokenizer import Tokenizer
@@ -27,7 +31,7 @@ MAX_SPELLINGS = 2**18
 
 
 class Quoting:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, turn_tags: Iterable[str] = ()) -> None:
         added = tokenizer.inner.get_added_tokens_decoder()
         controls = {
             token.content: index
@@ -47,20 +51,32 @@ class Quoting:
         self._heads = {each[:cut] for each in tags for cut in range(1, len(each))}
         self._tails = {each[cut:] for each in tags for cut in range(1, len(each))}
         self._longest = max(map(len, controls), default=0)
+        plain = [tag for tag in turn_tags if tag not in controls]
+        self._plain_tag = re.compile(_any_of(plain))
+        # No token spans it, and it becomes none. Of letters alone, it stays within one word.
+        self._cut = "q" + "".join(secrets.choice(string.ascii_lowercase) for _ in range(14))
         self._encoder, self._ids = _with_aliases(tokenizer.inner, self._aliases)
+        self._cutting_encoder, _ = _with_aliases(tokenizer.inner, self._aliases, self._cut)
 
     def quote(self, value: Any) -> Any:
         """Text, or messages and JSON values with text anywhere in them."""
-        count = itertools.count(1)
+        count = 0
+
+        def counted(characters: str) -> str:
+            nonlocal count
+            if (count := count + len(characters)) > MAX_SPELLINGS:
+                raise RequestError(f"the text spells over {MAX_SPELLINGS:,} control tokens")
+            return characters
 
         def quoted(found: re.Match[str]) -> str:
-            if next(count) > MAX_SPELLINGS:
-                raise RequestError(f"the text spells over {MAX_SPELLINGS:,} control tokens")
-            return self._quotes[found[0]]
+            return self._quotes[counted(found[0])]
+
+        def cut(found: re.Match[str]) -> str:
+            return self._cut.join(counted(found[0]))
 
         def walk(value: Any) -> Any:
             if isinstance(value, str):
-                return self._quote_ends(self._initial.sub(quoted, value))
+                return self._quote_ends(self._initial.sub(quoted, self._plain_tag.sub(cut, value)))
             if isinstance(value, Mapping):
                 return {walk(key): walk(item) for key, item in value.items()}
             if isinstance(value, list | tuple):
@@ -72,13 +88,18 @@ class Quoting:
         return walk(value)
 
     def unquote(self, text: str) -> str:
-        return self._quoted.sub(lambda found: self._characters[found[0]], text)
+        return self._with_characters(text).replace(self._cut, "")
 
     def encode(self, rendered: str, most: int | None = None) -> list[int]:
         """Where nothing was quoted, these are the tokenizer's own ids."""
-        text = self.unquote(self._control.sub(lambda found: self._aliases[found[0]], rendered))
-        tokens = self._encoder.encode(text, add_special_tokens=False, most=most)
+        aliased = self._control.sub(lambda found: self._aliases[found[0]], rendered)
+        # Looking for cuts in every word takes time, and few prompts have any.
+        encoder = self._cutting_encoder if self._cut in aliased else self._encoder
+        tokens = encoder.encode(self._with_characters(aliased), add_special_tokens=False, most=most)
         return list(map(self._ids.get, tokens, tokens))
+
+    def _with_characters(self, text: str) -> str:
+        return self._quoted.sub(lambda found: self._characters[found[0]], text)
 
     def _quote_ends(self, text: str) -> str:
         """Part of a spelling could be completed by what the template puts next to it."""
@@ -112,7 +133,7 @@ def _initials_of(texts: Iterable[str]) -> str:
 
 
 def _with_aliases(
-    original: tokenizers.Tokenizer, aliases: Mapping[str, str]
+    original: tokenizers.Tokenizer, aliases: Mapping[str, str], cut: str = ""
 ) -> tuple[Tokenizer, dict[int, int]]:
     """A tokenizer that shares the vocabulary, but knows control tokens only by their aliases.
 
@@ -122,6 +143,10 @@ def _with_aliases(
     for stage in ("normalizer", "pre_tokenizer"):
         if (value := getattr(original, stage)) is not None:
             setattr(twin, stage, value)
+    if cut:
+        # It comes last, or a tokenizer that puts a space before each word would add some.
+        steps = original.pre_tokenizer, pre_tokenizers.Split(cut, "removed")
+        twin.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
     flags = ("single_word", "lstrip", "rstrip", "normalized")
     added = {
         index: tokenizers.AddedToken(

@@ -31,20 +31,25 @@ _RESERVED = ("messages", "tools", "add_generation_prompt")
 class ChatTemplate:
     """Raises `jinja2.TemplateSyntaxError` for a bad source; `load` words that for the user."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str] | None = None, tool_use: str = ""
+    ) -> None:
+        """`tool_use` is a second template, for the conversations that have tools."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
-        tree = environment.parse(source)
+        trees = [environment.parse(text) for text in (source, tool_use) if text]
         # Empty for a checkpoint that has no template.
         self.source = source
+        # Both templates, to look for the tags that the model writes.
+        self.all_source = source + tool_use
         # The names that the template reads. An argument under another name changes nothing.
         self.variables = frozenset(
-            name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"
+            name.name for tree in trees for name in tree.find_all(nodes.Name) if name.ctx == "load"
         )
-        self._template = environment.from_string(tree)
+        self._templates = [environment.from_string(tree) for tree in trees]
         self._special_tokens = dict(special_tokens or {})
 
     @classmethod
@@ -69,8 +74,9 @@ class ChatTemplate:
         cls, folder: Path, config: dict[str, Any], token_map: dict[str, Any], override: str | None
     ) -> "ChatTemplate":
         source = _stored_source(folder, config) if override is None else override
+        tool_use = _stored_tool_use(folder, config) if override is None else ""
         try:
-            return cls(source, _special_tokens(token_map) | _special_tokens(config))
+            return cls(source, _special_tokens(token_map) | _special_tokens(config), tool_use)
         except jinja2.TemplateSyntaxError as error:
             problem = f"is not valid Jinja: line {error.lineno}: {error.message}"
             if override is not None:
@@ -105,7 +111,7 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         try:
-            return self._template.render(variables)
+            return self._templates[-1 if tools else 0].render(variables)
         except Exception as error:  # a template is a program, and may fail in any way
             raise RequestError(f"the chat template rejects this conversation: {error}") from None
 
@@ -125,16 +131,12 @@ def _stored_source(folder: Path, config: Mapping[str, Any]) -> str:
     # The file comes first: beside it, the config may hold only an include of that file.
     path = folder / "chat_template.jinja"
     if path.is_file():
-        try:
-            return path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise CheckpointError(f"cannot read {path}: {error}") from None
+        return _read(path)
     stored = config.get("chat_template")
     if stored is None:
         stored = read_json(folder / "chat_template.json", optional=True).get("chat_template", "")
     if isinstance(stored, list):
-        entries = (entry for entry in stored if isinstance(entry, dict))
-        stored = next((e.get("template") for e in entries if e.get("name") == "default"), None)
+        stored = _named(stored, "default")
     if not isinstance(stored, str):
         raise CheckpointError(
             f"chat_template in {folder} must be text, or a list with a template named 'default'"
@@ -147,6 +149,30 @@ def _stored_source(folder: Path, config: Mapping[str, Any]) -> str:
         )
         return ""
     return stored
+
+
+def _stored_tool_use(folder: Path, config: Mapping[str, Any]) -> str:
+    """As in transformers, files take the place of all the templates in the config."""
+    if (path := folder / "additional_chat_templates" / "tool_use.jinja").is_file():
+        return _read(path)
+    stored = config.get("chat_template")
+    if not isinstance(stored, list) or (folder / "chat_template.jinja").is_file():
+        return ""
+    if not isinstance(source := _named(stored, "tool_use") or "", str):
+        raise CheckpointError(f"the chat template named 'tool_use' in {folder} must be text")
+    return source
+
+
+def _named(templates: Sequence[object], name: str) -> object:
+    entries = (entry for entry in templates if isinstance(entry, dict))
+    return next((entry.get("template") for entry in entries if entry.get("name") == name), None)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from None
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:

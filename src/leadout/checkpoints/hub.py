@@ -32,6 +32,7 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     INDEX,
     MASK_EMBEDDING,
 ]

@@ -47,24 +47,11 @@ def keys(tmp_path_factory):
     return ggufs.vocabulary(folder)
 
 
-def sentence_piece():
-    words = ["▁the", "th", "▁▁", "he", "the", "en", "then", "▁t", "12", *"▁then12é"]
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
-    return {
-        "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * len(words),
-        "tokenizer.ggml.scores": [0.0] * 259 + [float(i * 7 % 17 - 17) for i in range(len(words))],
-        "tokenizer.ggml.bos_token_id": 1,
-        "tokenizer.ggml.eos_token_id": 2,
-    }
-
-
 # llama.cpp only approximates Laguna's rule for line breaks.
 @pytest.mark.parametrize("name", [*sorted(SPLITTINGS.keys() - {"laguna"}), "sentence piece"])
 def test_ids_equal_llama_cpps(tmp_path, keys, name):
     llama_cpp = pytest.importorskip("llama_cpp", reason="the `peer` extra is not installed")
-    chosen = keys | {"tokenizer.ggml.pre": name} if name in SPLITTINGS else sentence_piece()
+    chosen = keys | {"tokenizer.ggml.pre": name} if name in SPLITTINGS else ggufs.sentence_piece()
     source = embed(tmp_path / "v.gguf", chosen)
     params = llama_cpp.llama_model_default_params()
     params.vocab_only = True
@@ -78,7 +65,7 @@ def test_ids_equal_llama_cpps(tmp_path, keys, name):
 
 
 def test_sentence_piece_merges_by_score_and_falls_back_to_bytes(tmp_path):
-    tokenizer = embed(tmp_path / "v.gguf", sentence_piece()).tokenizer()
+    tokenizer = embed(tmp_path / "v.gguf", ggufs.sentence_piece()).tokenizer()
     ids = tokenizer.encode("then 12\n", add_special_tokens=True)
     assert list(map(tokenizer.inner.id_to_token, ids)) == ["<s>", "▁the", "n", "▁", "12", "<0x0A>"]
     for text in (text.replace("</s>", "") for text in texts(50)):
@@ -155,3 +142,33 @@ def test_a_template_that_only_includes_a_file(tmp_path, keys, caplog):
 def test_vocabularies_that_cannot_be_used(tmp_path, keys, key, value, message):
     with pytest.raises(CheckpointError, match=message):
         embed(tmp_path / "v.gguf", keys | {f"tokenizer.ggml.{key}": value}).tokenizer()
+
+
+@pytest.mark.parametrize("kind", [1, 3, 4], ids=["normal", "control", "user defined"])
+def test_an_end_of_turn_is_a_control_token_whatever_its_type(tmp_path, keys, kind):
+    count = len(keys["tokenizer.ggml.tokens"])
+    changes = {
+        "tokenizer.ggml.tokens": keys["tokenizer.ggml.tokens"] + ["<|im_end|>", "</assistant>"],
+        "tokenizer.ggml.token_type": keys["tokenizer.ggml.token_type"] + [kind] * 2,
+    }
+    source = embed(tmp_path / "v.gguf", keys | changes)
+    assert source.generation_config().values["eos_token_id"] == [tiny.END, count, count + 1]
+    assert source.tokenizer().encode("<|im_end|>", add_special_tokens=False) == [count]
+    assert {count, count + 1} <= source.tokenizer().special_ids
+
+
+def test_an_html_tag_among_the_words_ends_nothing(tmp_path, keys):
+    kinds = [3, 1, *keys["tokenizer.ggml.token_type"][2:]]
+    changes = {"tokenizer.ggml.token_type": kinds, "tokenizer.ggml.eos_token_id": 0}
+    source = embed(tmp_path / "v.gguf", keys | changes)
+    assert source.generation_config().values["eos_token_id"] == [0]
+
+
+@pytest.mark.parametrize(("default", "plain"), [("plain", "plain"), (None, "0"), ("chatml", "0")])
+def test_a_template_for_tools(tmp_path, keys, default, plain):
+    changes = {
+        "tokenizer.chat_template": default,
+        "tokenizer.chat_template.tool_use": "{{ (tools or []) | length }}",
+    }
+    template = ChatTemplate.load(embed(tmp_path / "v.gguf", keys | changes).folder)
+    assert (template.render([]), template.render([], tools=[{}])) == (plain, "1")

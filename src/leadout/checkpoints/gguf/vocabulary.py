@@ -37,16 +37,22 @@ _LONGEST_PIECE = 512  # SentencePiece allows no more
 # Every splitting cuts this differently.
 _PROBE = "It'S  12345 camelCase():\n\n  a/\r\n/ $3.5 \n"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
-# A file has room for few end tokens, so these end a reply wherever they are control tokens.
+# A file has room for few end tokens, so these end a reply too. Converters have given them the
+# wrong type often enough that llama.cpp makes them control tokens by their text.
 _ENDINGS = {
     "</s>",
     "</assistant>",
+    "<EOT>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
     "<|end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|eom_id|>",
     "<|eot_id|>",
+    "<|eot|>",
     "<|im_end|>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
 }
 
 
@@ -121,7 +127,7 @@ def read_tokenizer(file: GgufFile) -> Tokenizer:
 def tokenizer_config(file: GgufFile) -> dict[str, Any]:
     """What `tokenizer_config.json` would say."""
     keys, tokens = file.keys, file.keys.items(f"{PREFIX}tokens", str, [])
-    config = {"chat_template": keys.text("tokenizer.chat_template", "")}
+    config: dict[str, Any] = {"chat_template": _templates(keys)}
     for name, key in {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}.items():
         if tokens and (index := _named(keys, key, len(tokens))) is not None:
             config[f"{name}_token"] = tokens[index]
@@ -150,12 +156,31 @@ def splitting_name(tokenizer: Tokenizer) -> str:
     return next(alike, "default")
 
 
+def _templates(keys: Config) -> str | list[dict[str, str]]:
+    """As in llama.cpp, a template for tools serves every request if there is no other."""
+    default = keys.text("tokenizer.chat_template", "")
+    if not (tool_use := keys.text("tokenizer.chat_template.tool_use", "")):
+        return default
+    return [
+        {"name": "default", "template": tool_use if default in ("", "chatml") else default},
+        {"name": "tool_use", "template": tool_use},
+    ]
+
+
 def _tokens(file: GgufFile) -> tuple[list[str], list[int]]:
     tokens = file.keys.items(f"{PREFIX}tokens", str)
     kinds = file.keys.items(f"{PREFIX}token_type", int, [TokenType.NORMAL.value] * len(tokens))
     if len(kinds) != len(tokens):
         raise file.keys.fault(f"{PREFIX}token_type must have an entry for each token")
-    return tokens, kinds
+    return tokens, [
+        TokenType.CONTROL if token in _ENDINGS and _is_mistyped(token, kind) else kind
+        for token, kind in zip(tokens, kinds, strict=True)
+    ]
+
+
+def _is_mistyped(ending: str, kind: int) -> bool:
+    """`</s>` is also an HTML tag, which a vocabulary may have learnt as an ordinary word."""
+    return kind == TokenType.USER_DEFINED or (kind == TokenType.NORMAL and ending != "</s>")
 
 
 def _named(keys: Config, name: str, count: int) -> int | None:
