@@ -1,5 +1,6 @@
 """A checkpoint's `tokenizer.json`."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,13 @@ _PIECE_CHARACTERS = 2**16
 _LONGEST_PIECE = 2**19
 _WORD_END = re.compile(r"\w(?=\W)")
 _CUTS_TRIED, _CUT_CONTEXT = 16, 256
+REPLACEMENT = "\ufffd"
+# Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class TooManyTokensError(RequestError):
@@ -63,6 +71,36 @@ class Tokenizer:
                 raise TooManyTokensError(len(ids) * len(text) // start)
             ids += self._encode(text[start:end])
         return ids + after
+
+    def starts(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """The character at which each token of `encode` begins."""
+        before, after = self._special_tokens() if add_special_tokens else ([], [])
+        starts = [0] * len(before)
+        for cut, next_cut in itertools.pairwise(self._cuts(text)):
+            spans = self.inner.encode(text[cut:next_cut], add_special_tokens=False).offsets
+            # Some tokenizers trim the spaces off a span, which empties that of an opening space.
+            ends = [0, *(max(end, 1) for _, end in spans)]
+            starts += [cut + min(start, end) for (start, _), end in zip(spans, ends, strict=False)]
+        return starts + [len(text)] * len(after)
+
+    @functools.cached_property
+    def word(self) -> Sequence[int]:
+        """Tokens to decode others after, since SentencePiece drops the space that opens a text."""
+        return self._encode("a")
+
+    def piece(self, token: int) -> bytes:
+        """What a token adds to a text that has begun. It may be part of a character."""
+        text = self.decode([*self.word, token]).removeprefix(self.decode(self.word))
+        if REPLACEMENT in text:
+            spelling = self.inner.id_to_token(token) or ""
+            if fallback := _FALLBACK_BYTE.fullmatch(spelling):
+                return bytes.fromhex(fallback[1])
+            if set(spelling) <= _BYTE_OF.keys():
+                return bytes(_BYTE_OF[character] for character in spelling)
+        return text.encode()
+
+    def piece_text(self, token: int) -> str:
+        return self.piece(token).decode(errors="replace")
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self.inner.decode(list(ids), skip_special_tokens=skip_special_tokens)

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from leadout.checkpoints.tokenizer import Tokenizer
+from leadout.checkpoints.tokenizer import REPLACEMENT, Tokenizer
 from leadout.sampling.params import SamplingParams
 
-_REPLACEMENT = "\ufffd"
 # Tokens that are still no text after this many are invalid bytes, and are let go.
 _MOST_PENDING = 16
 
@@ -24,7 +23,7 @@ class Detokenizer:
             return ""
         self._pending.append(token)
         text = self.incomplete()
-        if text.endswith(_REPLACEMENT) and len(self._pending) < _MOST_PENDING:
+        if text.endswith(REPLACEMENT) and len(self._pending) < _MOST_PENDING:
             return ""
         self._follow(self._pending)
         self._pending = []
@@ -36,8 +35,10 @@ class Detokenizer:
 
     def _follow(self, tokens: Sequence[int]) -> None:
         text = self._tokenizer.decode(tokens)
-        self._before: Sequence[int] = () if text.endswith(_REPLACEMENT) else tokens
-        self._before_length: int = len(text) if self._before else 0
+        if text.endswith(REPLACEMENT):  # those bytes could join the next ones
+            text = self._tokenizer.decode(tokens := self._tokenizer.word)
+        self._before: Sequence[int] = tokens
+        self._before_length: int = len(text)
 
 
 class StopStrings:

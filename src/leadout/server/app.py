@@ -140,7 +140,7 @@ class _Routes:
         body, info = TokenizeBody.read(text), self._engine.info
         tokens = self._preprocessor.tokenize(body.parse())
         spell = info.tokenizer.inner.id_to_token
-        pieces = ({"id": token, "piece": info.tokenizer.decode([token])} for token in tokens)
+        pieces = ({"id": token, "piece": info.tokenizer.piece_text(token)} for token in tokens)
         return {
             "count": len(tokens),
             "max_model_len": info.max_model_len,

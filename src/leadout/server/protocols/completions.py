@@ -75,6 +75,7 @@ class _CompletionWriter(ChoicesWriter):
     def __init__(self, prepared: PreparedRequest, usage: Usage, body: CompletionBody) -> None:
         super().__init__(prepared, usage, body)
         self._echoed = body.prompt if body.echo else None
+        self._add_special_tokens = body.add_special_tokens
         self._begun: set[int] = set()
         self._only_echoes = body.only_echoes
         self._rivals = body.logprobs or 0
@@ -105,13 +106,17 @@ class _CompletionWriter(ChoicesWriter):
         return {"text": text, **self.prompt_token_ids(step.choice)}
 
     def logprobs(self, step: ChoiceStep) -> dict[str, Any]:
-        tokens = [(token.id, token.logprobs) for token in step.tokens]
         if step.choice not in self._columns:
             self._columns[step.choice] = LogprobColumns(self.prepared.tokenizer, self._rivals)
             if self._echoed:
-                prompt = self.prepared.prompt_of(step.choice)
-                tokens[:0] = zip(prompt, [None, *step.prompt_logprobs], strict=True)
-        return self._columns[step.choice].of(tokens)
+                given = self._echoed[step.choice // self.prepared.n]
+                self._columns[step.choice].echo(
+                    self.prepared.prompt_of(step.choice),
+                    step.prompt_logprobs,
+                    given if isinstance(given, str) else None,
+                    add_special_tokens=self._add_special_tokens,
+                )
+        return self._columns[step.choice].of(step.tokens)
 
     def _shown(self, step: ChoiceStep) -> ChoiceStep:
         if not (self._only_echoes and step.ending):
