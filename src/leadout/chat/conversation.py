@@ -1,7 +1,7 @@
 """A conversation as every protocol describes it, and as templates expect it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, takewhile
 from typing import Any, Literal
@@ -15,6 +15,9 @@ Role = Literal["system", "user", "assistant", "tool"]
 NAME_CHARACTER = r'[^\s<>"\\]'
 _TOOL_NAME = re.compile(NAME_CHARACTER + "{1,256}")
 FREEFORM_KEY = "input"
+# Claude Code opens its system prompt with this line, and proxies carry it into the other APIs.
+# Some versions change it on every request, so that no prefix would ever be cached.
+_BILLING_LINE = re.compile(r"x-anthropic-billing-header:.*\n?")
 
 
 @dataclass(frozen=True)
@@ -157,15 +160,27 @@ class Conversation:
         Templates give only the first system message its place beside the tools, and some print
         no ids, so that the model pairs results with calls by position alone.
         """
-        head = list(takewhile(lambda message: message.role == "system", self.messages))
-        arranged = [replace(head[0], content="\n\n".join(m.content for m in head))] if head else []
-        for role, run in groupby(self.messages[len(head) :], lambda message: message.role):
+        said = list(_without_billing_lines(self.messages)) or [Message("user")]
+        head = list(takewhile(lambda message: message.role == "system", said))
+        system = "\n\n".join(message.content for message in head if message.content)
+        arranged = [replace(head[0], content=system)] if head else []
+        for role, run in groupby(said[len(head) :], lambda message: message.role):
             messages = list(run)
             if role == "tool" and arranged:
                 order = {call.id: index for index, call in enumerate(arranged[-1].calls)}
                 messages.sort(key=lambda message: order.get(message.answers or "", len(order)))
             arranged += messages
         return arranged
+
+
+def _without_billing_lines(messages: Sequence[Message]) -> Iterator[Message]:
+    """A message of nothing else goes too, since an empty one would mean "no system prompt"."""
+    for message in messages:
+        line = _BILLING_LINE.match(message.content) if message.role == "system" else None
+        if not line:
+            yield message
+        elif rest := message.content[line.end() :]:
+            yield replace(message, content=rest)
 
 
 def decode_arguments(text: str) -> dict[str, Any]:

@@ -232,3 +232,72 @@ def test_no_history_of_arbitrary_blocks_is_refused(any_template, path, data):
     history = data.draw(st.lists(ITEMS[path], min_size=1, max_size=5))
     response = any_template.post(path, json={HISTORY[path]: history})
     assert response.status_code == 200, response.text
+
+
+BILLING = "x-anthropic-billing-header: cc_version=2.1; cch=5f;"
+
+
+def system(*content):
+    return {"role": "system", "content": list(content)}
+
+
+@pytest.mark.parametrize("path", HISTORY)
+def test_only_the_billing_line_goes(served, path):
+    hi, told = user(text("hi")), f"Be brief.\nNever say\n{BILLING}"
+    expected = served(path, system(text(told)), hi)
+    assert told in expected[0]
+    assert served(path, system(text(f"{BILLING}\r\n{told}")), hi) == expected
+    assert served(path, system(text(BILLING), text(told)), hi) == expected
+    assert served(path, system(text(BILLING)), system(text(told)), hi) == expected
+    assert served(path, system(text(BILLING)), hi) == served(path, hi)
+    assert served(path, system(text(BILLING))) == served(path, user())
+    assert BILLING in served(path, user(text(BILLING)))[0]
+
+
+@pytest.mark.parametrize("path", HISTORY)
+def test_a_system_message_that_was_left_out_is_not_an_empty_one(served, path):
+    hi = user(text("hi"))
+    assert served(path, system({"type": "next_year"}), hi)[0] == served(path, hi)[0]
+    assert served(path, system(text("")), hi)[0].startswith("<system></system>")
+
+
+@pytest.mark.parametrize("path", HISTORY)
+def test_text_under_the_key_content_is_read(served, path):
+    assert served(path, user({"type": "text", "content": "hi"})) == served(path, user(text("hi")))
+
+
+FUNCTION = {"name": "f", "arguments": "{}"}
+USE = {"type": "tool_use", "id": "1", "name": "f"}
+
+
+@pytest.mark.parametrize(
+    ("path", "item", "named"),
+    [
+        *((path, user(text("a") | {"lang": "en"}), "content.lang") for path in HISTORY),
+        *((path, user({"type": "text", "value": "a"}), "content.value") for path in HISTORY),
+        *((path, user() | {"parts": ["a"]}, f"{key}.parts") for path, key in HISTORY.items()),
+        (CHAT, user() | {"tool_calls": [{"function": FUNCTION}]}, "messages.tool_calls"),
+        (CHAT, assistant() | {"thinking": "Hm."}, "messages.thinking"),
+        (
+            CHAT,
+            assistant() | {"tool_calls": [{"function": {"name": "f", "args": {"a": 1}}}]},
+            "messages.tool_calls.function.args",
+        ),
+        (MESSAGES, assistant(USE | {"arguments": {"a": 1}}), "content.arguments"),
+        (MESSAGES, user({"type": "tool_result", "output": "a"}), "content.output"),
+        (RESPONSES, {"type": "function_call_output", "content": "a"}, "input.content"),
+        (RESPONSES, {"type": "shell_call_output", "stdout": "a"}, "input.stdout"),
+        (RESPONSES, {"type": "reasoning", "encrypted_content": "gA"}, "input.encrypted_content"),
+        # What clients and SDKs send unasked.
+        (CHAT, assistant() | {"refusal": None, "annotations": [], "audio": None}, None),
+        (CHAT, assistant() | {"tool_calls": [{"index": 0, "function": FUNCTION}]}, None),
+        (MESSAGES, user(text("a") | {"cache_control": {"type": "ephemeral"}}), None),
+        (MESSAGES, assistant({"type": "thinking", "thinking": "a", "signature": "s"}, USE), None),
+        (RESPONSES, {"type": "reasoning", "id": "1", "encrypted_content": None}, None),
+        (RESPONSES, {"type": "function_call", "id": "1", "status": "completed", **FUNCTION}, None),
+        (RESPONSES, {"type": "custom_tool_call", "name": "f", "input": "a"}, None),
+        (RESPONSES, assistant(text("a") | {"annotations": [], "logprobs": []}), None),
+    ],
+)
+def test_a_field_that_is_not_read_is_named(served, path, item, named):
+    assert served(path, item, user(text("b")))[1] == named

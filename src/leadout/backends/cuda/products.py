@@ -194,7 +194,11 @@ def _launch(device: Device, main: Product, rider: Product | None = None) -> Any:
             product,
             (rider_programs + _programs(tile, main) * (main.segments if split else 1),),
             *operands,
-            *(_operands(rider, _steps_ahead(card, tile, rider, True)) if rider else [None] * len(operands)),
+            *(
+                _operands(rider, _steps_ahead(card, tile, rider, True))
+                if rider
+                else [None] * len(operands)
+            ),
             *(rider_programs, groups, rows, main.matrix.experts, main.share),
             *constants,
             *(_constants(card, tile, rider, fewer_stages) if rider else [None] * len(constants)),
@@ -210,7 +214,10 @@ KNOBS = {"dense": 16, "rider": 8, "up": 0, "down": 8, "share": 2, "buffers": 4}
 
 
 def _steps_ahead(card: Card, tile: Tile, each: Product, rider: bool) -> int:
-    budget = KNOBS["rider" if rider else "dense" if not each.groups else "up" if each.up else "down"] * 2**20
+    budget = (
+        KNOBS["rider" if rider else "dense" if not each.groups else "up" if each.up else "down"]
+        * 2**20
+    )
     running = min(_programs(tile, each) * each.segments, 5 * card.multiprocessors)
     return budget // (running * PANEL * sum(step_bytes(m.coding) for m in each.matrices))
 
@@ -218,7 +225,17 @@ def _steps_ahead(card: Card, tile: Tile, each: Product, rider: bool) -> int:
 def _operands(each: Product, ahead: int) -> tuple[object, ...]:
     source, matrix, out, up, _, segments, scale = each
     weights = matrix.argument, up and up.argument
-    return source, source.shape[1], *weights, out, out.stride(-2), matrix.panels, segments, scale, ahead
+    return (
+        source,
+        source.shape[1],
+        *weights,
+        out,
+        out.stride(-2),
+        matrix.panels,
+        segments,
+        scale,
+        ahead,
+    )
 
 
 def _segments(card: Card, outputs: int, steps: int) -> int:

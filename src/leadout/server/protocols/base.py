@@ -3,7 +3,7 @@
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from fastapi import Response
@@ -19,7 +19,15 @@ from leadout.server.requests import ChoiceStep, ParsedRequest, PreparedRequest, 
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 # Fields that no protocol declares, with the values that describe what the server does anyway.
-_AS_IT_IS = (("store", False), ("background", False), ("truncation", "disabled"))
+_AS_IT_IS = (
+    ("store", False),
+    ("background", False),
+    ("truncation", "disabled"),
+    ("format", {"type": "text"}),
+)
+# On an item of a list, these ask for nothing: they identify it, come back from our own replies,
+# or mark a prefix, which is cached anyway.
+LABELS = frozenset({"type", "id", "index", "status", "signature", "cache_control"})
 
 
 def json_response(
@@ -30,6 +38,14 @@ def json_response(
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def unread(members: Mapping[str, object], read: Container[str] = ()) -> Iterator[str]:
+    """The names of the other members that ask for something."""
+    for name, value in members.items():
+        asks = value not in (None, "", [], {}, ()) and (name, value) not in _AS_IT_IS
+        if asks and name not in read:
+            yield name
 
 
 class Fields(BaseModel):
@@ -48,14 +64,25 @@ class Fields(BaseModel):
             key: value for key, value in data.items() if value is not None or key in cls.nullable
         }
 
+    @property
+    def is_hosted(self) -> bool:
+        """Whether it is a tool that the vendor would run. That is left out and named as a whole."""
+        return False
+
     def unknown(self) -> Iterator[str]:
-        """The undeclared fields that ask for something, here and in objects directly below."""
-        for name, value in (self.model_extra or {}).items():
-            if value not in ("", [], {}) and (name, value) not in _AS_IT_IS:
-                yield name
+        """The fields that ask for something and are not read, here and at any depth."""
+        yield from unread(self.model_extra or {})
+        yield from unread({name: getattr(self, name) for name in self.misplaced()})
         for name, value in vars(self).items():
             if isinstance(value, Fields):
                 yield from (f"{name}.{inner}" for inner in value.unknown())
+            elif isinstance(value, tuple) and value and isinstance(value[0], Fields):
+                found = {inner for item in value if not item.is_hosted for inner in item.unknown()}
+                yield from (f"{name}.{inner}" for inner in found - LABELS)
+
+    def misplaced(self) -> Iterable[str]:
+        """The declared fields that only objects of another role or type have a use for."""
+        return ()
 
 
 class Body(Fields):

@@ -1,6 +1,6 @@
 """OpenAI's chat completions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -65,6 +65,12 @@ class ChatMessage(Fields):
     function_call: Function | None = None
     tool_call_id: str | None = None
     name: str | None = None
+
+    def misplaced(self) -> Iterable[str]:
+        of_replies = "reasoning", "reasoning_content", "tool_calls", "function_call"
+        if self.role == "assistant":
+            return ("tool_call_id",)
+        return of_replies if self.role in ("tool", "function") else (*of_replies, "tool_call_id")
 
     def messages(self, history: History) -> list[Message]:
         if self.role == "tool" or self.role == "function":

@@ -16,12 +16,14 @@ from pydantic import BeforeValidator
 from leadout.chat.conversation import Message, Role, Tool, ToolCall, decode_arguments
 from leadout.errors import RequestError
 from leadout.server.limits import MAX_TOOLS
+from leadout.server.protocols.base import LABELS, unread
 from leadout.server.protocols.options import Items
 
 ContentPart = Mapping[str, Any]
 
 _MEDIA = ("image", "audio", "video", "file", "document", "screenshot")
 _TEXT_SUBTYPES = ("json", "xml", "yaml", "javascript")
+_TEXT_TYPES = ("text", "input_text", "output_text")
 
 
 def _as_parts(content: object) -> list[dict[str, Any]]:
@@ -62,16 +64,18 @@ class History:
             return [self._reply(parts)]
         results = [self._result(part) for part in parts if part.get("type") == "tool_result"]
         others = [part for part in parts if part.get("type") != "tool_result"]
-        text = self.text(others, role)
-        if not text and (results or (role == "system" and others)):
+        texts = self._texts(others, role)
+        text = "\n".join(texts)
+        # An empty system message means "no system prompt", which one that was left out does not.
+        is_left_out = not texts and any(part.get("type") not in _TEXT_TYPES for part in others)
+        if (results and not text) or (role == "system" and is_left_out):
             return results
         return [*results, Message(role, text)]
 
     def text(self, parts: Sequence[ContentPart], role: Role) -> str:
         """Templates take nothing but one string."""
-        texts = [text for part in parts if (text := self._text(part, role)) is not None]
         # The assistant's parts are pieces of one generated text, which the prefix cache holds.
-        return ("" if role == "assistant" else "\n").join(texts)
+        return ("" if role == "assistant" else "\n").join(self._texts(parts, role))
 
     def define(self, tool: Tool) -> str:
         """Let the model call a tool that a message brings, and give the text that shows it."""
@@ -102,9 +106,11 @@ class History:
                     "text": thought,
                 }:
                     thoughts.append(self._nested(thought, "assistant"))
+                    self._name_unread(part, "thinking" if "thinking" in part else "text")
                 case {"type": "tool_use", "name": str(name)}:
                     arguments = _as_arguments(part.get("input") or {})
                     calls.append(ToolCall(str(part.get("id", "")), name, arguments))
+                    self._name_unread(part, "name", "input")
                 case _:
                     others.append(part)
         text = self.text(others, "assistant")
@@ -112,37 +118,54 @@ class History:
 
     def _result(self, part: ContentPart) -> Message:
         text = "Error: " * bool(part.get("is_error")) + self._nested(part.get("content"), "tool")
+        self._name_unread(part, "is_error", "content", "tool_use_id")
         return Message("tool", text, answers=str(part.get("tool_use_id", "")))
 
     def _nested(self, content: object, role: Role) -> str:
         return self.text(_as_parts(content), role)
 
+    def _texts(self, parts: Sequence[ContentPart], role: Role) -> list[str]:
+        return [text for part in parts if (text := self._text(part, role)) is not None]
+
     def _text(self, part: ContentPart, role: Role) -> str | None:
         text: str | None = None
+        read: Sequence[str] = ()
         match part:
-            case {"text": str(text)} | {"refusal": str(text)}:
-                pass
-            case {"type": "text" | "input_text" | "output_text"} if part.get("text") is None:
-                return None
+            case {"text": str(text)}:
+                read = ["text"]
+            case {"refusal": str(text)}:
+                read = ["refusal"]
+            case {"type": kind} if kind in _TEXT_TYPES and part.get("text") is None:
+                self._name_unread(part, "content")
+                return self._nested(part.get("content"), role) or None
             case {"type": "tool_reference", "tool_name": str(name)} | {
                 "type": "tool_addition",
                 "tool": {"name": str(name)},
             }:
-                text = self._refer_to(name)
+                text, read = self._refer_to(name), ["tool_name", "tool"]
             case {"type": "tool_addition", "tool": {"definition": dict(definition)}}:
-                text = self._define_in_place(definition)
+                text, read = self._define_in_place(definition), ["tool"]
             case {"type": "tool_removal", "tool": {"name": str(name)}}:
-                text = _withdrawn(name)
+                text, read = _withdrawn(name), ["tool"]
             case {"type": "search_result"}:
                 body = self._nested(part.get("content"), role)
                 text = _headed(body, part.get("title"), part.get("source"))
+                read = ["content", "title", "source"]
             case {"type": "document", "source": dict(source)}:
                 text = _headed(self._source(source, role), part.get("title"), part.get("context"))
+                read = ["source", "title", "context"]
             case {"type": "file", "file": dict(file)} | ({"type": "input_file"} as file):
                 text = _headed(_file_text(file), file.get("filename"))
+                read = ["file", "file_data", "filename"]
             case _ if role == "tool" and "type" not in part:
-                text = _as_text(part)
-        return self._leave_out(str(part.get("type"))[:40], role) if text is None else text
+                return _as_text(part)
+        if text is None:
+            return self._leave_out(str(part.get("type"))[:40], role)
+        self._name_unread(part, *read)
+        return text
+
+    def _name_unread(self, part: ContentPart, *read: str) -> None:
+        self.left_out.update(f"content.{name}" for name in unread(part, LABELS.union(read)))
 
     def _leave_out(self, kind: str, role: Role) -> str | None:
         """The model is told of what it was meant to look at, so that it does not make it up."""

@@ -25,8 +25,6 @@ from leadout.server.protocols.options import (
 )
 from leadout.server.requests import ParsedRequest, PreparedRequest, Usage
 
-# Claude Code opens its system prompt with this, and some versions change it on every request.
-_BILLING_HEADER = "x-anthropic-billing-header:"
 # Nothing is signed, but some clients drop a thinking block whose signature is empty.
 _SIGNATURE = "leadout"
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -72,6 +70,10 @@ class MessagesTool(Fields):
     strict: bool = False
     defer_loading: bool = False
 
+    @property
+    def is_hosted(self) -> bool:
+        return self.type != "custom"
+
     def tool(self, *, may_defer: bool) -> Tool:
         tool = Tool.of(self.name, self.description, self.input_schema, strict=self.strict)
         return replace(tool, deferred=may_defer and self.defer_loading)
@@ -112,7 +114,7 @@ class MessagesBody(GenerationBody, SamplingFields):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def parse(self) -> ParsedRequest:
-        hosted = [f"tools.type={tool.type}" for tool in self.tools if tool.type != "custom"]
+        hosted = [f"tools.type={tool.type}" for tool in self.tools if tool.is_hosted]
         budget = self.thinking.budget_tokens if self.thinking else None
         history = History(self._client_tools())
         return ParsedRequest(
@@ -136,14 +138,13 @@ class MessagesBody(GenerationBody, SamplingFields):
 
     def _client_tools(self) -> list[Tool]:
         """A tool is kept back only if the client has one that could search for it."""
-        own = [tool for tool in self.tools if tool.type == "custom"]
+        own = [tool for tool in self.tools if not tool.is_hosted]
         hosted_search = any(tool.type.startswith("tool_search") for tool in self.tools)
         may_defer = not hosted_search and not all(tool.defer_loading for tool in own)
         return [tool.tool(may_defer=may_defer) for tool in own]
 
     def _conversation(self, history: History) -> Conversation:
-        system = [p for p in self.system if not str(p.get("text")).startswith(_BILLING_HEADER)]
-        messages = [Message("system", history.text(system, "system"))] if system else []
+        messages = history.messages("system", self.system) if self.system else []
         for turn in _since_compaction(self.messages):
             messages += history.messages(turn.role, turn.content)
         messages = messages or [Message("user")]

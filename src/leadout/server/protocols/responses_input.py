@@ -1,6 +1,6 @@
 """The tools and the input items of OpenAI's Responses API."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Literal
@@ -14,14 +14,15 @@ from leadout.server.protocols.base import Fields
 from leadout.server.protocols.history import Arguments, Content, History
 from leadout.server.protocols.options import Pattern, Schema, Tools
 
-_READ_AS_THEY_ARE = (
-    "message",
-    "reasoning",
-    "function_call",
-    "function_call_output",
-    "tool_search_output",
-    "additional_tools",
-)
+# The types of item that are read as they are, each with the fields that it has.
+_FIELDS: Mapping[str, set[str]] = {
+    "message": {"role", "content"},
+    "reasoning": {"content", "summary"},
+    "function_call": {"call_id", "name", "namespace", "arguments"},
+    "function_call_output": {"call_id", "name", "namespace", "output"},
+    "tool_search_output": {"call_id", "execution", "tools"},
+    "additional_tools": {"role", "tools"},
+}
 
 
 class Named(Fields):
@@ -50,10 +51,9 @@ class ResponsesTool(Named):
 
     @property
     def is_hosted(self) -> bool:
-        """Whether it is the vendor who would run it, and not the client."""
         if self.type == "tool_search":
             return self.execution != "client"
-        return self.type not in ("function", "custom")
+        return self.type not in ("function", "custom", "namespace")
 
     @property
     def model_name(self) -> str:
@@ -74,6 +74,7 @@ class Item(Named):
     call_id: str = ""
     arguments: Arguments = Field(default_factory=dict)
     output: Content = ()
+    execution: str = ""
     tools: Tools[ResponsesTool] = ()
 
     @model_validator(mode="before")
@@ -81,24 +82,34 @@ class Item(Named):
     def _as_a_known_item(cls, data: object) -> object:
         """Every call that a client ran is read as a function's. Of the rest, the type is kept."""
         match data:
-            case {"type": str(kind)} if kind in _READ_AS_THEY_ARE:
+            case {"type": str(kind)} if kind in _FIELDS:
                 return data
             case {"type": "custom_tool_call", **call}:
-                arguments = {FREEFORM_KEY: call.get("input") or ""}
+                arguments = {FREEFORM_KEY: call.pop("input", None) or ""}
                 return {**call, "type": "function_call", "arguments": arguments}
             case {"type": str(kind), "call_id": str(call_id), **call} if kind.endswith("_call"):
                 given = call.get("arguments") or call.get("action") or call.get("operation")
                 function = {"name": kind.removesuffix("_call"), "arguments": given or {}}
-                return {"type": "function_call", "call_id": call_id, **function}
+                read = {"type": "function_call", "call_id": call_id, **function}
+                return _undeclared(call, "action", "operation") | read
             case {"type": str(kind), **result} if kind.endswith("_call_output"):
                 answers = result.get("call_id") or result.get("id") or ""
                 output = result.get("output") or result.get("status") or ""
-                return {"type": "function_call_output", "call_id": answers, "output": output}
+                read = {"type": "function_call_output", "call_id": answers, "output": output}
+                return _undeclared(result) | read
             case {"type": str(kind)}:
                 return {"type": kind}
             case {"id": str(), **others} if not others.keys() & {"role", "content"}:
                 return {"type": "item_reference"}
         return data
+
+    def misplaced(self) -> Iterable[str]:
+        return self.model_fields_set - _FIELDS.get(self.type, set())
+
+
+def _undeclared(item: Mapping[object, object], *read: str) -> dict[object, object]:
+    """They are passed on only to be named, so they must not be validated as an `Item`'s."""
+    return {k: v for k, v in item.items() if k not in Item.model_fields and k not in read}
 
 
 class Input:
@@ -121,9 +132,9 @@ class Input:
             replace(tool.tool(), deferred=can_search and tool.defer_loading) for tool in listed
         )
         read = set(map(id, opening))
-        for item in items:
+        for before, item in zip([None, *items], items, strict=False):
             if id(item) not in read:
-                self._read(item)
+                self._read(item, follows_message=before is not None and before.type == "message")
 
     @property
     def tools(self) -> list[Tool]:
@@ -144,11 +155,13 @@ class Input:
                 self.declared[tool.model_name] = tool
                 yield tool
 
-    def _read(self, item: Item) -> None:
+    def _read(self, item: Item, *, follows_message: bool) -> None:
         history, add = self._history, self.messages.append
         match item.type:
             case "message" if item.role is None:
                 raise RequestError("an input message needs a role")
+            case "message" if item.role == "assistant" and follows_message:
+                self.messages += history.messages("assistant", item.content)
             case "message" if item.role == "assistant":
                 self._extend_turn(*history.messages("assistant", item.content))
             case "message":
