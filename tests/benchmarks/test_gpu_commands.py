@@ -36,7 +36,8 @@ def test_tritons_interpreter_answers_as_the_reference(tiny_model, tiny_drafters)
 def test_the_engines_test_and_stage_run_in_a_bare_checkout():
     absent = ["gguf", "llguidance", "fastapi", "pydantic", "annotated_types", "dflash"]
     absent += ["compressed_tensors", "scipy", "xxhash"]
-    tests = "test_it_generates_the_references_tokens or test_the_engine_is_loaded or s_report or a_report or readme"
+    tests = "test_it_generates_the_references_tokens or test_the_engine_is_loaded"
+    tests += " or doctors_report or still_a_report or readmes_command"  # which need pydantic
     arguments = ["-q", "-m", "emulated", "tests/backends/cuda", "-k", tests]
     script = (
         f"import sys, pytest; sys.modules.update(dict.fromkeys({absent}));"
