@@ -11,9 +11,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
 
-from leadout.config.engine import EngineOptions
-from leadout.loader.offload import copy_path
-from leadout.loader.resolve import resolve
 from peer import Peer, prepare
 from support.harness import generate, median_ratio, print_table, timed
 
@@ -101,7 +98,7 @@ def row(bench, model):
     options = {"dense_precision": "checkpoint", "expert_memory_bytes": half, "max_model_len": 256}
     with closing(bench.engine(model, gguf, **options)) as engine, memory_group() as group:
         tiers, samples = engine._runner.experts.tiers, []
-        disk = Disk(copy_path(resolve(EngineOptions(model=str(gguf)))), int(tiers.sizes[0]))
+        disk = Disk(tiers.path, int(tiers.sizes[0]))
         cap = gguf.stat().st_size - half
         peer = context.Process(target=run_peer, args=(far_end, gguf, bench.threads, group, cap))
         peer.start()

@@ -4,14 +4,11 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <system_error>
-
-#include "runtime.h"
 
 namespace leadout {
 namespace {
 
-// They only wait for the disk, which needs several requests at once to reach its rate.
+// They mostly wait for the disk, which needs several requests at once to reach its rate.
 constexpr int kReaders = 8;
 
 // 0, or what went wrong.
@@ -27,12 +24,18 @@ int read_whole(int file, uint8_t* to, size_t bytes, int64_t offset) {
 
 }  // namespace
 
-ExpertStore::ExpertStore(int file, std::string name, const std::vector<int>& class_of,
+ExpertStore::ExpertStore(const Runtime& runtime, int file, const std::vector<uint64_t>& checksums,
+                         Restore restore, const std::vector<int>& class_of,
                          const std::vector<size_t>& class_bytes,
                          const std::vector<int>& class_slots)
-    : kept(class_of.size()), routed_rows(class_of.size()), file_(file), name_(std::move(name)) {
+    : kept(class_of.size()),
+      routed_rows(class_of.size()),
+      kernels_(runtime.kernels),
+      file_(file),
+      restore_(std::move(restore)) {
   for (size_t i = 0; i < class_bytes.size(); ++i) {
     require(class_slots.at(i) > 0, "each size of expert needs a slot");
+    require(class_bytes[i] % kChecksumStep == 0, "an expert must be whole pages");
     classes_.push_back({class_bytes[i],
                         map_bytes(class_bytes[i] * class_slots[i]),
                         std::vector<Slot>(class_slots[i]),
@@ -40,7 +43,7 @@ ExpertStore::ExpertStore(int file, std::string name, const std::vector<int>& cla
   }
   int64_t offset = 0;
   for (const int size_class : class_of) {
-    experts_.push_back({offset, size_class});
+    experts_.push_back({offset, size_class, checksums.at(experts_.size())});
     offset += classes_.at(size_class).bytes;
   }
   for (int i = 0; i < kReaders; ++i) readers_.emplace_back(&ExpertStore::read_forever, this);
@@ -94,17 +97,15 @@ uint8_t* ExpertStore::Loan::find(int index) const {
 }
 
 void ExpertStore::Loan::await(int index) const {
-  const Expert& expert = store_.experts_[index];
+  Expert& expert = store_.experts_[index];
   require(expert.slot >= 0, "so many experts are kept that no slot is left");
   std::unique_lock lock(store_.mutex_);
   store_.finished_.wait(lock, [&] { return expert.state != State::kReading; });
-  if (expert.state == State::kFailed) {
-    const std::string cause = expert.error == ENODATA
-                                  ? "the file ends early"
-                                  : std::generic_category().message(expert.error);
-    throw UnreadableExpert("cannot read an expert from " + store_.name_ + ": " + cause +
-                           "; check the disk, delete that file and start again");
-  }
+  if (expert.state != State::kFailed) return;
+  lock.unlock();
+  store_.restore_(index, {store_.memory_of(expert), store_.bytes_of(index)}, expert.error);
+  lock.lock();
+  expert.state = State::kPresent;
 }
 
 void ExpertStore::Loan::give_back(int index) {
@@ -181,11 +182,13 @@ void ExpertStore::read_forever() {
     Expert& expert = experts_[queue_.front()];
     queue_.pop_front();
     lock.unlock();
-    const int error =
-        read_whole(file_, memory_of(expert), classes_[expert.size_class].bytes, expert.offset);
+    uint8_t* slot = memory_of(expert);
+    const size_t bytes = classes_[expert.size_class].bytes;
+    const int error = read_whole(file_, slot, bytes, expert.offset);
+    const bool is_sound = !error && (!checks || kernels_.checksum(slot, bytes) == expert.checksum);
     lock.lock();
     expert.error = error;
-    expert.state = error ? State::kFailed : State::kPresent;
+    expert.state = is_sound ? State::kPresent : State::kFailed;
     if (--unfinished_ == 0) {
       const auto busy = std::chrono::steady_clock::now() - busy_since_;
       reading_seconds += std::chrono::duration<double>(busy).count();

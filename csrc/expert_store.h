@@ -2,31 +2,33 @@
 //
 // The owner says which experts to keep. Any other stays in its slot until that is needed, the least
 // recently used going first. So a kept expert is read once, when it is first wanted.
+//
+// No expert is lent before its bytes have given its checksum. The owner restores one that has not.
 #pragma once
 
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <span>
-#include <stdexcept>
-#include <string>
 #include <thread>
 #include <vector>
 
-#include "memory.h"
+#include "runtime.h"
 
 namespace leadout {
 
-struct UnreadableExpert : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
 class ExpertStore {
  public:
+  // Fills an expert's slot, or throws. `error` is the errno of its read, or 0 if the bytes were
+  // wrong. It is called in the middle of a round, whose runtime it must not use.
+  using Restore = std::function<void(int expert, std::span<uint8_t> slot, int error)>;
+
   // The file has the experts one after the other, each in the size of its class. Sizes are whole
   // pages, so that reads can bypass the page cache. The store closes the file.
-  ExpertStore(int file, std::string name, const std::vector<int>& class_of,
+  ExpertStore(const Runtime& runtime, int file, const std::vector<uint64_t>& checksums,
+              Restore restore, const std::vector<int>& class_of,
               const std::vector<size_t>& class_bytes, const std::vector<int>& class_slots);
   ~ExpertStore();
 
@@ -42,7 +44,7 @@ class ExpertStore {
 
     // Null until it has been read.
     uint8_t* find(int expert) const;
-    // Throws UnreadableExpert if it cannot be read.
+    // Until it has been read, or restored.
     void await(int expert) const;
     void give_back(int expert);
 
@@ -58,6 +60,8 @@ class ExpertStore {
   // Totals. The time is that in which any read was under way.
   int64_t misses = 0, missed_bytes = 0;
   double reading_seconds = 0;
+  // The benchmark clears this between rounds, to measure what the checksums cost.
+  bool checks = true;
 
  private:
   enum class State : uint8_t { kAbsent, kReading, kPresent, kFailed };
@@ -65,6 +69,7 @@ class ExpertStore {
   struct Expert {
     int64_t offset;
     int size_class;
+    uint64_t checksum;
     int slot = -1;
     bool lent = false;
     State state = State::kAbsent;
@@ -90,8 +95,9 @@ class ExpertStore {
   void start_reads(SizeClass& size_class);
   void read_forever();
 
+  const Kernels& kernels_;
   int file_;
-  std::string name_;
+  Restore restore_;
   std::vector<Expert> experts_;
   std::vector<SizeClass> classes_;
   int64_t loans_ = 0;

@@ -15,13 +15,13 @@ Matrix::Matrix(const Runtime& runtime, Format format, int outputs, int inputs, f
 }
 
 Matrix::Matrix(Runtime& runtime, Format format, int outputs, int inputs, const uint8_t* codes,
-               const uint8_t* scales, float scale, Workspace* scratch)
+               const uint8_t* scales, float scale, std::span<uint8_t> place)
     : Matrix(runtime, format, outputs, inputs, scale) {
   const FormatKernels& kernels = runtime.kernels_for(format);
   const int panel = runtime.kernels.panel_outputs, blocks = inputs / kernels.block_values;
-  if (scratch) {
-    scratch->reset();
-    data = borrowed(scratch->take<uint8_t>(bytes()));
+  if (!place.empty()) {
+    require(bytes() <= place.size(), "the matrix does not fit its place");
+    data = borrowed(place.data());
     // Packing leaves the rows that pad the last panels as it finds them.
     const size_t whole = outputs / kColumnStep * kColumnStep * output_bytes;
     std::memset(data.get() + whole, 0, bytes() - whole);

@@ -7,10 +7,10 @@ namespace leadout {
 
 struct Matrix {
   // `codes` and `scales` are row-major, as in a checkpoint. An offset follows its scale. Plain
-  // formats have no scales, and ggml's have theirs among the codes. With `scratch`, the result
-  // lies there and lasts until its next use.
+  // formats have no scales, and ggml's have theirs among the codes. Unless `place` is empty, the
+  // result lies at its start.
   Matrix(Runtime& runtime, Format format, int outputs, int inputs, const uint8_t* codes,
-         const uint8_t* scales, float scale, Workspace* scratch = nullptr);
+         const uint8_t* scales, float scale, std::span<uint8_t> place = {});
   // One whose packed weights its owner will point `data` at.
   Matrix(const Runtime& runtime, Format format, int outputs, int inputs, float scale);
 

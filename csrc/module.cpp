@@ -3,12 +3,15 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+
+#include <algorithm>
 
 #include "context.h"
 #include "convert.h"
@@ -31,6 +34,7 @@ using Spans = nb::ndarray<const int32_t, nb::shape<-1, 4>, nb::c_contig, nb::dev
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using PickFields = std::tuple<size_t, float, int, float, float, uint64_t, std::optional<Indices>,
                               std::optional<Array<const float, 2>>, std::optional<Indices>>;
+using Restore = std::function<Array<const uint8_t, 1>(int, int)>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 template <class T>
@@ -76,7 +80,6 @@ Pick read_pick(const Logits& logits, const PickFields& fields) {
 void bind_weights(nb::module_& module) {
   nb::enum_<Format> formats(module, "Format");
   for (int index = 0; index < kFormats; ++index) formats.value(kFormatNames[index], Format(index));
-  nb::class_<Workspace>(module, "Scratch").def(nb::init<>());
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<const Runtime&, Format, int, int, float>(), "One that a store holds.")
       .def_ro("format", &Matrix::format)
@@ -101,16 +104,25 @@ void bind_weights(nb::module_& module) {
   module.def(
       "pack",
       [](Runtime& runtime, Format format, const ByteRows& codes,
-         const std::optional<ByteRows>& scales, float scale, Workspace* scratch) {
+         const std::optional<ByteRows>& scales, float scale,
+         const std::optional<Array<uint8_t, 1>>& place) {
         const FormatKernels& kernels = runtime.kernels_for(format);
         const size_t outputs = codes.shape(0), blocks = codes.shape(1) / kernels.code_bytes;
         require(codes.shape(1) == blocks * kernels.code_bytes &&
                     (scales ? scales->size() : 0) == outputs * blocks * kernels.scale_bytes,
                 "the scales do not fit the codes");
         return Matrix(runtime, format, int(outputs), int(blocks * kernels.block_values),
-                      codes.data(), scales ? scales->data() : nullptr, scale, scratch);
+                      codes.data(), scales ? scales->data() : nullptr, scale,
+                      place ? std::span(place->data(), place->size()) : std::span<uint8_t>());
       },
-      "runtime"_a, "format"_a, "codes"_a, "scales"_a.none(), "scale"_a, "scratch"_a.none(),
+      "runtime"_a, "format"_a, "codes"_a, "scales"_a.none(), "scale"_a,
+      "place"_a.noconvert().none(), Unlocked());
+  module.def(
+      "checksum",
+      [](const Runtime& runtime, const Array<const uint8_t, 1>& bytes) {
+        require(bytes.size() % kChecksumStep == 0, "a checksum is of whole pages");
+        return runtime.kernels.checksum(bytes.data(), bytes.size());
+      },
       Unlocked());
   module.def(
       "peak_magnitude",
@@ -138,23 +150,28 @@ void bind_weights(nb::module_& module) {
 }
 
 void bind_blocks(nb::module_& module) {
-  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const UnreadableExpert& error) {
-      const nb::object type = nb::module_::import_("leadout.errors").attr("LeadoutError");
-      PyErr_SetString(type.ptr(), error.what());
-    }
-  });
   nb::class_<ExpertStore>(module, "ExpertStore")
-      .def(nb::init<int, std::string, const std::vector<int>&, const std::vector<size_t>&,
-                    const std::vector<int>&>())
+      .def("__init__",
+           [](ExpertStore* self, const Runtime& runtime, int file,
+              const std::vector<uint64_t>& checksums, Restore restore,
+              const std::vector<int>& class_of, const std::vector<size_t>& class_bytes,
+              const std::vector<int>& class_slots) {
+             const auto in_python = [restore](int expert, std::span<uint8_t> slot, int error) {
+               const nb::gil_scoped_acquire locked;
+               const auto bytes = restore(expert, error);
+               require(bytes.size() == slot.size(), "the expert does not fit its slot");
+               std::copy_n(bytes.data(), slot.size(), slot.data());
+             };
+             new (self) ExpertStore(runtime, file, checksums, in_python, class_of, class_bytes,
+                                    class_slots);
+           })
       .def_prop_ro("kept", [](ExpertStore& self) { return view(self.kept.data(), self.size()); })
       .def_prop_ro("routed_rows",
                    [](ExpertStore& self) { return view(self.routed_rows.data(), self.size()); })
       .def_ro("misses", &ExpertStore::misses)
       .def_ro("missed_bytes", &ExpertStore::missed_bytes)
-      .def_ro("reading_seconds", &ExpertStore::reading_seconds);
+      .def_ro("reading_seconds", &ExpertStore::reading_seconds)
+      .def_rw("checks", &ExpertStore::checks);
   nb::class_<Block>(module, "Block");
   nb::class_<FeedForward, Block>(module, "FeedForward")
       .def(nb::init<std::shared_ptr<Runtime>, Norm, std::optional<Router>, std::vector<Mlp>,

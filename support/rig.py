@@ -10,7 +10,7 @@ import torch
 
 from leadout.backends.batch import BatchBuffer, Segment
 from leadout.backends.cpu import memory as cpu_memory
-from leadout.backends.interface import PAGE_TOKENS, Offload, PagedCache
+from leadout.backends.interface import PAGE_TOKENS, ExpertSource, Offload, PagedCache
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.backends.select import create_backend
 from leadout.checkpoints.locate import locate
@@ -68,7 +68,7 @@ class Rig:
         slots=3,
         offload=None,
     ):
-        """`offload` is the share of the experts in the fast tier, and a file for the rest."""
+        """`offload` is the share of the experts in the fast tier, and a folder for the rest."""
         self.layout = describe_model(locate(str(model)))
         draft = drafter and describe_drafter(locate(str(drafter)), self.layout)
         layers = [*self.layout.layers, *(draft.layers if draft else ())]
@@ -81,7 +81,7 @@ class Rig:
             conversion=conversion or Conversion(),
         )
         self.backend = binder.backend
-        tiers = offload and binder.offload(self.layout, self._offload(binder, *offload))
+        tiers = offload and binder.offload(self.layout, self._offload(binder, model, *offload))
         features = draft and Features(draft, binder, slots * length)
         self.decoder = Decoder(self.layout, binder, features.taps if draft else ())
         binder = replace(binder, conversion=drafter_conversion or Conversion())
@@ -91,13 +91,12 @@ class Rig:
         self.buffer = BatchBuffer(slots * length, binder.backend.device)
         self.tiers = tiers
 
-    def _offload(self, binder, share, path):
+    def _offload(self, binder, model, share, folder):
         mlps = [mlp for layer in self.layout.layers if layer.experts for mlp in layer.experts.mlps]
         total = sum(expert_bytes(mlp, binder.conversion, cpu_memory) for mlp in mlps)
-        fast = int(share * total)
-        return Offload(
-            experts=len(mlps), total_bytes=total, fast_bytes=fast, path=path, identity=""
-        )
+        fast, read = int(share * total), binder.expert_reader(self.layout)
+        source = ExpertSource(folder=folder, checkpoint=model, identity="", read=read)
+        return Offload(experts=len(mlps), total_bytes=total, fast_bytes=fast, source=source)
 
     def round(self, *segments):
         batch = self.buffer.fill(segments)

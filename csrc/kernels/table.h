@@ -34,6 +34,7 @@
 #include "kernels/grids.h"
 
 #include "kernels/attention.h"
+#include "kernels/checksum.h"
 #include "kernels/convert.h"
 #include "kernels/int8_attention.h"
 #include "kernels/sampling.h"
@@ -59,4 +60,5 @@ constexpr Kernels kTable = {
     exponentiate,
     mass_from,
     race,
+    checksum,
 };

@@ -126,15 +126,26 @@ class Experts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertSource:
+    """What a copy of the routed experts on disk is made from, and the folder of such copies."""
+
+    folder: Path
+    checkpoint: Path
+    # While this stays the same, so do the experts.
+    identity: str
+    # The expert of this number, as this back end converts it.
+    read: Callable[["Backend", int], Mlp]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Offload:
     """A model's routed experts, of which only some are to be in the device's memory."""
 
     experts: int
     total_bytes: int
     fast_bytes: int
-    # For a slow tier on disk: its file, and what a copy there must have been made from.
-    path: Path
-    identity: str
+    # For a slow tier on disk.
+    source: ExpertSource | None = None
 
 
 class ExpertUsage(NamedTuple):

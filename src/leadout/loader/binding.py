@@ -2,10 +2,17 @@
 
 from collections.abc import Callable
 
-from leadout.backends.interface import CACHE_DTYPES, Backend, ExpertTiers, Offload, PagedCache
+from leadout.backends.interface import (
+    CACHE_DTYPES,
+    Backend,
+    ExpertSource,
+    ExpertTiers,
+    Offload,
+    PagedCache,
+)
 from leadout.cache.sizing import CachePlan
 from leadout.loader.identity import identity_of, stamps
-from leadout.loader.offload import copy_path
+from leadout.loader.offload import copies_folder
 from leadout.loader.page_cache import Sweeper, crowds_out, make_room
 from leadout.loader.plan import Plan
 from leadout.models.binding import Binder
@@ -16,15 +23,22 @@ Progress = Callable[[int, int], None]
 
 
 def offload_experts(plan: Plan, binder: Binder) -> ExpertTiers:
-    source = binder.backend.arithmetic, stamps(plan.files.source), plan.conversion.experts
+    files = plan.files
+    source = ExpertSource(
+        folder=copies_folder(),
+        checkpoint=files.source.folder,
+        identity=identity_of(
+            binder.backend.arithmetic, stamps(files.source), plan.conversion.experts
+        ),
+        read=binder.expert_reader(files.layout),
+    )
     offload = Offload(
         experts=sum(count for count, _, _ in plan.routed),
         total_bytes=plan.expert_bytes,
         fast_bytes=plan.fast_expert_bytes,
-        path=copy_path(plan.files),
-        identity=identity_of(source),
+        source=source,
     )
-    return binder.offload(plan.files.layout, offload)
+    return binder.offload(files.layout, offload)
 
 
 def make_binder(plan: Plan, cache: CachePlan, backend: Backend, progress: Progress) -> Binder:

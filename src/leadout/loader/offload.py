@@ -1,13 +1,12 @@
 """The slow tier of the routed experts: its room, and how much is asked to go there."""
 
-import hashlib
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+from leadout.backends.cpu.expert_folder import ExpertFolder
 from leadout.backends.device_memory import DeviceMemory, device_memory
 from leadout.checkpoints.room import bytes_left
 from leadout.config.engine import DEFAULT_CEILING, EngineOptions
@@ -32,11 +31,13 @@ def why_not(options: EngineOptions, files: ModelFiles, memory: DeviceMemory) -> 
 def slow_tier_bytes(files: ModelFiles, memory: DeviceMemory, host_bytes: int | None = None) -> int:
     """The disk's room for a CPU, and the host's for a GPU. `host_bytes` is an empty host's."""
     if memory.kind != "gpu":
-        path, held = copy_path(files), 0
+        experts = sum(len(layer.experts.mlps) for layer in files.layout.layers if layer.experts)
         with suppress(OSError):
-            held = path.stat().st_size
-        with suppress(OSError):
-            return max(held + bytes_left(path.parent, files.downloads()), 0)
+            # Weights that this machine has never had are in no other checkpoint's copy.
+            spare = ExpertFolder(copies_folder(), files.source.folder).spare_bytes(
+                experts, may_share=not files.source.downloads()
+            )
+            return max(spare + bytes_left(copies_folder(), files.downloads()), 0)
         return 0
     host = (
         DeviceMemory(host_bytes, host_bytes) if host_bytes else device_memory(torch.device("cpu"))
@@ -46,12 +47,8 @@ def slow_tier_bytes(files: ModelFiles, memory: DeviceMemory, host_bytes: int | N
     return max(overheads.before_process(host).usable_bytes(DEFAULT_CEILING) - program, 0)
 
 
-def copy_path(files: ModelFiles) -> Path:
-    """One for each checkpoint, so that a new copy takes the place of an outdated one."""
-    folder = files.source.folder.absolute()
-    label = re.sub(r"[^\w.-]", "_", Path(files.source.name).name, flags=re.ASCII)[:60]
-    tag = hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]
-    return user_cache("leadout-experts") / f"{label}-{tag}.experts"
+def copies_folder() -> Path:
+    return user_cache("leadout-experts")
 
 
 def asked_share(options: EngineOptions, files: ModelFiles) -> float:

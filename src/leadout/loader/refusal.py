@@ -8,7 +8,7 @@ from leadout.backends.device_memory import gibibytes
 from leadout.checkpoints.room import bytes_beside, shortage
 from leadout.config.engine import EngineOptions
 from leadout.loader.fitting import fit
-from leadout.loader.offload import copy_path
+from leadout.loader.offload import copies_folder
 from leadout.loader.plan import Plan
 
 _PINNING = (
@@ -45,7 +45,7 @@ def refusal(failed: Plan) -> str:
             f"where {gibibytes(failed.slow_tier_bytes)} may be used"
         )
         on_disk = failed.slow_tier == "disk"
-        if on_disk and (taken := bytes_beside(copy_path(failed.files), failed.files.downloads())):
+        if on_disk and (taken := bytes_beside(copies_folder(), failed.files.downloads())):
             problem += f" after the download of {gibibytes(taken)}"
     elif asked and asked < cache:
         problem = (
@@ -70,11 +70,7 @@ def refusal(failed: Plan) -> str:
 
 
 def slow_tier(plan: Plan) -> str:
-    return (
-        "of the host's memory"
-        if plan.memory.kind == "gpu"
-        else f"in {copy_path(plan.files).parent}"
-    )
+    return "of the host's memory" if plan.memory.kind == "gpu" else f"in {copies_folder()}"
 
 
 def ceiling(plan: Plan) -> str:

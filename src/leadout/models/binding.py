@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -121,6 +122,12 @@ class Binder:
         routed = [layer.experts.mlps for layer in layout.layers if layer.experts]
         mlps = (mlp for layouts in routed for mlp in self._mlps("experts", layouts))
         return self.backend.offload(offload, mlps)
+
+    def expert_reader(self, layout: ModelLayout) -> Callable[[Backend, int], Mlp]:
+        """For `ExpertSource.read`. It holds neither this back end nor its caches."""
+        routed = [mlp for layer in layout.layers if layer.experts for mlp in layer.experts.mlps]
+        binder = partial(Binder, caches={}, conversion=self.conversion, evict=self.evict)
+        return lambda backend, at: next(binder(backend=backend)._mlps("experts", [routed[at]]))
 
     def feed_forward(
         self, layer: LayerLayout, shared_role: MatrixRole, output_scale: float

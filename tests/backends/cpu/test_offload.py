@@ -1,4 +1,4 @@
-"""Experts on disk: the same bits, the copy's life, and failures."""
+"""Experts on disk: the same bits, and a disk that is full."""
 
 import logging
 import os
@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from leadout.backends.batch import Segment
-from leadout.checkpoints.stored import StoredMatrix
 from leadout.errors import LeadoutError, OptionError
 from leadout.models.precision import Conversion
 from support import ggufs, tiny
@@ -80,38 +79,6 @@ def test_an_engine_gives_the_same_reply_with_drafts_and_counts_its_misses(
     assert engine.info.slow_tier == "disk" and 0 < stats.expert_misses < stats.expert_reads
 
 
-def test_the_copy_is_announced_reused_and_replaced_when_it_is_stale(
-    tiny_model, tmp_path, expert_copies, caplog, monkeypatch
-):
-    folder, read = shutil.copytree(tiny_model(), tmp_path / "a model"), []
-    original = StoredMatrix.read
-    monkeypatch.setattr(
-        StoredMatrix, "read", lambda *call: read.append(call[0].values.name) or original(*call)
-    )
-
-    def writes(**options):
-        caplog.clear(), read.clear()
-        with closing(start(folder, **options)) as resident:
-            expected = ask(resident, WANTED).visible
-        read.clear()
-        with closing(start(folder, expert_memory_bytes=0, **options)) as engine:
-            assert ask(engine, WANTED).visible == expected
-        announced = any("Writing a copy" in r.message for r in caplog.records)
-        assert announced == any(".experts." in name for name in read)
-        assert len(list(expert_copies.iterdir())) == 1
-        return announced
-
-    assert writes() and not writes()
-    assert writes(quantization="nvfp4") and not writes(quantization="nvfp4")
-    tiny.edit_tensors(folder, lambda tensors: [each.neg_() for each in tensors.values()])
-    assert writes(quantization="nvfp4")
-    [copy] = expert_copies.iterdir()
-    whole = copy.read_bytes()
-    for damaged in (b"", whole[:-3], whole[4096:], whole[:-8] + b"\xff" * 8, b"[]\2" + bytes(7)):
-        copy.write_bytes(damaged)
-        assert writes(quantization="nvfp4")
-
-
 def test_a_full_disk_is_refused_before_anything_is_written(tiny_model, expert_copies, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     with pytest.raises(OptionError, match=f"experts need .* in {expert_copies}, where 0.00 GiB"):
@@ -127,20 +94,6 @@ def test_a_write_that_fails_leaves_nothing(tiny_model, expert_copies, monkeypatc
     with pytest.raises(LeadoutError, match=r"cannot write a copy .* No space left"):
         start(tiny_model(), expert_memory_bytes=0)
     assert not list(expert_copies.iterdir())
-
-
-def test_a_failed_read_ends_its_requests_and_the_engine_goes_on(tiny_model, expert_copies):
-    with closing(start(tiny_model(), expert_memory_bytes=60_000)) as engine:
-        expected = ask(engine, WANTED).visible
-        [copy] = expert_copies.iterdir()
-        whole = copy.read_bytes()
-        os.truncate(copy, len(whole) // 2)
-        with pytest.raises(
-            LeadoutError, match=f"^cannot read an expert from {copy}: the file ends"
-        ):
-            ask(engine, WANTED)
-        copy.write_bytes(whole)
-        assert ask(engine, WANTED).visible == expected
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def layers(backend, samples, codings):
 def tiered(device, share, layer_count):
     backend = CudaBackend(device)
     sizes = {"total_bytes": 1000, "fast_bytes": int(1000 * share)}
-    offload = Offload(experts=COUNT * layer_count, path=None, identity="", **sizes)
+    offload = Offload(experts=COUNT * layer_count, **sizes)
     return backend, backend.offload(offload, ())
 
 

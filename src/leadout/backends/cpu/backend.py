@@ -14,7 +14,8 @@ from torch import Tensor
 
 from leadout.backends.cpu import _native, ops
 from leadout.backends.cpu.cores import default_threads
-from leadout.backends.cpu.expert_file import open_copy
+from leadout.backends.cpu.expert_copy import Restorer, open_copy
+from leadout.backends.cpu.expert_file import Packed
 from leadout.backends.cpu.packing import Packer, as_bytes, check_width, float_rows
 from leadout.backends.cpu.tiers import DiskTiers
 from leadout.backends.interface import (
@@ -25,6 +26,7 @@ from leadout.backends.interface import (
     ContextWriter,
     Embedding,
     Experts,
+    ExpertSource,
     ExpertTiers,
     Linear,
     Mlp,
@@ -165,7 +167,13 @@ class CpuBackend(TensorBackend):
         return [torch.from_numpy(native.storage)]
 
     def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
-        self._tiers = DiskTiers(offload, *open_copy(offload, mlps, self._pack))
+        source, kernels = offload.source, self._kernels
+        assert source
+        repack = functools.partial(self._repack, source)
+        copy = open_copy(offload, source, self._pack.experts(mlps), repack, self._pack.checksum)
+        # This back end is in mid-round then. Nor may its store refer to it, or neither is freed.
+        restore = Restorer(copy, lambda at: CpuBackend(1, kernels)._repack(source, at))
+        self._tiers = DiskTiers(self._runtime, offload, copy, restore)
         return self._tiers
 
     def feed_forward(
@@ -226,6 +234,9 @@ class CpuBackend(TensorBackend):
             finish_pick(logits, pick, token, chance, self._rank)
             for pick, (token, chance) in zip(picks, chosen, strict=True)
         ]
+
+    def _repack(self, source: ExpertSource, number: int) -> Packed:
+        return next(self._pack.experts([source.read(self, number)]))
 
     def _rank(self, logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
         return _native.rank(self._runtime, logits.numpy(), row, count)

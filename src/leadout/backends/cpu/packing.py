@@ -1,6 +1,7 @@
 """Which of the kernels' formats holds a matrix, and the rows of bytes that it is packed from."""
 
 import functools
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.cpu import _native
+from leadout.backends.cpu.expert_file import PAGE_BYTES, Packed, Record
+from leadout.backends.interface import Mlp
 from leadout.errors import OptionError
 from leadout.quant.formats import KEPT_FORMATS
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, GgmlMatrix, Matrix
@@ -29,17 +32,37 @@ class Packer:
         self._runtime = runtime
         self._format = functools.cache(functools.partial(_with_codebook, runtime))
 
-    def __call__(self, matrix: Matrix, scratch: _native.Scratch | None = None) -> _native.Matrix:
-        """In `scratch`, it lasts until the next."""
+    def __call__(self, matrix: Matrix, place: NDArray[np.uint8] | None = None) -> _native.Matrix:
+        """It lies at the start of `place`, if that is given."""
         if isinstance(matrix, FloatMatrix):
-            return _native.pack(self._runtime, *float_rows(matrix), None, 1.0, scratch)
+            return _native.pack(self._runtime, *float_rows(matrix), None, 1.0, place)
         if isinstance(matrix, GgmlMatrix):
             chosen, blocks = self._format(matrix.kind.upper()), as_bytes(matrix.blocks)
-            return _native.pack(self._runtime, chosen, blocks, None, 1.0, scratch)
+            return _native.pack(self._runtime, chosen, blocks, None, 1.0, place)
         check_width(matrix.shape[1])
         chosen, scales = _format_and_scales(matrix)
         parts = as_bytes(matrix.codes), as_bytes(scales)
-        return _native.pack(self._runtime, chosen, *parts, matrix.scale, scratch)
+        return _native.pack(self._runtime, chosen, *parts, matrix.scale, place)
+
+    def experts(self, mlps: Iterable[Mlp]) -> Iterator[Packed]:
+        """As a copy on disk holds them. Each lasts until the next."""
+        buffer = np.empty(0, np.uint8)
+        for mlp in mlps:
+            parts, end, matrices = (mlp.gate, mlp.up, mlp.down), 0, []
+            # No format is wider than FP32, and pages that are not touched cost nothing.
+            most = sum(4 * (m.shape[0] + _native.COLUMN_STEP) * m.shape[1] for m in parts)
+            if len(buffer) < most + PAGE_BYTES:
+                buffer = np.empty(most + PAGE_BYTES, np.uint8)
+            for matrix in parts:
+                packed = self(matrix, buffer[end:])
+                end += len(packed.data)
+                matrices.append((packed.format.name, *matrix.shape, packed.scale))
+            data = buffer[: end + -end % PAGE_BYTES]
+            data[end:] = 0
+            yield Packed(Record(len(data), self.checksum(data), matrices), data)
+
+    def checksum(self, data: NDArray[np.uint8]) -> int:
+        return _native.checksum(self._runtime, data)
 
     def stored(self, format: str, outputs: int, inputs: int, scale: float) -> _native.Matrix:
         """One that was packed before, and whose weights are in a store."""

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leadout.backends.cpu import _native
+from leadout.backends.cpu.expert_copy import Copy, Restorer
 from leadout.backends.cpu.expert_file import Record
 from leadout.backends.interface import ExpertUsage, Offload
 
@@ -17,7 +18,10 @@ class DiskTiers:
     # A kept expert is read when it is next wanted, which it would have been anyway.
     copies = False
 
-    def __init__(self, offload: Offload, descriptor: int, records: Sequence[Record]) -> None:
+    def __init__(
+        self, runtime: _native.Runtime, offload: Offload, copy: Copy, restore: Restorer
+    ) -> None:
+        self.path, descriptor, records = copy
         self.sizes = np.array([record.nbytes for record in records])
         class_bytes, class_of, counts = np.unique(
             self.sizes, return_inverse=True, return_counts=True
@@ -25,7 +29,13 @@ class DiskTiers:
         share = offload.fast_bytes / self.sizes.sum()
         slots = np.clip((counts * share).astype(int), 1, counts)
         self.store = _native.ExpertStore(
-            descriptor, str(offload.path), class_of.tolist(), class_bytes.tolist(), slots.tolist()
+            runtime,
+            descriptor,
+            [record.checksum for record in records],
+            restore,
+            class_of.tolist(),
+            class_bytes.tolist(),
+            slots.tolist(),
         )
         self.fast = self.store.kept.view(np.bool_)
         for size_class, count in enumerate(slots):
