@@ -47,6 +47,8 @@ def test_headers_come_without_the_weights(hub, sharded, honours_ranges):
     [
         (lambda path: path.unlink(), "has no model-00001"),
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "truncated"),
+        (lambda path: path.write_bytes(path.read_bytes() + b"x"), "too long"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "LFS pointer"),
         (lambda path: path.write_text("<html>Sign in</html>"), "not a safetensors file"),
     ],
 )

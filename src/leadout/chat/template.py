@@ -14,6 +14,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from leadout.chat.template_check import impostor
 from leadout.checkpoints.files import read_json
 from leadout.checkpoints.gguf.container import read_gguf
 from leadout.checkpoints.gguf.vocabulary import tokenizer_config
@@ -65,19 +66,27 @@ class ChatTemplate:
         return cls._from_configs(source.folder, source.tokenizer_config(), {}, None)
 
     @classmethod
+    def check(cls, override: str) -> None:
+        """Raises what `load` would, before there is a checkpoint."""
+        cls._from_configs(Path(), {}, {}, override)
+
+    @classmethod
     def _from_configs(
         cls, folder: Path, config: dict[str, Any], token_map: dict[str, Any], override: str | None
     ) -> "ChatTemplate":
         source = _stored_source(folder, config) if override is None else override
+        problem = impostor(source)
         try:
-            return cls(source, _special_tokens(token_map) | _special_tokens(config))
+            template = cls(source, _special_tokens(token_map) | _special_tokens(config))
+            if not (problem := impostor(source, template.variables)):
+                return template
         except jinja2.TemplateSyntaxError as error:
-            problem = f"is not valid Jinja: line {error.lineno}: {error.message}"
-            if override is not None:
-                raise OptionError(f"the given chat template {problem}") from None
-            raise CheckpointError(
-                f"the chat template in {folder} {problem}; pass another with --chat-template"
-            ) from None
+            problem = problem or f"is not valid Jinja: line {error.lineno}: {error.message}"
+        if override is not None:
+            raise OptionError(f"the given chat template {problem}")
+        raise CheckpointError(
+            f"the chat template in {folder} {problem}; pass another with --chat-template"
+        )
 
     def render(
         self,

@@ -5,12 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from leadout.errors import CheckpointError
+from leadout.text_files import LFS_POINTER, is_lfs_pointer
 
 MAX_JSON_BYTES = 256 * 2**20
 
 
+def refuse_pointer(opening: bytes, origin: object) -> None:
+    if is_lfs_pointer(opening):
+        raise CheckpointError(f"{origin} {LFS_POINTER}")
+
+
 def parse_object(text: bytes, origin: str) -> dict[str, Any]:
     """Decode a JSON object. A byte-order mark and UTF-16 are accepted, as editors write them."""
+    refuse_pointer(text, origin)
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

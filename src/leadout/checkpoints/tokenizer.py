@@ -3,10 +3,12 @@
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import tokenizers
 
+from leadout.checkpoints.files import refuse_pointer
 from leadout.errors import CheckpointError, RequestError
 
 # The library takes over a hundred times a text's size in memory, so a long one goes in pieces.
@@ -39,6 +41,8 @@ class Tokenizer:
         path = folder / "tokenizer.json"
         if not path.is_file():
             raise CheckpointError(f"{folder} has no tokenizer.json; copy it from the base model")
+        with suppress(OSError), path.open("rb") as file:
+            refuse_pointer(file.read(100), path)
         try:
             return cls(tokenizers.Tokenizer.from_file(str(path)))
         except Exception as error:  # the library raises nothing narrower

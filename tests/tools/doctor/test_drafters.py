@@ -84,9 +84,10 @@ def test_a_drafter_without_its_keys_is_sound_after_the_remedy(model, drafter, tm
     config = str(drafter / "config.json")
     assert main(["gguf", "repair", str(broken), str(mended), "--config", config]) == 0
     assert findings(model, "--drafter", mended) == []
-    broken.write_bytes(whole.read_bytes()[:-100])
-    [found] = findings(model, "--drafter", broken)
-    assert found.startswith("fault drafter shard_damaged")
+    for damaged in (whole.read_bytes()[:-100], whole.read_bytes() + bytes(100)):
+        broken.write_bytes(damaged)
+        [found] = findings(model, "--drafter", broken)
+        assert found.startswith("fault drafter shard_damaged")
 
 
 def test_targets_in_gguf(model, tmp_path, findings):

@@ -16,6 +16,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from leadout.checkpoints.config import Config
+from leadout.checkpoints.extents import Extent, check_extents, check_length
+from leadout.checkpoints.files import refuse_pointer
 from leadout.errors import CheckpointError
 
 MAGIC = b"GGUF"
@@ -114,8 +116,7 @@ def read_part(path: Path) -> GgufFile | None:
 
 
 def parse_part(path: Path, data: Contents) -> GgufFile:
-    if data[:8] == b"version ":
-        raise CheckpointError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+    refuse_pointer(data[:100], path)
     if data[:4] != MAGIC:
         raise CheckpointError(
             f"{path} is a file, but not GGUF; give a GGUF file, a folder of safetensors or a Hub id"
@@ -186,7 +187,11 @@ class _Parser:
         tensors = {t.name: replace(t, offset=data_start + t.offset) for t in listed}
         if len(tensors) < len(listed):
             raise _damaged(self._path, "two tensors have one name")
-        self._need(max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0))
+        extents = (
+            Extent(each.offset, each.nbytes if each.row_bytes else None, name)
+            for name, each in tensors.items()
+        )
+        check_extents(self._path, len(self._data), self._position, extents, alignment=alignment)
         return GgufFile(
             path=self._path,
             values=values,
@@ -239,12 +244,5 @@ class _Parser:
         start, self._position = self._position, self._position + size
         if self._position > MAX_HEADER_BYTES:
             raise _damaged(self._path, "its header is larger than the limit of 256 MiB")
-        self._need(self._position)
+        check_length(self._path, len(self._data), self._position)
         return self._data[start : self._position]
-
-    def _need(self, size: int) -> None:
-        if size > len(self._data):
-            raise CheckpointError(
-                f"{self._path} is truncated: it has {len(self._data):,} bytes and needs at least "
-                f"{size:,}; delete it and download it again"
-            )

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from leadout.checkpoints.files import MAX_JSON_BYTES, parse_object
+from leadout.checkpoints.extents import DOWNLOAD_AGAIN, Extent, check_extents, check_length
+from leadout.checkpoints.files import MAX_JSON_BYTES, parse_object, refuse_pointer
 from leadout.checkpoints.safetensors.index import shard_names
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
@@ -44,13 +45,11 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         with path.open("rb") as file:
             file_bytes = os.fstat(file.fileno()).st_size
-            opening = file.read(8)
-            header_bytes = int.from_bytes(opening, "little")
-            if opening == b"version ":
-                raise CheckpointError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+            refuse_pointer(file.peek(), path)
+            header_bytes = int.from_bytes(file.read(8), "little")
             if header_bytes > MAX_JSON_BYTES:
                 raise CheckpointError(f"{path} is not a safetensors file")
-            _check_length(path, file_bytes, 8 + header_bytes)
+            check_length(path, file_bytes, 8 + header_bytes)
             header = file.read(header_bytes)
     except FileNotFoundError:
         raise CheckpointError(
@@ -58,24 +57,19 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         ) from None
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-    tensors = parse_header(path, header)
-    _check_length(path, file_bytes, max((t.offset + t.nbytes for t in tensors.values()), default=0))
-    return tensors
+    return parse_header(path, header, file_bytes, str(path))
 
 
-def parse_header(path: Path, header: bytes) -> dict[str, StoredTensor]:
+def parse_header(
+    path: Path, header: bytes, file_bytes: int, origin: str, remedy: str = DOWNLOAD_AGAIN
+) -> dict[str, StoredTensor]:
     """`header` is the JSON that follows the first 8 bytes of `path`, which need not exist yet."""
-    entries = parse_object(header, f"the header of {path}")
+    entries, data_start = parse_object(header, f"the header of {path}"), 8 + len(header)
     entries.pop("__metadata__", None)
-    return {name: _entry(path, name, entry, 8 + len(header)) for name, entry in entries.items()}
-
-
-def _check_length(path: Path, file_bytes: int, needed_bytes: int) -> None:
-    if file_bytes < needed_bytes:
-        raise CheckpointError(
-            f"{path} is truncated: it has {file_bytes:,} bytes and needs {needed_bytes:,}; "
-            "delete it and download it again"
-        )
+    tensors = {name: _entry(path, name, entry, data_start) for name, entry in entries.items()}
+    extents = (Extent(each.offset, each.nbytes, name) for name, each in tensors.items())
+    check_extents(origin, file_bytes, data_start, extents, remedy=remedy)
+    return tensors
 
 
 def _entry(path: Path, name: str, entry: Mapping[str, Any], data_start: int) -> StoredTensor:

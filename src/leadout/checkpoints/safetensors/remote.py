@@ -14,7 +14,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from leadout.checkpoints.checkpoint import Checkpoint
-from leadout.checkpoints.files import MAX_JSON_BYTES
+from leadout.checkpoints.files import MAX_JSON_BYTES, refuse_pointer
 from leadout.checkpoints.hub_errors import explain
 from leadout.checkpoints.safetensors.headers import parse_header, read_header
 from leadout.checkpoints.safetensors.index import shard_names
@@ -63,18 +63,15 @@ def peek_shard(source: Checkpoint, name: str) -> dict[str, StoredTensor]:
     if not is_remote(source, name):
         return read_header(source.folder / name)
     data, file_bytes = read_range(source, name, 0, _FIRST_BYTES)
+    refuse_pointer(data, origin := f"{name} of {source}")
     end = 8 + int.from_bytes(data[:8], "little")
     if end > min(MAX_JSON_BYTES, file_bytes):
-        raise CheckpointError(f"{name} of {source} is not a safetensors file")
+        raise CheckpointError(f"{origin} is not a safetensors file")
     if end > len(data):
         data += read_range(source, name, len(data), end - len(data))[0]
-    tensors = parse_header(source.folder / name, data[8:end])
-    if file_bytes < (needed := max((t.offset + t.nbytes for t in tensors.values()), default=0)):
-        raise CheckpointError(
-            f"{name} of {source} is truncated: it has {file_bytes:,} bytes and needs {needed:,}; "
-            "use another revision"
-        )
-    return tensors
+    return parse_header(
+        source.folder / name, data[8:end], file_bytes, origin, "use another revision"
+    )
 
 
 def read_range(source: Checkpoint, name: str, start: int, size: int) -> tuple[bytes, int]:

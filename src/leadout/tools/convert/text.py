@@ -7,6 +7,7 @@ from pathlib import Path
 
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import OptionError
+from leadout.text_files import LFS_POINTER, is_lfs_pointer
 
 DEFAULT_TOKENS = 8192
 DEFAULT_CONTEXT = 2048
@@ -38,6 +39,8 @@ class Text:
             content = "\0"
         if "\0" in content:
             raise OptionError(f"{path} is not UTF-8 text; save it as that")
+        if is_lfs_pointer(content):
+            raise OptionError(f"{path} {LFS_POINTER}")
         if not content.strip():
             raise OptionError(f"{path} holds no text")
         return cls(content, max_tokens)

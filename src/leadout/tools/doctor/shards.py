@@ -33,7 +33,6 @@ def read_shards(source: Checkpoint, chart: Chart) -> tuple[dict[str, StoredTenso
                 shards[name] = read.result()
     tensors: dict[str, StoredTensor] = {}
     for name, shard in shards.items():
-        _check_coverage(source, name, shard, chart)
         if twice := sorted(shard.keys() & tensors.keys()):
             chart.fault(
                 "tensor_twice",
@@ -52,23 +51,6 @@ def read_shards(source: Checkpoint, chart: Chart) -> tuple[dict[str, StoredTenso
             f"move them out of the folder, or restore the {INDEX} that belongs to them",
         )
     return tensors, bool(names) and len(shards) == len(names)
-
-
-def _check_coverage(
-    source: Checkpoint, name: str, shard: Mapping[str, StoredTensor], chart: Chart
-) -> None:
-    """The safetensors library refuses a file with a gap, an overlap or bytes left over."""
-    ordered = sorted(shard.values(), key=lambda tensor: (tensor.offset, tensor.nbytes))
-    ends = [tensor.offset + tensor.nbytes for tensor in ordered]
-    starts = [tensor.offset for tensor in ordered[1:]]
-    if ends and not is_remote(source, name):
-        starts.append((source.folder / name).stat().st_size)
-    for tensor, end, following in zip(ordered, ends, starts, strict=False):
-        if end != following:
-            what = "overlaps the next tensor" if end > following else "is followed by unused bytes"
-            problem = f"in {name}, {tensor.name} {what}"
-            chart.fault("shard_damaged", problem, "delete the file and download it again")
-            return
 
 
 def _check_index(

@@ -11,7 +11,7 @@ from leadout.chat.prompt import ChatFormat
 from leadout.chat.records import read_conversation
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import OptionError, RequestError
-from leadout.text_files import decode_text, failing_line
+from leadout.text_files import LFS_POINTER, decode_text, failing_line, is_lfs_pointer
 
 MAX_FILE_BYTES = 2**30
 MAX_LINE_CHARACTERS = 2**21
@@ -96,6 +96,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise OptionError(f"cannot read {path}: {error.strerror}") from None
     if data is None or len(data) > MAX_FILE_BYTES:
         raise OptionError(f"{path} is larger than the limit of 1 GiB; use a part of it")
+    if is_lfs_pointer(data):
+        raise OptionError(f"{path} {LFS_POINTER}")
     try:
         text = decode_text(data)
     except UnicodeDecodeError as error:
