@@ -1,9 +1,11 @@
 import logging
+import socket
 
 import pytest
 
 from leadout.server.app import create_app
-from leadout.server.page import FILES
+from leadout.server.hosts import OwnNames
+from leadout.server.page import FILES, STATUS_PATH
 from leadout.server.settings import ServerSettings
 from support.scripted import MODEL, ScriptedEngine, serving
 
@@ -79,3 +81,37 @@ def test_the_access_log_has_counts_but_no_text_and_no_quiet_paths(tmp_path, capl
     assert ("POST /v1/completions 200" in caplog.text) == log_requests
     assert ("4 prompt tokens" in caplog.text) == log_requests
     assert "zqzq" not in caplog.text
+
+
+def test_without_a_key_a_page_under_a_foreign_name_reads_nothing(http):
+    for host in ("rebound.example:8000", "localhost.example", "127.0.0.1.example", "nas", "["):
+        for path in ("/v1/models", "/props", "/metrics", "/version", STATUS_PATH):
+            assert http.get(path, headers={"host": host}).status_code == 403
+        assert http.head("/props", headers={"host": host}).status_code == 403
+    for host in (
+        "LOCALHOST.",
+        "[::1]:80",
+        "10.0.0.7",
+        socket.gethostname(),
+        "host.docker.internal",
+    ):
+        assert http.get("/props", headers={"host": host}).status_code == 200
+    # Neither can come from a page and tell it anything.
+    proxied = {"host": "proxy.example"}
+    assert http.get("/health", headers=proxied).status_code == 200
+    assert http.post("/v1/completions", json=PROMPT, headers=proxied).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "options", [{"api_keys": ("k",)}, {"allowed_origins": ("https://proxy.example",)}]
+)
+def test_a_key_or_a_listed_origin_admits_a_proxys_name(tmp_path, options):
+    with serving(ScriptedEngine(tmp_path), **options) as http:
+        response = http.get("/props", headers={"host": "proxy.example", "x-api-key": "k"})
+        assert response.status_code == 200
+
+
+def test_a_server_on_the_network_also_has_the_networks_names():
+    names = OwnNames(ServerSettings(served_model_names=(MODEL,), host="0.0.0.0"))
+    assert all(host in names for host in ("leadout:8000", "box.lan", "box.local"))
+    assert not any(host in names for host in ("box.lan.example", "rebound.example", ":80"))

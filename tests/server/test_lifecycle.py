@@ -85,7 +85,7 @@ def serve_beside(client, engine, caplog):
 
     def connect():
         wait_until(lambda: "Serving scripted at" in caplog.text)
-        url = caplog.messages[0].split()[-1]
+        url = caplog.messages[-1].split()[-1]
         with httpx.Client(base_url=url, timeout=PATIENCE_SECONDS, trust_env=False) as http:
             try:
                 return client(http)
@@ -184,3 +184,20 @@ def test_a_public_address_without_a_key_is_warned_of(caplog, monkeypatch, host, 
     with pytest.raises(CheckpointError):
         run.serve(settings(host=host, api_keys=keys), load)
     assert ("--api-key" in caplog.text) == warned
+
+
+@pytest.mark.parametrize(("keys", "line"), [((), "API keys: off"), (("a", "b"), "keys: on (2)")])
+def test_the_log_says_whether_keys_are_on_before_the_model_loads(caplog, keys, line):
+    def load():
+        raise CheckpointError("no model")
+
+    caplog.set_level(logging.INFO, "leadout.server.run")
+    with pytest.raises(CheckpointError, match="no model"):
+        run.serve(settings(api_keys=keys), load)
+    assert line in caplog.text
+
+
+@pytest.mark.parametrize("template", ["404: Not Found", "{% for"])
+def test_a_given_template_is_refused_before_the_model_loads(template):
+    with pytest.raises(OptionError, match="the given chat template"):
+        run.serve(settings(chat_template=template), pytest.fail)

@@ -1,8 +1,6 @@
 """Who may use the server, and how a failure reaches a client in its own protocol."""
 
 import hmac
-import ipaddress
-import socket
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -11,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from leadout.server.access_log import NOTE
 from leadout.server.failures import Failure
+from leadout.server.hosts import OwnNames
 from leadout.server.page import FILES
 from leadout.server.protocols.base import json_response
 from leadout.server.protocols.errors import anthropic_error, openai_error
@@ -28,8 +27,7 @@ class Authentication:
         self._app = app
         self._keys = [key.encode() for key in settings.api_keys]
         self._origins = settings.allowed_origins
-        machine = socket.gethostname().lower()
-        self._own_names = {"localhost", machine, f"{machine}.local", settings.host.lower()}
+        self._own_names = OwnNames(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -38,7 +36,7 @@ class Authentication:
         headers = Headers(scope=scope)
         try:
             if scope["path"] not in _OPEN_PATHS:
-                self._check_origin(headers)
+                self._check_page(scope["method"], headers)
                 scope[CALLER] = self._matching_key(headers)
             await self._app(scope, receive, send)
         except ClientDisconnect:
@@ -66,32 +64,30 @@ class Authentication:
             code="invalid_api_key",
         )
 
-    def _check_origin(self, headers: Headers) -> None:
+    def _check_page(self, method: str, headers: Headers) -> None:
         """Browsers send some cross-site requests without asking, so CORS is not enough."""
-        origin = headers.get("origin")
-        if origin is None or origin in self._origins or "*" in self._origins:
+        origin, host = headers.get("origin"), headers.get("host")
+        if origin in self._origins or "*" in self._origins:
             return
-        if not self._is_own_page(origin, headers.get("host", "")):
+        if origin is not None and not _is_of(origin, host):
             raise Failure(
                 403,
                 f"pages from {origin:.200} may not use this server; "
                 "allow them with --allowed-origins",
             )
-
-    def _is_own_page(self, origin: str, host: str) -> bool:
-        try:
-            page = urlsplit(origin)
-        except ValueError:
-            return False
-        if page.netloc != host or not page.hostname:
-            return False
-        # Any site can point its own name at this machine; only a key keeps such a page out.
-        return bool(self._keys) or page.hostname in self._own_names or _is_address(page.hostname)
+        # A browser leaves out the origin only when a page reads from its own host.
+        may_be_page = origin is not None or method in ("GET", "HEAD")
+        if may_be_page and host and not self._keys and host not in self._own_names:
+            raise Failure(
+                403,
+                f"without an API key, this server does not answer under the name {host:.200}; "
+                "use its address, set --api-key, or list its URL in --allowed-origins",
+            )
 
 
-def _is_address(name: str) -> bool:
+def _is_of(origin: str, host: str | None) -> bool:
     try:
-        ipaddress.ip_address(name)
+        page = urlsplit(origin)
     except ValueError:
         return False
-    return True
+    return page.netloc == host and bool(page.hostname)

@@ -32,12 +32,17 @@ _IDLE_CONNECTION_SECONDS = 120
 def serve(settings: ServerSettings, load: Callable[[], Engine]) -> None:
     """Serve until SIGINT or SIGTERM. The port is taken first, as `load` may need minutes."""
     if settings.chat_template:
-        ChatTemplate(settings.chat_template)  # a syntax error should not wait for the weights
+        ChatTemplate.check(settings.chat_template)  # its fault should not wait for the weights
     with bind(settings.host, settings.port) as listener:
         address = ipaddress.ip_address(listener.getsockname()[0])
-        if not address.is_loopback and not settings.api_keys:
+        if settings.api_keys:
+            log.info("API keys: on (%d)", len(set(settings.api_keys)))
+        elif address.is_loopback:
+            log.info("API keys: off, so any program on this machine can use the server")
+        else:
             log.warning(
-                "Anyone who can reach %s can use this server; set --api-key, or --host 127.0.0.1",
+                "API keys: off. Anyone who can reach %s can use this server; set --api-key, or "
+                "--host 127.0.0.1",
                 settings.host,
             )
         server, port = Server(settings), listener.getsockname()[1]

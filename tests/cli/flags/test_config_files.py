@@ -1,6 +1,11 @@
 from pathlib import Path
 
 import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from leadout.cli.flags.yaml_file import read_mapping
 
 CONFIG = """\
 model: org/model
@@ -98,3 +103,31 @@ def test_a_syntax_error_does_not_print_the_key_on_its_line(refusal):
 
 def test_another_encoding_is_refused_with_its_line(refusal):
     assert "line 2 is not UTF-8" in refusal("m", *write("port: 1\nalias: café", "cp1252"))
+
+
+NO_BREAK = "\N{NO-BREAK SPACE}"
+PIECES = st.sampled_from(["a", "b:", " ", NO_BREAK, "\n", "```", "```sh\n", "\n```\n", "#", "'"])
+
+
+@given(st.lists(PIECES, max_size=8).map("".join), st.sampled_from("'\""), st.booleans())
+def test_a_quoted_value_is_what_pyyaml_reads(tmp_path_factory, value, quote, is_pasted):
+    line = f"{quote}{value.replace(quote, '')}{quote}"
+    sound = f"first: 1\nsecond: {line}\n"
+    pasted = f"```yaml{NO_BREAK}\nfirst:{NO_BREAK}1\nsecond: {line}{NO_BREAK}\n```\n"
+    path = tmp_path_factory.getbasetemp() / "quoted.yaml"
+    path.write_text(pasted if is_pasted else sound)
+    assert read_mapping(str(path)) == yaml.load(sound, yaml.BaseLoader)
+
+
+@pytest.mark.parametrize(
+    "text", ["a: b_c", "a: b:_c", "a: |\n  b_c\n  ```\n  _d\n", '{"a":"b:_c"}', "a: b # c_d"]
+)
+def test_sound_yaml_keeps_its_other_no_break_spaces_too(text):
+    text = text.replace("_", NO_BREAK)
+    assert read_mapping(write(text)[1]) == yaml.load(text, yaml.BaseLoader)
+
+
+def test_a_pointer_in_place_of_a_given_file_is_named(refusal):
+    Path("file").write_text("version https://git-lfs.github.com/spec/v1\nsize 12\n")
+    for flag in ("--config", "--recipe", "--api-key-file", "--chat-template"):
+        assert "file: it is a Git LFS pointer" in refusal("m", flag, "file")

@@ -194,7 +194,8 @@ def test_refusals_name_the_cause(refusal, words, message):
 
 def test_the_key_in_the_environment_applies_unless_a_flag_gives_one():
     def keys(*words):
-        return resolve(serve.parser().parse(["m", *words]), "exported").server.api_keys
+        exported = {"VLLM_API_KEY": "exported"}
+        return resolve(serve.parser().parse(["m", *words]), exported).server.api_keys
 
     assert keys() == ("exported",)
     assert keys("--api-key", "a", "b") == ("a", "b")

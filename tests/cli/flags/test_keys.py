@@ -1,6 +1,7 @@
 """A set-up that had keys under vLLM or llama-server has the same keys here."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -82,3 +83,52 @@ def test_a_recipe_cannot_take_a_substitution_for_a_key(refusal):
 def test_a_dry_run_shows_no_key(capsys):
     assert main(["serve", "--dry-run", *recipe("llama-server -m m", LLAMA_API_KEY="hunter2")]) == 0
     assert "hunter2" not in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    "line", ["${VLLM_API_KEY}", '"$KEY"', "sk-$(cat key)", "'`cat key`'", "[hunter2, $KEY]"]
+)
+def test_a_configuration_file_cannot_either(refusal, line):
+    Path("c.yaml").write_text(f"api-key: {line}")
+    message = refusal("m", "--config", "c.yaml")
+    assert "must be the key itself" in message and "hunter2" not in message
+
+
+@pytest.mark.parametrize("key", ["$KEY", "${KEY:-x}", "$(KEY)", "%KEY%", "{{ key }}"])
+def test_no_source_gives_the_name_of_a_variable_as_a_key(refusal, monkeypatch, key):
+    Path("keys.txt").write_text(key)
+    monkeypatch.setenv("VLLM_API_KEY", key)
+    for words in ((), ("--api-key", key), ("--api-key-file", "keys.txt")):
+        assert "only the name of a variable" in refusal("m", *words)
+
+
+def test_a_key_may_hold_a_dollar(keys):
+    Path("keys.txt").write_text("$2b$12$abc")
+    assert keys("m", "--api-key", "pa$$", "--api-key-file", "keys.txt") == ("pa$$", "$2b$12$abc")
+
+
+@pytest.mark.parametrize("blank", ["", "~", "null", '""', "' '", "[]"])
+@pytest.mark.parametrize("name", ["api-key", "api-key-file", "api_key_file"])
+def test_a_blank_line_of_a_configuration_file_opens_no_server(refusal, name, blank):
+    Path("c.yaml").write_text(f"{name}: {blank}")
+    assert "api-key" in refusal("m", "--config", "c.yaml").replace("_", "-")
+
+
+@pytest.mark.parametrize("name", ["VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"])
+def test_nor_does_a_blank_variable(refusal, keys, monkeypatch, name):
+    for command, env in ((f"{name}= vllm", {}), ("vllm", {name: None}), ("vllm", {name: ""})):
+        assert f"{name} is set but blank" in refusal(*recipe(f"{command} serve m", **env))
+        assert keys(*recipe(f"{command} serve m", **env), "--api-key", "flag") == ("flag",)
+    monkeypatch.setenv(name, "")
+    assert f"{name} is set but blank" in refusal("m")
+    monkeypatch.setenv("LLAMA_API_KEY" if name == "VLLM_API_KEY" else "VLLM_API_KEY", "other")
+    assert keys("m") == ("other",)
+
+
+def test_the_documented_unit_does_not_start_without_a_key(refusal, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs/service.md").read_text()
+    # With a dash before the path, systemd would pass over a missing file.
+    assert "\nEnvironmentFile=/" in page
+    for name, value in re.findall(r"^Environment=(\w+)=(.*)", page, re.MULTILINE):
+        monkeypatch.setenv(name, value)
+    assert "is set but blank" in refusal("m")

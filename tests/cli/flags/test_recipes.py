@@ -114,7 +114,7 @@ def test_version_2_has_single_braces_and_a_top_level_model(dry_run):
 )
 def test_the_api_key(command, fields, key):
     arguments = sources.gather(serve.parser(), with_command(command, fields))
-    assert resolve(arguments, "exported").server.api_keys == (key,)
+    assert resolve(arguments, {"VLLM_API_KEY": "exported"}).server.api_keys == (key,)
 
 
 @pytest.mark.parametrize(

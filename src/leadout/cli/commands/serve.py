@@ -9,7 +9,6 @@ from typing import Any
 from leadout.cli.flags import sources, table, values
 from leadout.cli.flags.foreign import FOREIGN
 from leadout.cli.flags.parser import Flag, Parser
-from leadout.cli.flags.recipe import API_KEY_VARIABLE
 from leadout.cli.flags.settings import resolve
 from leadout.cli.terminal import load_with_progress
 from leadout.errors import OptionError
@@ -34,7 +33,7 @@ def run(words: Sequence[str]) -> None:
     given = arguments.settings()
     if given.get("json") and not given.get("dry_run"):
         raise OptionError("--json needs --dry-run")
-    launch = resolve(arguments, os.environ.get(API_KEY_VARIABLE))
+    launch = resolve(arguments, os.environ)
     if given.get("json"):
         print(json.dumps(launch.describe(), indent=2))
     elif given.get("dry_run"):

@@ -7,11 +7,10 @@ from typing import Any
 
 from leadout.cli.flags import keys, values
 from leadout.cli.flags.parser import Flag, Parser
-from leadout.cli.flags.recipe import API_KEY_VARIABLE
 from leadout.errors import OptionError
 from leadout.tools.bench.endpoint import Endpoint
 
-KEY_VARIABLES = (API_KEY_VARIABLE, keys.LLAMA_VARIABLE)
+KEY_VARIABLES = (keys.VLLM_VARIABLE, keys.LLAMA_VARIABLE)
 MAX_TOKENS = 2**22
 MAX_CONCURRENCY = 512
 
@@ -78,7 +77,7 @@ def read_flags(parser: Parser, words: Sequence[str]) -> dict[str, Any]:
 
 def _exported_key() -> str | None:
     """These variables guard this machine's own servers, so no other machine may be sent them."""
-    if key := os.environ.get(API_KEY_VARIABLE):
+    if key := os.environ.get(keys.VLLM_VARIABLE):
         return key
     listed = os.environ.get(keys.LLAMA_VARIABLE)
     return keys.split(listed, keys.LLAMA_VARIABLE)[0] if listed else None

@@ -1,13 +1,19 @@
 """API keys, as vLLM and llama-server each take them. No message quotes one."""
 
 import csv
+import re
 from collections.abc import Iterable, Mapping
 
 from leadout.cli.flags import values
 from leadout.errors import OptionError
 
+VLLM_VARIABLE = "VLLM_API_KEY"
 LLAMA_VARIABLE = "LLAMA_API_KEY"
 LLAMA_FILE_VARIABLE = "LLAMA_ARG_API_KEY_FILE"
+VARIABLES = (VLLM_VARIABLE, LLAMA_VARIABLE, LLAMA_FILE_VARIABLE)
+
+# As shells, Compose, Kubernetes, cmd.exe and template engines spell a variable.
+_PLACEHOLDER = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\{.*\}|\$\(.*\)|%[A-Z_][A-Z0-9_]*%|\{\{.*\}\}")
 
 
 def split(text: str, source: str) -> list[str]:
@@ -22,13 +28,33 @@ def split(text: str, source: str) -> list[str]:
     raise OptionError(f"{source} must hold one or more keys, with commas between")
 
 
-def of_llama_variables(variables: Mapping[str, str]) -> list[str]:
-    text, path = variables.get(LLAMA_VARIABLE), variables.get(LLAMA_FILE_VARIABLE)
-    keys = split(text, LLAMA_VARIABLE) if text else []
+def of_variables(variables: Mapping[str, str]) -> list[str]:
+    """One that is set but blank was meant to hold a key, unless another does."""
+    key, text, path = (variables.get(name, "") for name in VARIABLES)
+    keys = [key] if key.strip() else []
+    keys += split(text, LLAMA_VARIABLE) if text.strip() else []
     try:
-        return keys + (values.key_file(path) if path else [])
+        keys += values.key_file(path) if path.strip() else []
     except ValueError as error:
         raise OptionError(f"{LLAMA_FILE_VARIABLE} {error}") from None
+    if not keys and (blank := [name for name in VARIABLES if name in variables]):
+        raise OptionError(
+            f"{blank[0]} is set but blank; give it a value, or unset it to serve without a key"
+        )
+    return keys
+
+
+def may_be_substituted(text: str) -> bool:
+    """Of a value in a file. Taken literally, "$KEY" would be a key that anyone can guess."""
+    return "$" in text or "`" in text
+
+
+def refuse_placeholders(keys: Iterable[str]) -> None:
+    if any(map(_PLACEHOLDER.fullmatch, keys)):
+        raise OptionError(
+            "an API key is only the name of a variable, which nothing has substituted; "
+            "give the key itself"
+        )
 
 
 def refuse_commas(keys: Iterable[str]) -> None:

@@ -152,7 +152,7 @@ class Parser:
         for key, value in mapping.items():
             use = self._find(key if key.startswith("-") else f"--{key}")
             # An empty value leaves the default, which for a key would be an open server.
-            if value is None and use.flag.takes != "many":
+            if value is None and use.flag.takes != "many" and use.flag.read is not values.key_file:
                 continue
             takes_json = use.keys or use.flag.read in (values.json_object, values.json_strings)
             items = value if use.flag.takes == "many" and isinstance(value, list) else [value]

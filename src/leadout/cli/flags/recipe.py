@@ -10,8 +10,6 @@ from typing import Any
 from leadout.cli.flags import keys, shell, values, yaml_file
 from leadout.errors import OptionError
 
-API_KEY_VARIABLE = "VLLM_API_KEY"
-
 _LLAMA_SERVER = ("llama-server",)
 _PROGRAMS = (
     ("vllm", "serve"),
@@ -20,7 +18,6 @@ _PROGRAMS = (
     ("python", "-m", "vllm.entrypoints.openai.api_server"),
     ("python3", "-m", "vllm.entrypoints.openai.api_server"),
 )
-_KEY_VARIABLES = (API_KEY_VARIABLE, keys.LLAMA_VARIABLE, keys.LLAMA_FILE_VARIABLE)
 _FIELDS_READ = ("recipe_version", "command", "defaults", "env", "cluster_only", "min_nodes")
 _LABELS = (
     *("name", "description", "metadata", "model"),
@@ -37,8 +34,8 @@ class Recipe:
     # What follows `vllm serve` in the rendered command.
     arguments: list[str]
     runs_llama_server: bool
-    # Those that its variables give.
-    api_keys: list[str]
+    # Those of its variables that hold API keys.
+    key_variables: dict[str, str]
     no_effect: list[str]
     notes: list[str]
 
@@ -76,16 +73,16 @@ def resolve(fields: Mapping[str, Any], overrides: Mapping[str, object], nodes: i
     variables = _mapping(fields, "env")
     while words and _ASSIGNMENT.match(words[0]):
         name, _, variables[name] = words.pop(0).partition("=")
-    stated = {name: _literal(name, variables.pop(name, None)) for name in _KEY_VARIABLES}
-    api_keys = [key] if (key := stated[API_KEY_VARIABLE]) else []
-    api_keys += keys.of_llama_variables(stated)
+    stated = {
+        name: _literal(name, variables.pop(name)) for name in keys.VARIABLES if name in variables
+    }
     others = (key for key, value in fields.items() if value and key not in _FIELDS_READ + _LABELS)
     no_effect = [f"the recipe's {key}" for key in others]
     used = {match["name"] for match in pattern.finditer(fields["command"])}
     no_effect += [f"defaults.{name}" for name in defaults if name not in used]
     no_effect += [f"env.{name}" for name in variables]
     program, arguments = _program(words)
-    return Recipe(arguments, program == _LLAMA_SERVER, api_keys, no_effect, notes)
+    return Recipe(arguments, program == _LLAMA_SERVER, stated, no_effect, notes)
 
 
 def _check_nodes(fields: Mapping[str, Any], nodes: int) -> None:
@@ -134,8 +131,7 @@ def _render(command: str, pattern: re.Pattern[str], placeholders: Mapping[str, A
 
 
 def _literal(name: str, value: object) -> str:
-    # Taken literally, "$KEY" would be a key that every reader of the recipe knows.
-    if value is not None and (not isinstance(value, str) or re.search("[$`]", value)):
+    if value is not None and (not isinstance(value, str) or keys.may_be_substituted(value)):
         meant = "path" if name == keys.LLAMA_FILE_VARIABLE else "key"
         raise OptionError(
             f"env.{name} must be the {meant} itself, since no substitution is made; "

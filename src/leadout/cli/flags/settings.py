@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from leadout.checkpoints.config import MAX_COUNT
+from leadout.cli.flags import keys
 from leadout.cli.flags.parser import Arguments
 from leadout.cli.flags.translation import translate
 from leadout.config.engine import EngineOptions
@@ -41,7 +42,7 @@ class Launch:
         return asdict(self) | {"server": server}
 
 
-def resolve(arguments: Arguments, fallback_api_key: str | None = None) -> Launch:
+def resolve(arguments: Arguments, environment: Mapping[str, str] | None = None) -> Launch:
     """Check the settings that remain after every override. Raises `OptionError`."""
     given = {name: value for name, value in arguments.settings().items() if value is not None}
     if "model" not in given:
@@ -54,7 +55,7 @@ def resolve(arguments: Arguments, fallback_api_key: str | None = None) -> Launch
     ]
     return Launch(
         engine=EngineOptions(**_fields_of(EngineOptions, given), speculative=_speculation(given)),
-        server=_server(given, fallback_api_key),
+        server=_server(given, environment or {}),
         no_effect=tuple(dict.fromkeys(report.no_effect)),
         notes=tuple(report.notes),
     )
@@ -68,17 +69,21 @@ def _speculation(given: Mapping[str, Any]) -> SpeculativeConfig:
     return SpeculativeConfig.parse(settings)
 
 
-def _server(given: Mapping[str, Any], fallback_api_key: str | None) -> ServerSettings:
-    keys = (*given.get("api_key", ()), *given.get("api_key_file", ()))
-    exported = (*filter(None, [fallback_api_key]), *given.get("llama_keys", ()))
-    keys = keys or tuple(given.get("recipe_keys", exported))
+def _api_keys(given: Mapping[str, Any], environment: Mapping[str, str]) -> tuple[str, ...]:
+    found = [*given.get("api_key", ()), *given.get("api_key_file", ())]
+    found = found or keys.of_variables(given.get("key_variables", environment))
+    keys.refuse_placeholders(found)
+    return tuple(found)
+
+
+def _server(given: Mapping[str, Any], environment: Mapping[str, str]) -> ServerSettings:
     neutral = {**NEUTRAL, "max_new_tokens": MAX_COUNT}
     generation = neutral if given.get("generation_config") == "vllm" else {}
     overrides = _stated(given.get("override_generation_config", {}))
     generation |= {key: value for key, value in overrides.items() if key in GENERATION_KEYS}
     derived: dict[str, Any] = {
         "served_model_names": tuple(given.get("served_model_name", [given["model"]])),
-        "api_keys": keys,
+        "api_keys": _api_keys(given, environment),
         "allowed_origins": tuple(given.get("allowed_origins", ())),
         "override_generation_config": generation,
         "default_chat_template_kwargs": _stated(given.get("default_chat_template_kwargs", {})),

@@ -1,6 +1,5 @@
 """Layer the sources of flags: a recipe lies under the command line, and a --config under either."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -19,10 +18,7 @@ _PLACEHOLDERS = {
 
 
 def gather(parser: Parser, words: Sequence[str]) -> Arguments:
-    arguments = _with_recipe(parser, _with_config(parser, _parse(parser, words)))
-    if arguments.settings().keys() & {"api_key", "api_key_file", "recipe_keys"}:
-        return arguments
-    return Arguments([(("llama_keys",), keys.of_llama_variables(os.environ))]) + arguments
+    return _with_recipe(parser, _with_config(parser, _parse(parser, words)))
 
 
 def _parse(parser: Parser, words: Sequence[str], *, as_llama_server: bool = False) -> Arguments:
@@ -53,8 +49,8 @@ def _with_recipe(parser: Parser, arguments: Arguments) -> Arguments:
         command = _with_config(parser, command)
         _forbid(command, "recipe")
     surroundings = Arguments(no_effect=resolved.no_effect, notes=resolved.notes)
-    if resolved.api_keys:
-        surroundings.assignments.append((("recipe_keys",), resolved.api_keys))
+    if resolved.key_variables:
+        surroundings.assignments.append((("key_variables",), resolved.key_variables))
     return surroundings + command + arguments
 
 
@@ -67,7 +63,13 @@ def _with_config(parser: Parser, arguments: Arguments) -> Arguments:
             raise OptionError("this is a recipe; pass it with --recipe")
         stored = parser.parse_mapping(mapping)
         _forbid(stored, "config")
-        keys.refuse_commas(stored.settings().get("api_key", ()))
+        given = stored.settings().get("api_key", ())
+        if any(map(keys.may_be_substituted, given)):
+            raise OptionError(
+                "api-key must be the key itself, since no substitution is made; remove it and "
+                f"export {keys.VLLM_VARIABLE}, or use api-key-file for a key with $ or ` in it"
+            )
+        keys.refuse_commas(given)
     return stored + arguments
 
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from leadout.text_files import decode_text, failing_line
+from leadout.text_files import LFS_POINTER, decode_text, failing_line, is_lfs_pointer
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_NESTING = 32
@@ -122,6 +122,8 @@ def file_text(path: str) -> str:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"cannot read {path}: it is over {MAX_FILE_BYTES // 1024} KiB")
+    if is_lfs_pointer(data):
+        raise ValueError(f"cannot read {path}: it {LFS_POINTER}")
     try:
         return re.sub(r"\r\n?", "\n", decode_text(data))
     except UnicodeDecodeError as error:

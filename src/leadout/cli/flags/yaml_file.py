@@ -10,14 +10,13 @@ from typing import Any
 
 import yaml
 
-from leadout.cli.flags import values
+from leadout.cli.flags import pasted, values
 from leadout.errors import OptionError
 
 # Counted after aliases are expanded.
 MAX_VALUES = 10_000
 
 _TAG = "tag:yaml.org,2002:"
-_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
 _DECIMAL = re.compile(r"[+-]?[0-9]*\.[0-9]*")
 
 
@@ -31,10 +30,8 @@ def read_mapping(path: str) -> dict[str, Any]:
         source = values.file_text(path)
     except ValueError as error:
         raise OptionError(str(error)) from None
-    # Text copied from a web page may bring a Markdown fence and non-breaking spaces.
-    source = _FENCE.sub("", source).replace("\N{NO-BREAK SPACE}", " ")
     try:
-        root = yaml.compose(source, yaml.SafeLoader)
+        root = yaml.compose(pasted.repaired(source), yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise ValueError("expected lines of the form `key: value`")
         mapping: dict[str, Any] = _convert(root, 0, iter(range(1, MAX_VALUES + 1)))
