@@ -24,7 +24,7 @@ int read_whole(int file, uint8_t* to, size_t bytes, int64_t offset) {
 
 }  // namespace
 
-ExpertStore::ExpertStore(const Runtime& runtime, int file, const std::vector<uint64_t>& checksums,
+ExpertStore::ExpertStore(const Runtime& runtime, int file, const std::vector<uint32_t>& checksums,
                          Restore restore, const std::vector<int>& class_of,
                          const std::vector<size_t>& class_bytes,
                          const std::vector<int>& class_slots)
@@ -35,7 +35,7 @@ ExpertStore::ExpertStore(const Runtime& runtime, int file, const std::vector<uin
       restore_(std::move(restore)) {
   for (size_t i = 0; i < class_bytes.size(); ++i) {
     require(class_slots.at(i) > 0, "each size of expert needs a slot");
-    require(class_bytes[i] % kChecksumStep == 0, "an expert must be whole pages");
+    require(class_bytes[i] % kDiskPageBytes == 0, "an expert must be whole pages");
     classes_.push_back({class_bytes[i],
                         map_bytes(class_bytes[i] * class_slots[i]),
                         std::vector<Slot>(class_slots[i]),
@@ -59,9 +59,10 @@ ExpertStore::~ExpertStore() {
   close(file_);
 }
 
-ExpertStore::Loan::Loan(ExpertStore& store, std::span<const int> experts)
+ExpertStore::Loan::Loan(ExpertStore& store, std::span<const int> experts, bool defers_checks)
     : store_(store), experts_(experts) {
   ++store.loans_;
+  store.defers_checks_ = defers_checks;
   bool all_present = true;
   for (const int index : experts) {
     store.experts_[index].lent = true;
@@ -86,7 +87,7 @@ ExpertStore::Loan::~Loan() {
   for (const int index : experts_) {
     Expert& expert = store_.experts_[index];
     expert.lent = false;
-    if (expert.state == State::kFailed) store_.evict(expert);
+    if (expert.slot >= 0 && !expert.is_checked) store_.evict(expert);
   }
 }
 
@@ -106,14 +107,18 @@ void ExpertStore::Loan::await(int index) const {
   store_.restore_(index, {store_.memory_of(expert), store_.bytes_of(index)}, expert.error);
   lock.lock();
   expert.state = State::kPresent;
+  expert.is_checked = true;
 }
 
-void ExpertStore::Loan::give_back(int index) {
+bool ExpertStore::Loan::give_back(int index, uint32_t sum) {
   Expert& expert = store_.experts_[index];
+  if (!expert.is_checked && sum != expert.checksum) return false;
+  expert.is_checked = true;
   SizeClass& size_class = store_.classes_[expert.size_class];
   expert.lent = false;
   size_class.slots[expert.slot].last_used = store_.loans_;
   if (!store_.kept[index]) store_.start_reads(size_class);
+  return true;
 }
 
 bool ExpertStore::is_free(const Slot& slot) const {
@@ -185,10 +190,14 @@ void ExpertStore::read_forever() {
     uint8_t* slot = memory_of(expert);
     const size_t bytes = classes_[expert.size_class].bytes;
     const int error = read_whole(file_, slot, bytes, expert.offset);
-    const bool is_sound = !error && (!checks || kernels_.checksum(slot, bytes) == expert.checksum);
+    const bool is_deferred = checks && defers_checks_;
+    const bool is_sound =
+        !error && (!checks || is_deferred ||
+                   kernels_.checksum(slot, 0, bytes / kDiskPageBytes) == expert.checksum);
     lock.lock();
     expert.error = error;
     expert.state = is_sound ? State::kPresent : State::kFailed;
+    expert.is_checked = is_sound && !is_deferred;
     if (--unfinished_ == 0) {
       const auto busy = std::chrono::steady_clock::now() - busy_since_;
       reading_seconds += std::chrono::duration<double>(busy).count();

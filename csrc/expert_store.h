@@ -3,7 +3,7 @@
 // The owner says which experts to keep. Any other stays in its slot until that is needed, the least
 // recently used going first. So a kept expert is read once, when it is first wanted.
 //
-// No expert is lent before its bytes have given its checksum. The owner restores one that has not.
+// Whatever is read must give its checksum, and the owner restores an expert that does not.
 #pragma once
 
 #include <chrono>
@@ -27,7 +27,7 @@ class ExpertStore {
 
   // The file has the experts one after the other, each in the size of its class. Sizes are whole
   // pages, so that reads can bypass the page cache. The store closes the file.
-  ExpertStore(const Runtime& runtime, int file, const std::vector<uint64_t>& checksums,
+  ExpertStore(const Runtime& runtime, int file, const std::vector<uint32_t>& checksums,
               Restore restore, const std::vector<int>& class_of,
               const std::vector<size_t>& class_bytes, const std::vector<int>& class_slots);
   ~ExpertStore();
@@ -39,14 +39,18 @@ class ExpertStore {
   // slots. The experts must be given back in order, which makes room for the later ones.
   class Loan {
    public:
-    Loan(ExpertStore& store, std::span<const int> experts);
+    // With `defers_checks`, the borrower sums the pages of those that are read, as it uses them.
+    Loan(ExpertStore& store, std::span<const int> experts, bool defers_checks);
     ~Loan();
 
     // Null until it has been read.
     uint8_t* find(int expert) const;
     // Until it has been read, or restored.
     void await(int expert) const;
-    void give_back(int expert);
+    // Of one that has been found: whether the borrower has to sum its pages.
+    bool is_unchecked(int expert) const { return !store_.experts_[expert].is_checked; }
+    // False if it was unchecked and `sum` is not its checksum. The loan must then end.
+    bool give_back(int expert, uint32_t sum);
 
    private:
     ExpertStore& store_;
@@ -69,9 +73,10 @@ class ExpertStore {
   struct Expert {
     int64_t offset;
     int size_class;
-    uint64_t checksum;
+    uint32_t checksum;
     int slot = -1;
     bool lent = false;
+    bool is_checked = false;
     State state = State::kAbsent;
     int error = 0;
   };
@@ -101,8 +106,10 @@ class ExpertStore {
   std::vector<Expert> experts_;
   std::vector<SizeClass> classes_;
   int64_t loans_ = 0;
+  bool defers_checks_ = false;
 
-  // It guards each expert's state and error, and all that follows.
+  // It guards the state, the error and the check of each expert that is being read, and all that
+  // follows.
   mutable std::mutex mutex_;
   mutable std::condition_variable queued_, finished_;
   std::deque<int> queue_;

@@ -5,6 +5,12 @@
 #include <new>
 
 namespace leadout {
+namespace {
+
+// Beyond so many rows, a pass of their own over the experts is a small part of the work.
+constexpr int kMostDeferringRows = 256;
+
+}  // namespace
 
 void Mlp::place(uint8_t* weights) {
   for (Matrix* matrix : {&gate, &up, &down}) {
@@ -83,7 +89,9 @@ void FeedForward::run(float* hidden, const Round& round) {
   contract(groups, hidden);
 }
 
-// Experts are expanded as they come, those at hand first. They are contracted in order, as ever.
+// A pass of its own over each missing expert would slow a decode by a twentieth, so the pages are
+// summed while the products have them in the cache. If a sum is wrong, the layer's result is thrown
+// away, and it runs again with every expert checked, and restored, as it is read.
 void FeedForward::run_stored(std::span<Group> groups, float* hidden, int rows) {
   Workspace& workspace = runtime_->workspace;
   const size_t routed = groups.size() - (mlps_.size() - experts_);
@@ -92,12 +100,31 @@ void FeedForward::run_stored(std::span<Group> groups, float* hidden, int rows) {
     ids[g] = first_stored_ + int(groups[g].mlp - mlps_.data());
     store_->routed_rows[ids[g]] += groups[g].count;
   }
-  ExpertStore::Loan loan(*store_, {ids, routed});
+  if (rows <= kMostDeferringRows) {
+    const size_t values = size_t(rows) * width();
+    float* before = workspace.take<float>(values);
+    std::copy_n(hidden, values, before);
+    const Workspace::Mark mark = workspace.mark();
+    if (run_lent(groups, {ids, routed}, hidden, rows, true)) return;
+    std::copy_n(before, values, hidden);
+    workspace.rewind(mark);
+  }
+  run_lent(groups, {ids, routed}, hidden, rows, false);
+}
+
+// Experts are expanded as they come, those at hand first. They are contracted in order, as ever.
+bool FeedForward::run_lent(std::span<Group> groups, std::span<const int> ids, float* hidden,
+                           int rows, bool defers_checks) {
+  Workspace& workspace = runtime_->workspace;
+  const size_t routed = ids.size();
+  ExpertStore::Loan loan(*store_, ids, defers_checks);
   gather(hidden, rows, groups);
 
   Group* arrivals = workspace.take<Group>(groups.size());
   bool* expanded = workspace.take<bool>(groups.size());
   std::fill_n(expanded, groups.size(), false);
+  uint32_t* sums = workspace.take<uint32_t>(routed);
+  std::fill_n(sums, routed, 0);
   const Workspace::Mark mark = workspace.mark();
   for (size_t done = 0; done < groups.size(); workspace.rewind(mark)) {
     size_t arrived = 0, end = done;
@@ -107,6 +134,7 @@ void FeedForward::run_stored(std::span<Group> groups, float* hidden, int rows) {
         uint8_t* weights = loan.find(ids[g]);
         if (!weights) continue;
         groups[g].mlp->place(weights);
+        groups[g].sum = loan.is_unchecked(ids[g]) ? sums + g : nullptr;
       }
       new (arrivals + arrived++) Group(groups[g]);
       expanded[g] = true;
@@ -115,10 +143,23 @@ void FeedForward::run_stored(std::span<Group> groups, float* hidden, int rows) {
     if (arrived) expand({arrivals, arrived});
     if (end > done) contract(groups.subspan(done, end - done), hidden);
     for (; done < end; ++done) {
-      if (done < routed) loan.give_back(ids[done]);
+      if (done < routed && !loan.give_back(ids[done], sums[done])) return false;
     }
     if (!arrived) loan.await(ids[done]);
   }
+  return true;
+}
+
+// It takes the pages that begin in these outputs, so an expert's products take each page once.
+void FeedForward::Group::add_pages(const Kernels& kernels, const Matrix& matrix, int column,
+                                   int columns) const {
+  if (!sum) return;
+  const uint8_t* pages = mlp->gate.from(0);
+  const auto page = [&](int at) {
+    return divide_up(size_t(matrix.from(at) - pages), kDiskPageBytes);
+  };
+  __atomic_fetch_add(sum, kernels.checksum(pages, page(column), page(column + columns)),
+                     __ATOMIC_RELAXED);
 }
 
 // Groups come in the order of their MLPs, so each row's results are added in an order that
@@ -129,7 +170,8 @@ std::span<FeedForward::Group> FeedForward::route(const float* hidden, int rows) 
   size_t used = 0;
   const auto open = [&](Mlp& mlp, int capacity) {
     return new (groups + used++)
-        Group{&mlp, 0, workspace.take<int>(capacity), workspace.take<float>(capacity), {}, {}, {}};
+        Group{&mlp, 0,      workspace.take<int>(capacity), workspace.take<float>(capacity), {}, {},
+              {},   nullptr};
   };
   const auto join = [](Group* group, int row, float weight) {
     group->rows[group->count] = row;
@@ -176,7 +218,8 @@ void FeedForward::gather(const float* hidden, int rows, std::span<Group> groups)
         encoded[int(format)] = Operand::untiled(runtime, format, rows, width);
     }
     group.gate_input = Operand(runtime, gate.format, group.count, width);
-    if (up.format != gate.format) group.up_input = Operand(runtime, up.format, group.count, width);
+    group.up_input =
+        up.format == gate.format ? Operand() : Operand(runtime, up.format, group.count, width);
     group.down_input = Operand(runtime, down.format, group.count, down.inputs);
   }
 
@@ -263,7 +306,9 @@ void FeedForward::expand(std::span<Group> groups) {
       }
     };
     multiply(group->gate_input, group->mlp->gate, gates);
+    group->add_pages(runtime.kernels, group->mlp->gate, column, columns);
     multiply(group->up_input, group->mlp->up, ups);
+    group->add_pages(runtime.kernels, group->mlp->up, column, columns);
     runtime.kernels.swiglu(gates, ups, group->count * columns);
     const Operand& next = group->down_input;
     for (int tile = 0; tile < next.tiles(); ++tile) {
@@ -301,6 +346,7 @@ void FeedForward::contract(std::span<Group> groups, float* hidden) {
         }
         group.down_input.multiply(tile, down, column, columns, product);
       }
+      group.add_pages(runtime_->kernels, down, column, columns);
     }
   });
 }

@@ -47,11 +47,18 @@ class FeedForward : public Block {
     int* rows;
     float* weights;
     Operand gate_input, up_input, down_input;
+    // Of the pages of an expert that has yet to be checked, or null.
+    uint32_t* sum;
+
+    void add_pages(const Kernels& kernels, const Matrix& matrix, int column, int columns) const;
   };
 
   std::span<Group> route(const float* hidden, int rows);
   void gather(const float* hidden, int rows, std::span<Group> groups);
   void run_stored(std::span<Group> groups, float* hidden, int rows);
+  // False if a deferred check has failed, which leaves `hidden` wrong.
+  bool run_lent(std::span<Group> groups, std::span<const int> ids, float* hidden, int rows,
+                bool defers_checks);
   void expand(std::span<Group> groups);
   void contract(std::span<Group> groups, float* hidden);
 

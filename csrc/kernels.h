@@ -19,7 +19,7 @@ constexpr int kPageTokens = 32;
 // Attention's softmax advances by this many keys, at positions that are multiples of it.
 constexpr int kSpanTokens = 4 * kPageTokens;
 constexpr int kMostHeadDim = 1024;
-constexpr size_t kChecksumStep = 512;
+constexpr size_t kDiskPageBytes = 4096;
 
 // What the codes of one of ggml's I-quants stand for.
 struct Codebook {
@@ -119,8 +119,9 @@ struct Kernels {
   // The index with the largest weight / exponential noise among weights of at least `floor`.
   int (*race)(const float* weights, const int32_t* tokens, int count, float floor, uint64_t key);
 
-  // `count` is a multiple of kChecksumStep. Each instruction set gives other values.
-  uint64_t (*checksum)(const uint8_t* bytes, size_t count);
+  // Of the pages [first, end), of kDiskPageBytes each. The checksums of ranges add up to that of
+  // the whole. Each instruction set gives other values.
+  uint32_t (*checksum)(const uint8_t* pages, size_t first, size_t end);
 };
 
 const Kernels& portable_kernels();

@@ -120,8 +120,8 @@ void bind_weights(nb::module_& module) {
   module.def(
       "checksum",
       [](const Runtime& runtime, const Array<const uint8_t, 1>& bytes) {
-        require(bytes.size() % kChecksumStep == 0, "a checksum is of whole pages");
-        return runtime.kernels.checksum(bytes.data(), bytes.size());
+        require(bytes.size() % kDiskPageBytes == 0, "a checksum is of whole pages");
+        return runtime.kernels.checksum(bytes.data(), 0, bytes.size() / kDiskPageBytes);
       },
       Unlocked());
   module.def(
@@ -153,7 +153,7 @@ void bind_blocks(nb::module_& module) {
   nb::class_<ExpertStore>(module, "ExpertStore")
       .def("__init__",
            [](ExpertStore* self, const Runtime& runtime, int file,
-              const std::vector<uint64_t>& checksums, Restore restore,
+              const std::vector<uint32_t>& checksums, Restore restore,
               const std::vector<int>& class_of, const std::vector<size_t>& class_bytes,
               const std::vector<int>& class_slots) {
              const auto in_python = [restore](int expert, std::span<uint8_t> slot, int error) {
@@ -291,6 +291,7 @@ NB_MODULE(_native, module) {
   // An engine's thread may still hold its model when the interpreter exits.
   nb::set_leak_warnings(false);
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("DISK_PAGE_BYTES") = kDiskPageBytes;
   module.attr("COLUMN_STEP") = kColumnStep;
   module.def("supported_kernels", supported_kernels);
   nb::class_<Runtime>(module, "Runtime")

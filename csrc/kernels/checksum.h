@@ -1,27 +1,35 @@
-// A checksum that keeps up with the memory, since every expert that is read from disk passes it.
+// A checksum of pages that keeps up with a core's own cache.
 //
-// Each lane takes the round of XXH32 over its own words. A round is one-to-one in the state and in
-// the word, and so is each step that joins the lanes: a change within one word always shows.
+// Each lane takes the rounds and the final mixing of XXH32 over its own words of a page, from a
+// seed that tells its place. All the results are added, so pages may be summed in any order. Every
+// step is one-to-one, so a change within one word always shows.
 
-uint64_t checksum(const uint8_t* bytes, size_t count) {
-  constexpr int kChains = 8;  // enough to hide the multiplier's latency
-  constexpr uint32_t kPrime1 = 2654435761u, kPrime2 = 2246822519u;
-  static_assert(kChecksumStep % (kChains * kVectorBytes) == 0);
-  Words states[kChains];
-  for (Words& state : states) state = Words{} + kPrime1;
-  for (const uint8_t* end = bytes + count; bytes < end; bytes += kChains * kVectorBytes) {
+uint32_t checksum(const uint8_t* pages, size_t first, size_t end) {
+  constexpr int kChains = 4, kStride = kChains * kVectorBytes;
+  constexpr uint32_t kPrime1 = 2654435761u, kPrime2 = 2246822519u, kPrime3 = 3266489917u;
+  Words total{};
+  for (size_t page = first; page < end; ++page) {
+    const uint8_t* bytes = pages + page * kDiskPageBytes;
+    Words states[kChains];
     LEADOUT_UNROLL
     for (int chain = 0; chain < kChains; ++chain) {
-      const Words sum = states[chain] + load<Words>(bytes + chain * kVectorBytes) * kPrime2;
-      states[chain] = (sum << 13 | sum >> 19) * kPrime1;
+      states[chain] = Words(lane_numbers()) + uint32_t((page * kChains + chain) * kLanes + 1);
+    }
+    for (size_t at = 0; at < kDiskPageBytes; at += kStride) {
+      LEADOUT_UNROLL
+      for (int chain = 0; chain < kChains; ++chain) {
+        const Words sum = states[chain] + load<Words>(bytes + at + chain * kVectorBytes) * kPrime2;
+        states[chain] = (sum << 13 | sum >> 19) * kPrime1;
+      }
+    }
+    LEADOUT_UNROLL
+    for (Words state : states) {
+      state = (state ^ state >> 15) * kPrime2;
+      state = (state ^ state >> 13) * kPrime3;
+      total += state ^ state >> 16;
     }
   }
-  uint64_t joined = count;
-  for (const Words state : states) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      joined = (joined ^ state[lane]) * 0x9e3779b185ebca87u;
-      joined ^= joined >> 32;
-    }
-  }
-  return joined;
+  uint32_t sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += total[lane];
+  return sum;
 }

@@ -76,38 +76,44 @@ def zero_the_experts(copy):
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_a_checksum_shows_each_flipped_bit_and_moved_sector(kernels):
     runtime, generator = _native.Runtime(kernels, 1), np.random.default_rng(0)
-    for data in (np.zeros(4096, np.uint8), generator.integers(256, size=4096, dtype=np.uint8)):
+    for data in (np.zeros(8192, np.uint8), generator.integers(256, size=8192, dtype=np.uint8)):
         seen = {_native.checksum(runtime, data)}
         for place in range(len(data)):
             changed = data.copy()
             changed[place] ^= 1 << generator.integers(8)
             seen.add(_native.checksum(runtime, changed))
         assert len(seen) == 1 + len(data)
-    assert len({_native.checksum(runtime, np.roll(data, 512 * by)) for by in range(8)}) == 8
+    assert len({_native.checksum(runtime, np.roll(data, 512 * by)) for by in range(16)}) == 16
 
 
-@pytest.mark.parametrize("precision", [None, "nvfp4", "8bit"])
-def test_damage_under_a_running_model_changes_no_bit_and_is_rewritten(model, tmp_path, precision):
-    options, generator = {"conversion": Conversion(precision)}, random.Random(0)
-    expected = Rig(model, KERNELS[0], **options).logits(TOKENS)
+@pytest.mark.parametrize(("precision", "rows"), [(None, 60), ("nvfp4", 7), ("8bit", 300)])
+def test_damage_under_a_running_model_changes_no_bit_and_is_rewritten(
+    model, tmp_path, precision, rows
+):
+    """A long chunk's experts are checked as they are read, and a short one's as they are used."""
+    options, generator = {"conversion": Conversion(precision), "length": 320}, random.Random(0)
+    tokens = tiny.random_tokens(rows)
+    expected = Rig(model, KERNELS[0], **options).logits(tokens)
     rig = Rig(model, KERNELS[0], offload=(0, tmp_path / "copies"), **options)
     copy, size = rig.tiers.path, rig.tiers.sizes[0]
     whole = copy.read_bytes()
-    rig.logits(TOKENS)
-    # The last ones may still be in memory.
-    used = np.flatnonzero(rig.tiers.take_usage().routed_rows)[:-4]
-    for _ in range(4):
+    rig.logits(tokens)
+    # Sound experts are read once. The last may still be in memory.
+    usage = rig.tiers.take_usage()
+    assert usage.misses == np.count_nonzero(usage.routed_rows)
+    used = np.flatnonzero(usage.routed_rows)[:-1]
+    for _ in range(12):
         damaged = bytearray(whole)
-        for expert in generator.sample(list(used), 3):
+        for expert in generator.sample(list(used), generator.choice([1, 3])):
             damaged[expert * size + generator.randrange(size)] ^= 1 << generator.randrange(8)
         copy.write_bytes(damaged)
-        assert torch.equal(rig.logits(TOKENS), expected)
+        assert torch.equal(rig.logits(tokens), expected)
         assert copy.read_bytes() == whole
     os.truncate(copy, len(whole) // 2)
-    assert torch.equal(rig.logits(TOKENS), expected)
+    assert torch.equal(rig.logits(tokens), expected)
     os.truncate(copy, 0)
     copy.unlink()
-    assert torch.equal(rig.logits(TOKENS), expected) and not copy.exists()
+    assert torch.equal(rig.logits(tokens), expected) and not copy.exists()
 
 
 def test_damage_between_starts_reaches_neither_a_reply_nor_the_disk_cache(

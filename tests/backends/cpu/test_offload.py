@@ -54,7 +54,8 @@ def test_logits_keep_their_bits_while_experts_move(
             assert torch.equal(found, expected[at : at + len(part)])
             at += len(part)
             shuffle(rig.tiers, generator)
-        assert rig.tiers.take_usage().misses > 0
+        # A sound expert whose pages were summed wrongly would be read again.
+        assert 0 < rig.tiers.take_usage().misses <= rig.backend.experts_read
 
 
 def test_a_chunk_reads_each_expert_once_and_a_kept_one_is_never_read_again(tiny_model, tmp_path):

@@ -13,8 +13,6 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-PAGE_BYTES = 4096
-
 _VERSION = 2
 _SYNC_BYTES = 256 * 2**20
 _MOST_INDEX_BYTES = 2**28

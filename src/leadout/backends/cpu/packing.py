@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.cpu import _native
-from leadout.backends.cpu.expert_file import PAGE_BYTES, Packed, Record
+from leadout.backends.cpu.expert_file import Packed, Record
 from leadout.backends.interface import Mlp
 from leadout.errors import OptionError
 from leadout.quant.formats import KEPT_FORMATS
@@ -51,13 +51,13 @@ class Packer:
             parts, end, matrices = (mlp.gate, mlp.up, mlp.down), 0, []
             # No format is wider than FP32, and pages that are not touched cost nothing.
             most = sum(4 * (m.shape[0] + _native.COLUMN_STEP) * m.shape[1] for m in parts)
-            if len(buffer) < most + PAGE_BYTES:
-                buffer = np.empty(most + PAGE_BYTES, np.uint8)
+            if len(buffer) < most + _native.DISK_PAGE_BYTES:
+                buffer = np.empty(most + _native.DISK_PAGE_BYTES, np.uint8)
             for matrix in parts:
                 packed = self(matrix, buffer[end:])
                 end += len(packed.data)
                 matrices.append((packed.format.name, *matrix.shape, packed.scale))
-            data = buffer[: end + -end % PAGE_BYTES]
+            data = buffer[: end + -end % _native.DISK_PAGE_BYTES]
             data[end:] = 0
             yield Packed(Record(len(data), self.checksum(data), matrices), data)
 
