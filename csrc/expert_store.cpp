@@ -4,14 +4,11 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <system_error>
-
-#include "runtime.h"
 
 namespace leadout {
 namespace {
 
-// They only wait for the disk, which needs several requests at once to reach its rate.
+// They mostly wait for the disk, which needs several requests at once to reach its rate.
 constexpr int kReaders = 8;
 
 // 0, or what went wrong.
@@ -27,12 +24,18 @@ int read_whole(int file, uint8_t* to, size_t bytes, int64_t offset) {
 
 }  // namespace
 
-ExpertStore::ExpertStore(int file, std::string name, const std::vector<int>& class_of,
+ExpertStore::ExpertStore(const Runtime& runtime, int file, const std::vector<uint32_t>& checksums,
+                         Restore restore, const std::vector<int>& class_of,
                          const std::vector<size_t>& class_bytes,
                          const std::vector<int>& class_slots)
-    : kept(class_of.size()), routed_rows(class_of.size()), file_(file), name_(std::move(name)) {
+    : kept(class_of.size()),
+      routed_rows(class_of.size()),
+      kernels_(runtime.kernels),
+      file_(file),
+      restore_(std::move(restore)) {
   for (size_t i = 0; i < class_bytes.size(); ++i) {
     require(class_slots.at(i) > 0, "each size of expert needs a slot");
+    require(class_bytes[i] % kDiskPageBytes == 0, "an expert must be whole pages");
     classes_.push_back({class_bytes[i],
                         map_bytes(class_bytes[i] * class_slots[i]),
                         std::vector<Slot>(class_slots[i]),
@@ -40,7 +43,7 @@ ExpertStore::ExpertStore(int file, std::string name, const std::vector<int>& cla
   }
   int64_t offset = 0;
   for (const int size_class : class_of) {
-    experts_.push_back({offset, size_class});
+    experts_.push_back({offset, size_class, checksums.at(experts_.size())});
     offset += classes_.at(size_class).bytes;
   }
   for (int i = 0; i < kReaders; ++i) readers_.emplace_back(&ExpertStore::read_forever, this);
@@ -56,9 +59,10 @@ ExpertStore::~ExpertStore() {
   close(file_);
 }
 
-ExpertStore::Loan::Loan(ExpertStore& store, std::span<const int> experts)
+ExpertStore::Loan::Loan(ExpertStore& store, std::span<const int> experts, bool defers_checks)
     : store_(store), experts_(experts) {
   ++store.loans_;
+  store.defers_checks_ = defers_checks;
   bool all_present = true;
   for (const int index : experts) {
     store.experts_[index].lent = true;
@@ -83,7 +87,7 @@ ExpertStore::Loan::~Loan() {
   for (const int index : experts_) {
     Expert& expert = store_.experts_[index];
     expert.lent = false;
-    if (expert.state == State::kFailed) store_.evict(expert);
+    if (expert.slot >= 0 && !expert.is_checked) store_.evict(expert);
   }
 }
 
@@ -94,25 +98,27 @@ uint8_t* ExpertStore::Loan::find(int index) const {
 }
 
 void ExpertStore::Loan::await(int index) const {
-  const Expert& expert = store_.experts_[index];
+  Expert& expert = store_.experts_[index];
   require(expert.slot >= 0, "so many experts are kept that no slot is left");
   std::unique_lock lock(store_.mutex_);
   store_.finished_.wait(lock, [&] { return expert.state != State::kReading; });
-  if (expert.state == State::kFailed) {
-    const std::string cause = expert.error == ENODATA
-                                  ? "the file ends early"
-                                  : std::generic_category().message(expert.error);
-    throw UnreadableExpert("cannot read an expert from " + store_.name_ + ": " + cause +
-                           "; check the disk, delete that file and start again");
-  }
+  if (expert.state != State::kFailed) return;
+  lock.unlock();
+  store_.restore_(index, {store_.memory_of(expert), store_.bytes_of(index)}, expert.error);
+  lock.lock();
+  expert.state = State::kPresent;
+  expert.is_checked = true;
 }
 
-void ExpertStore::Loan::give_back(int index) {
+bool ExpertStore::Loan::give_back(int index, uint32_t sum) {
   Expert& expert = store_.experts_[index];
+  if (!expert.is_checked && sum != expert.checksum) return false;
+  expert.is_checked = true;
   SizeClass& size_class = store_.classes_[expert.size_class];
   expert.lent = false;
   size_class.slots[expert.slot].last_used = store_.loans_;
   if (!store_.kept[index]) store_.start_reads(size_class);
+  return true;
 }
 
 bool ExpertStore::is_free(const Slot& slot) const {
@@ -181,11 +187,17 @@ void ExpertStore::read_forever() {
     Expert& expert = experts_[queue_.front()];
     queue_.pop_front();
     lock.unlock();
-    const int error =
-        read_whole(file_, memory_of(expert), classes_[expert.size_class].bytes, expert.offset);
+    uint8_t* slot = memory_of(expert);
+    const size_t bytes = classes_[expert.size_class].bytes;
+    const int error = read_whole(file_, slot, bytes, expert.offset);
+    const bool is_deferred = checks && defers_checks_;
+    const bool is_sound =
+        !error && (!checks || is_deferred ||
+                   kernels_.checksum(slot, 0, bytes / kDiskPageBytes) == expert.checksum);
     lock.lock();
     expert.error = error;
-    expert.state = error ? State::kFailed : State::kPresent;
+    expert.state = is_sound ? State::kPresent : State::kFailed;
+    expert.is_checked = is_sound && !is_deferred;
     if (--unfinished_ == 0) {
       const auto busy = std::chrono::steady_clock::now() - busy_since_;
       reading_seconds += std::chrono::duration<double>(busy).count();

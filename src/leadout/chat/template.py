@@ -14,6 +14,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from leadout.chat.template_check import impostor
 from leadout.checkpoints.files import read_json
 from leadout.checkpoints.gguf.container import read_gguf
 from leadout.checkpoints.gguf.vocabulary import tokenizer_config
@@ -70,20 +71,23 @@ class ChatTemplate:
         return cls._from_configs(source.folder, source.tokenizer_config(), {}, None)
 
     @classmethod
+    def check(cls, override: str) -> None:
+        """Raises what `load` would, before there is a checkpoint."""
+        cls._from_configs(Path(), {}, {}, override)
+
+    @classmethod
     def _from_configs(
         cls, folder: Path, config: dict[str, Any], token_map: dict[str, Any], override: str | None
     ) -> "ChatTemplate":
         source = _stored_source(folder, config) if override is None else override
         tool_use = _stored_tool_use(folder, config) if override is None else ""
-        try:
+        if not (problem := _fault(source) or _fault(tool_use)):
             return cls(source, _special_tokens(token_map) | _special_tokens(config), tool_use)
-        except jinja2.TemplateSyntaxError as error:
-            problem = f"is not valid Jinja: line {error.lineno}: {error.message}"
-            if override is not None:
-                raise OptionError(f"the given chat template {problem}") from None
-            raise CheckpointError(
-                f"the chat template in {folder} {problem}; pass another with --chat-template"
-            ) from None
+        if override is not None:
+            raise OptionError(f"the given chat template {problem}")
+        raise CheckpointError(
+            f"the chat template in {folder} {problem}; pass another with --chat-template"
+        )
 
     def render(
         self,
@@ -125,6 +129,14 @@ class _GenerationTag(Extension):
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         return nodes.Scope(body, lineno=line)
+
+
+def _fault(source: str) -> str | None:
+    """As a phrase to follow the template's name."""
+    try:
+        return impostor(source, ChatTemplate(source).variables)
+    except jinja2.TemplateSyntaxError as error:
+        return impostor(source) or f"is not valid Jinja: line {error.lineno}: {error.message}"
 
 
 def _stored_source(folder: Path, config: Mapping[str, Any]) -> str:

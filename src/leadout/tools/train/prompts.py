@@ -12,7 +12,7 @@ from leadout.chat.prompt import ChatFormat
 from leadout.chat.records import read_conversation
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import OptionError, RequestError
-from leadout.text_files import decode_text, failing_line
+from leadout.text_files import LFS_POINTER, decode_text, failing_line, is_lfs_pointer
 
 log = logging.getLogger(__name__)
 
@@ -116,6 +116,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise OptionError(f"cannot read {path}: {error.strerror}") from None
     if data is None or len(data) > MAX_FILE_BYTES:
         raise OptionError(f"{path} is larger than the limit of 1 GiB; use a part of it")
+    if is_lfs_pointer(data):
+        raise OptionError(f"{path} {LFS_POINTER}")
     try:
         text = decode_text(data)
     except UnicodeDecodeError as error:
