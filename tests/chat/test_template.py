@@ -7,6 +7,8 @@ from leadout.chat.template import ChatTemplate
 from leadout.errors import CheckpointError, OptionError, RequestError
 from support.chat_models import FUNCTIONS, write_template
 
+# A template that never reads the messages is refused.
+READS = "{% if messages %}{% endif %}"
 HI = [{"role": "user", "content": "hi"}]
 
 
@@ -47,13 +49,13 @@ def test_real_templates_render_as_in_transformers(model):
 
 
 def test_sources_in_order_of_precedence(tmp_path):
-    named = [{"name": "rag", "template": "no"}, {"name": "default", "template": "list"}]
+    named = [{"name": "rag", "template": "no"}, {"name": "default", "template": "list" + READS}]
     write_config(tmp_path, chat_template=named)
     assert ChatTemplate.load(tmp_path).render(HI) == "list"
-    write_config(tmp_path, chat_template="config")
+    write_config(tmp_path, chat_template="config" + READS)
     assert ChatTemplate.load(tmp_path).render(HI) == "config"
-    assert ChatTemplate.load(write_template(tmp_path, "file")).render(HI) == "file"
-    assert ChatTemplate.load(tmp_path, "given").render(HI) == "given"
+    assert ChatTemplate.load(write_template(tmp_path, "file" + READS)).render(HI) == "file"
+    assert ChatTemplate.load(tmp_path, "given" + READS).render(HI) == "given"
 
 
 def test_what_templates_expect_of_their_environment(tmp_path):
@@ -78,7 +80,7 @@ def test_what_templates_expect_of_their_environment(tmp_path):
     ],
 )
 def test_failures_to_render_are_request_errors(tmp_path, source, kwargs, message):
-    template = ChatTemplate.load(tmp_path, source)
+    template = ChatTemplate.load(tmp_path, source and source + READS)
     with pytest.raises(RequestError, match=message):
         template.render(HI, template_kwargs=kwargs)
 
