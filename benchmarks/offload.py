@@ -1,6 +1,6 @@
 """Models that are larger than the memory.
 
-python benchmarks/offload.py [peer] [drafts] [xs] [simulation]
+python benchmarks/offload.py [peer] [drafts] [checks] [xs] [simulation]
 
 `peer` needs the `peer` extra, and root, to hold llama.cpp to a control group's limit. `xs` writes
 41 GB. Copies of experts go to the work folder too.
@@ -13,14 +13,14 @@ from pathlib import Path
 
 from support.harness import WORK_FOLDER, Bench, processor
 
-TABLES = ("peer", "drafts", "xs", "simulation")
+TABLES = ("peer", "drafts", "checks", "xs", "simulation")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--model", choices=Bench.MODELS, help="only its rows of `peer`")
+    parser.add_argument("--model", choices=Bench.MODELS, help="only its rows")
     parser.add_argument("--work-folder", type=Path, default=WORK_FOLDER)
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - set(TABLES):
