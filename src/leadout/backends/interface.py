@@ -88,7 +88,8 @@ class PagedCache:
     """The shape of one layer's cache, which the back end allocates.
 
     FP8 holds value / scale. int8 has an FP32 scale for each token's key and value in each head.
-    Its queries are rounded alike, and both they and the keys first go through `ops.hadamard`.
+    Its queries are rounded alike, and both they and the keys first go through `ops.hadamard`,
+    which spreads out large channels. Attention scores are then integer dot products.
     """
 
     page_table: Tensor  # int32 [slots, position // PAGE_TOKENS]

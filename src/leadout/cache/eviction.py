@@ -2,6 +2,9 @@
 
 Agents take turns, so the one that has waited longest comes next, and evicting the least recently
 used would make them all miss. Each conversation's own rhythm says when it is due back.
+
+The price is that a conversation which has ended stays for a few turns, ahead of a new one. Where
+agents end every few turns in a nearly full cache, the least recently used would be the better pick.
 """
 
 import time

@@ -47,7 +47,7 @@ _LOSSY_VERIFICATION = ("synthetic", "fly")
 class SpeculativeConfig:
     """Invalid values raise `OptionError`."""
 
-    # `None` is copy drafting, together with `model` or else the checkpoint's own drafter.
+    # `None` is n-gram drafting, together with `model` or else the checkpoint's own drafter.
     method: Literal["dflash", "ngram", "none"] | None = None
     model: str | None = None
     revision: str | None = None

@@ -1,8 +1,9 @@
 """A folder with one file for each page, which any number of servers may share.
 
 A file is a page's bytes, zeros up to a whole block, and a trailer: the format's name and version,
-and a checksum of the file's key and all before it. It is written under another name and renamed.
-Nothing is flushed, since what a power cut leaves fails its checksum.
+and an XXH3-128 checksum of the file's key and all before it. A file of another version is a miss.
+It is written under another name and renamed. Nothing is flushed, since what a power cut leaves
+fails its checksum.
 
 Writers take turns under a lock on the file `usage`, which holds an upper bound of the folder's
 size. When that would pass the limit, the files are counted and the least recently used removed.

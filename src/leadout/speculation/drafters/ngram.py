@@ -1,4 +1,4 @@
-"""Copy drafting: what followed the latest tokens when they last occurred will follow again."""
+"""N-gram drafting: what followed the latest tokens when they last occurred will follow again."""
 
 import bisect
 import weakref

@@ -102,7 +102,7 @@ def count(reply: TimedReply, change: Counters | None) -> Counted:
         drafts = Drafts()
         notes.append(f"No draft counts: the reply carries none, and {why_not}")
     elif not drafts.drafted:
-        notes.append("Nothing was drafted: speculation is off, paused, or found nothing to copy")
+        notes.append("Nothing was drafted: speculation is off or paused, or no n-gram matched")
     elif drafts.rounds is None:
         notes.append("No accepted length or window: the server does not count its rounds")
     drafts.disturbed = _disturbed(reply, change or {})
