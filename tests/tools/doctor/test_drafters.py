@@ -95,10 +95,11 @@ def test_targets_in_gguf(model, tmp_path, findings):
     assert findings(whole) == []
     kinds = list(locate(str(whole)).gguf.values["tokenizer.ggml.token_type"])
     kinds[tiny.END] = TokenType.USER_DEFINED.value
+    ggufs.rewrite(whole, tmp_path / "mistyped.gguf", {"tokenizer.ggml.token_type": kinds})
+    assert findings(tmp_path / "mistyped.gguf") == []  # it is read as a control token all the same
     for changes, expected in [
         ({"laguna.rope.freq_base_swa": None}, "gguf_keys"),
         ({"laguna.attention.sliding_window": None}, "window"),
-        ({"tokenizer.ggml.token_type": kinds}, "end_token_not_special"),
     ]:
         ggufs.rewrite(whole, tmp_path / f"{expected}.gguf", changes)
         [found] = findings(tmp_path / f"{expected}.gguf")
