@@ -26,9 +26,7 @@ from support.emulator.gpu import parameters_of
 from support.gpu_cards import CARDS
 
 _CARD = CARDS[121]
-_LISTENER = ctypes.CFUNCTYPE(
-    None, ctypes.POINTER(ctypes.c_uint), ctypes.c_int, ctypes.POINTER(ctypes.c_void_p)
-)
+_LISTENER = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint), ctypes.POINTER(ctypes.c_void_p))
 _SHAPE = LagunaShape(
     layers=2,
     hidden=128,
@@ -68,13 +66,13 @@ class Recorded(Device):
         super().start(kernel, grid, args, options)
         shape = [*(*grid, 1, 1)[:3], 32 * options["num_warps"], 1, 1, compiled.metadata.shared]
         bits = [each.bits % 256**each.nbytes for each in expected]
-        assert self._heard == (shape, options["launch_pdl"], bits), compiled.name
+        assert self._heard == (shape, bits), compiled.name
         self.names.add(compiled.name)
         return compiled
 
-    def _hear(self, shape, overlaps, parameters):
+    def _hear(self, shape, parameters):
         values = (ctypes.string_at(parameters[i], size) for i, size in enumerate(self._sizes))
-        self._heard = shape[:7], overlaps, [int.from_bytes(each, "little") for each in values]
+        self._heard = shape[:7], [int.from_bytes(each, "little") for each in values]
 
 
 def main():

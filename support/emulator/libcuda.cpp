@@ -2,7 +2,7 @@
 
 #include <cuda.h>
 
-typedef void (*Listener)(const unsigned* grid_block_shared, int overlaps, void** parameters);
+typedef void (*Listener)(const unsigned* grid_block_shared, void** parameters);
 static Listener listener;
 static int shared_bytes;
 
@@ -12,11 +12,7 @@ extern "C" void listen_to_launches(Listener own, int card_shared_bytes) {
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction, void** parameters, void**) {
-  int overlaps = 0;
-  for (unsigned i = 0; i < config->numAttrs; ++i) {
-    overlaps |= config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  }
-  listener(&config->gridDimX, overlaps, parameters);
+  listener(&config->gridDimX, parameters);
   return CUDA_SUCCESS;
 }
 
@@ -41,10 +37,10 @@ CUresult cuDriverGetVersion(int* version) {
 }
 
 // Handles only have to be other than null.
-#define GIVES_HANDLE(name, Handle, ...)             \
+#define GIVES_HANDLE(name, Handle, ...)                      \
   CUresult name(Handle* handle __VA_OPT__(, ) __VA_ARGS__) { \
-    *handle = (Handle)&listener;                    \
-    return CUDA_SUCCESS;                            \
+    *handle = (Handle) & listener;                           \
+    return CUDA_SUCCESS;                                     \
   }
 GIVES_HANDLE(cuCtxGetCurrent, CUcontext)
 GIVES_HANDLE(cuModuleLoadData, CUmodule, const void*)

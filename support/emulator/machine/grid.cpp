@@ -37,8 +37,6 @@ Operation decode(const Instruction& in) {
   if (name == "ldmatrix" || name == "stmatrix") {
     return {Flow::kCollective, decode_matrix_transfer(in)};
   }
-  // Kernels run one at a time, and there is no cache to fill.
-  if (name == "griddepcontrol" || in.has("prefetch")) return {Flow::kLanewise, [](Warp&, Mask) {}};
   if (name == "cp") return {Flow::kLanewise, decode_async_copy(in)};
   if (name == "ld") return {Flow::kLanewise, decode_load(in)};
   if (name == "st") return {Flow::kLanewise, decode_store(in)};

@@ -12,7 +12,6 @@ from torch import Tensor
 from triton import OutOfResources
 
 from leadout.backends.cuda.kernels.numbers import INTERPRETED
-from leadout.backends.cuda.kernels.overlap import OLDEST_OVERLAPPING
 from leadout.backends.cuda.requirements import gpu_fault
 from leadout.errors import OptionError
 
@@ -48,7 +47,6 @@ class Device:
         self.place = place
         self.card = card
         self.is_gpu = place.type == "cuda"
-        self.overlaps = card.capability >= OLDEST_OVERLAPPING
         # Routing counts on the device, and each wait brings the count back.
         self.expert_counter = torch.zeros(1, dtype=torch.int64, device=place)
         self.experts_read = self._waits = 0
@@ -74,7 +72,6 @@ class Device:
         `greedy` allows it every register. Otherwise the assembler may spill to fit more programs.
         """
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
-        options["launch_pdl"] = self.overlaps
         if greedy:
             options["maxnreg"] = min(2048 // warps, 255)
         return self.start(kernel, grid, args, options)

@@ -188,17 +188,12 @@ def _launch(device: Device, main: Product, rider: Product | None = None) -> Any:
     rider_programs = _programs(tile, rider) * rider.segments if rider and few else 0
 
     def start(fewer_stages: int) -> Any:
-        operands = _operands(main, _steps_ahead(card, tile, main, False) if few else 0)
-        constants = _constants(card, tile, main, fewer_stages)
+        operands, constants = _operands(main), _constants(card, tile, main, fewer_stages)
         return device.launch(
             product,
             (rider_programs + _programs(tile, main) * (main.segments if split else 1),),
             *operands,
-            *(
-                _operands(rider, _steps_ahead(card, tile, rider, True))
-                if rider
-                else [None] * len(operands)
-            ),
+            *(_operands(rider) if rider else [None] * len(operands)),
             *(rider_programs, groups, rows, main.matrix.experts, main.share),
             *constants,
             *(_constants(card, tile, rider, fewer_stages) if rider else [None] * len(constants)),
@@ -210,32 +205,10 @@ def _launch(device: Device, main: Product, rider: Product | None = None) -> Any:
     return device.within_shared_memory(start)
 
 
-KNOBS = {"dense": 16, "rider": 8, "up": 0, "down": 8, "share": 2, "buffers": 4}
-
-
-def _steps_ahead(card: Card, tile: Tile, each: Product, rider: bool) -> int:
-    budget = (
-        KNOBS["rider" if rider else "dense" if not each.groups else "up" if each.up else "down"]
-        * 2**20
-    )
-    running = min(_programs(tile, each) * each.segments, 5 * card.multiprocessors)
-    return budget // (running * PANEL * sum(step_bytes(m.coding) for m in each.matrices))
-
-
-def _operands(each: Product, ahead: int) -> tuple[object, ...]:
+def _operands(each: Product) -> tuple[object, ...]:
     source, matrix, out, up, _, segments, scale = each
     weights = matrix.argument, up and up.argument
-    return (
-        source,
-        source.shape[1],
-        *weights,
-        out,
-        out.stride(-2),
-        matrix.panels,
-        segments,
-        scale,
-        ahead,
-    )
+    return source, source.shape[1], *weights, out, out.stride(-2), matrix.panels, segments, scale
 
 
 def _segments(card: Card, outputs: int, steps: int) -> int:
@@ -258,8 +231,8 @@ def _constants(card: Card, tile: Tile, each: Product, fewer_stages: int) -> tupl
     """The codings, the depth, and as many stages as let the loads run ahead in shared memory."""
     stage = _stage_bytes(tile, each)
     # Two of the smaller tiles should share a multiprocessor.
-    room = card.shared_bytes // (1 if tile.warps > 4 else KNOBS["share"]) - 1024
-    buffers = min(max(room // stage, 2), KNOBS["buffers"], card.shared_bytes // stage)
+    room = card.shared_bytes // (1 if tile.warps > 4 else 2) - 1024
+    buffers = min(max(room // stage, 2), 4, card.shared_bytes // stage)
     # Asynchronous matrix instructions hold one more stage while they read it.
     held = card.has_asynchronous_products
     stages = max(buffers + (not held) - fewer_stages, 1)

@@ -45,9 +45,6 @@ class Argument(NamedTuple):
     codes_at: int
     scales_at: int
     offsets_at: int
-    # The bytes of one tile's codes and scales.
-    tile_codes: int
-    tile_scales: int
 
 
 @dataclass(frozen=True)
@@ -93,8 +90,7 @@ class Packed:
         parts = (
             self.tensors.factors if each is None else each for each in (*self.tensors, self.table)
         )
-        tiles = (0 if each is None else each[0, 0].nbytes for each in self.tensors[:2])
-        return Argument._make((*parts, *self.starts, *tiles))
+        return Argument._make((*parts, *self.starts))
 
     @property
     def parts(self) -> list[Tensor]:
@@ -113,7 +109,7 @@ class Packed:
         """For experts that have its parts from byte `start` on. `put` fills in the rest."""
         weights = self.tensors[:3]
         sizes = (0 if each is None else each.nbytes for each in weights[:2])
-        types = (None if each is None else each.new_empty(each[:1].shape) for each in weights)
+        types = (None if each is None else each.new_empty(1, self.steps) for each in weights)
         return replace(
             self,
             tensors=Tensors._make((*types, self.tensors.factors.new_empty(experts * self.panels))),

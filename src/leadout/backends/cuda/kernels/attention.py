@@ -26,7 +26,6 @@ from leadout.backends.cuda.kernels.numbers import (
     renamed,
     widen,
 )
-from leadout.backends.cuda.kernels.overlap import await_inputs
 from leadout.backends.cuda.kernels.rows import sum_segments
 
 PAGE = tl.constexpr(interface.PAGE_TOKENS)
@@ -112,7 +111,6 @@ def prepare_heads(
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ):
-    await_inputs()
     row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     _, first_row, rows, first_position, slot = _find_span(spans, sequences, row, 1, False)
     if row >= first_row + rows:
@@ -363,7 +361,6 @@ def attend(
     DIM_BLOCK: tl.constexpr,
 ):
     """Decoding and prefill have one tile shape, so that their sums are ordered alike."""
-    await_inputs()
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest start first
     index, first_row, rows, first_position, slot = _find_span(spans, sequences, tile, group, True)
     first = (tile - first_row * group // QUERIES - index) * QUERIES

@@ -27,6 +27,8 @@ from leadout.backends.cuda.kernels.numbers import (
 NVFP4_GAIN = tl.constexpr(256.0)
 # Adding them makes a multiplication out of the fused instruction, which is all that sm_8x has.
 _MINUS_ZEROS = tl.constexpr(-0x7FFF8000)
+# A kind of its own here: 8-bit codes with FP16 scales and no offsets, which are the default.
+_PERMUTED = tl.constexpr("permuted")
 
 
 @device_function
@@ -122,7 +124,7 @@ def _nvfp4_weights(words, scales, table, step, FOR_FP4: tl.constexpr):
 def _field(words, INDEX: tl.constexpr, scales, bases, KIND: tl.constexpr):
     if KIND == "fp8":
         weights = e4m3_value(words << (24 - 8 * INDEX)) * scales
-    elif KIND == "8bit in one step":
+    elif KIND == _PERMUTED:
         # As the second byte of 2**15, an unsigned code is added to it.
         zeros = tl.full(words.shape, 0, tl.int32)
         codes = permute_bytes(zeros + 0x47000000, words, zeros + (0x3040 + 16 * INDEX))
@@ -207,6 +209,6 @@ def decode_step(
                 even = _fields(words, 0, 1, scales, bases, KIND)
                 fields = tl.join(even, _fields(words, 4, 1, scales, bases, KIND))
             else:
-                fields = _fields(words, 0, 1, scales, bases, "8bit in one step" if QUICK else KIND)
+                fields = _fields(words, 0, 1, scales, bases, _PERMUTED if QUICK else KIND)
         weights = _in_order(fields, FIELDS, CODING[2])
     return weights

@@ -6,14 +6,12 @@ import triton.language as tl
 
 from leadout.backends.cuda.kernels.dequantize import decode_step, input_order
 from leadout.backends.cuda.kernels.numbers import PANEL, STEP, widen
-from leadout.backends.cuda.kernels.overlap import await_inputs
 from leadout.backends.cuda.kernels.product import weights_of
 
 
 @triton.jit
 def embed(tokens, matrix, width, scale, out, CODING: tl.constexpr):
     """A program decodes one tile, and keeps its token's row."""
-    await_inputs()
     row, step = tl.program_id(0), tl.program_id(1)
     token = tl.load(tokens + row).to(tl.int32)
     panel = token // PANEL

@@ -15,7 +15,6 @@ from leadout.backends.cuda.kernels.numbers import (
     narrow,
     widen,
 )
-from leadout.backends.cuda.kernels.overlap import await_inputs
 from leadout.backends.cuda.kernels.product import find_tile, swiglu, weights_of
 
 
@@ -56,7 +55,6 @@ def fp4_product(
     ROWS: tl.constexpr,
     EXPERTS: tl.constexpr,
 ):
-    await_inputs()
     expert, panel, columns, members, present = find_tile(
         tl.program_id(0), groups, rows, panels, experts, OUTPUTS, ROWS, EXPERTS
     )

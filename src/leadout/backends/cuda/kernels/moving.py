@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 
 from leadout.backends.cuda.kernels.numbers import at_address
-from leadout.backends.cuda.kernels.overlap import await_inputs
 
 # The lowest bit of an expert's address says that it is in the host's memory.
 ON_HOST = tl.constexpr(1)
@@ -19,7 +18,6 @@ def swap_experts(
     anchor,  # any int32 tensor
     words,  # of one expert
 ):
-    await_inputs()
     pair, block = moves + 4 * tl.program_id(0), tl.program_id(1)
     first, second = tl.load(pair + 2), tl.load(pair + 3)
     places = block * BLOCK_WORDS + tl.arange(0, BLOCK_WORDS)
@@ -44,7 +42,6 @@ def stage_experts(
     EXPERTS: tl.constexpr,
 ):
     """Brings those of a range of experts to the card that are routed to and are on the host."""
-    await_inputs()
     slot, block = tl.program_id(0), tl.program_id(1)
     address = tl.load(groups.addresses + first + slot)
     words = words // 4 * 4  # as it is; now the compiler knows

@@ -21,7 +21,6 @@ from leadout.backends.cuda.kernels.numbers import (
     narrow,
     renamed,
 )
-from leadout.backends.cuda.kernels.overlap import await_inputs, fetch_ahead
 
 # Row tiles of a dense product that run together, and so share the weights in the L2 cache.
 _BAND = tl.constexpr(8)
@@ -40,15 +39,15 @@ def _dense_tile(program, rows, tiles, ROWS: tl.constexpr):
 def _expert_tile(program, groups, rows, tiles, experts, ROWS: tl.constexpr, EXPERTS: tl.constexpr):
     """This program's expert, which is `experts` or more if it has none, and its tile."""
     slot, ids = program // tiles, tl.arange(0, EXPERTS)
-    counts = tl.load(groups.counts + ids, ids < experts, 0, cache_modifier=".cg")
+    counts = tl.load(groups.counts + ids, ids < experts, 0)
     slots = (counts + ROWS - 1) // ROWS
     earlier = tl.cumsum(slots, 0) <= slot
     # One sum gives both the number of earlier experts and that of their slots.
     both = tl.sum(tl.where(earlier, (slots.to(tl.int64) << 32) + 1, 0))
     expert = both.to(tl.int32)
     places = (slot - (both >> 32).to(tl.int32)) * ROWS + tl.arange(0, ROWS)
-    present = places < tl.load(groups.counts + expert, expert < experts, 0, cache_modifier=".cg")
-    members = tl.load(groups.members + expert * rows + places, present, 0, cache_modifier=".cg")
+    present = places < tl.load(groups.counts + expert, expert < experts, 0)
+    members = tl.load(groups.members + expert * rows + places, present, 0)
     return expert, program % tiles, members, present
 
 
@@ -76,7 +75,7 @@ def weights_of(matrix, groups, expert):
     if groups is None:
         weights = matrix.codes, matrix.scales, matrix.offsets, matrix.table
     else:
-        address = tl.load(groups.addresses + expert, cache_modifier=".cg")
+        address = tl.load(groups.addresses + expert)
         weights = (
             at_address(matrix.codes, address + matrix.codes_at),
             at_address(matrix.scales, address + matrix.scales_at),
@@ -84,13 +83,6 @@ def weights_of(matrix, groups, expert):
             matrix.table,
         )
     return weights
-
-
-@device_function
-def _fetch_steps(matrix, own, first_tile, count):
-    fetch_ahead(own[0], first_tile * matrix.tile_codes, count * matrix.tile_codes)
-    if matrix.tile_scales > 0:
-        fetch_ahead(own[1], first_tile * matrix.tile_scales, count * matrix.tile_scales)
 
 
 @device_function
@@ -140,38 +132,24 @@ def _sum_steps(
 @device_function
 def _multiply_tile(
     program, source, width, matrix, up, out, out_width, groups, rows, panels, experts, share,
-    segments, scale, ahead,
+    segments, scale,
     CODING: tl.constexpr, UP_CODING: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     segment = program * 0
     if SPLIT and up is None:
         program, segment = program // segments, program % segments
-    # The experts' first product follows their routing. Others can find their weights early.
-    FOLLOWS_ROUTING: tl.constexpr = groups is not None and up is not None
-    if FOLLOWS_ROUTING:
-        await_inputs()
     expert, panel, columns, members, present = find_tile(
         program, groups, rows, panels, experts, OUTPUTS, ROWS, EXPERTS
     )
-    if expert >= experts:
-        await_inputs()
-    else:
+    if expert < experts:
         picked = tl.where(present, members // share, -1)
         steps = (width + STEP - 1) // STEP
         count = steps // segments
+        factor = tl.load(matrix.factors + expert * panels + panel) * scale
         own = weights_of(matrix, groups, expert)
         if up is not None:
             own_up = weights_of(up, groups, expert)
-        if ahead > 0:
-            first_tile = panel.to(tl.int64) * steps + segment * count
-            _fetch_steps(matrix, own, first_tile, tl.minimum(ahead, count))
-            if up is not None:
-                _fetch_steps(up, own_up, first_tile, tl.minimum(ahead, count))
-        if not FOLLOWS_ROUTING:
-            await_inputs()
-        factor = tl.load(matrix.factors + expert * panels + panel) * scale
-        if up is not None:
             gates = tl.full((OUTPUTS, ROWS), 0, tl.float32)
             ups = tl.full((OUTPUTS, ROWS), 0, tl.float32)
             tl.assume(steps * (STEP // DEPTH) > 0)
@@ -202,8 +180,8 @@ def _multiply_tile(
 
 @triton.jit(
     do_not_specialize=[
-        *("rows", "panels", "segments", "ahead", "experts", "share"),
-        *("rider_panels", "rider_segments", "rider_ahead", "rider_programs"),
+        *("rows", "panels", "segments", "experts", "share"),
+        *("rider_panels", "rider_segments", "rider_programs"),
     ]
 )
 def product(
@@ -216,8 +194,7 @@ def product(
     panels,  # of one expert
     segments,
     scale,
-    ahead,  # the steps that each program fetches into the L2 cache as it starts
-    rider_source,  # None, or these ten are the same again for a dense product
+    rider_source,  # None, or these nine are the same again for a dense product
     rider_width,
     rider_matrix,
     rider_up,
@@ -226,7 +203,6 @@ def product(
     rider_panels,
     rider_segments,
     rider_scale,
-    rider_ahead,
     rider_programs,
     groups,  # None, or the choices of each expert
     rows,
@@ -251,12 +227,12 @@ def product(
             _multiply_tile(
                 program, rider_source, rider_width, rider_matrix, rider_up, rider_out,
                 rider_out_width, None, rows, rider_panels, 1, 1, rider_segments, rider_scale,
-                rider_ahead, RIDER_CODING, RIDER_UP_CODING, RIDER_DEPTH, RIDER_STAGES,
+                RIDER_CODING, RIDER_UP_CODING, RIDER_DEPTH, RIDER_STAGES,
                 OUTPUTS, ROWS, EXPERTS, SPLIT,
             )  # fmt: skip
             return
         program -= rider_programs
     _multiply_tile(
         program, source, width, matrix, up, out, out_width, groups, rows, panels, experts, share,
-        segments, scale, ahead, CODING, UP_CODING, DEPTH, STAGES, OUTPUTS, ROWS, EXPERTS, SPLIT,
+        segments, scale, CODING, UP_CODING, DEPTH, STAGES, OUTPUTS, ROWS, EXPERTS, SPLIT,
     )  # fmt: skip

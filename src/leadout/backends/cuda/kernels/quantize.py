@@ -12,7 +12,6 @@ from leadout.backends.cuda.kernels.numbers import (
     narrow,
     widen,
 )
-from leadout.backends.cuda.kernels.overlap import await_inputs
 
 
 @device_function
@@ -35,7 +34,6 @@ def _load_blocks(source, count, BLOCKS: tl.constexpr, SIZE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def weights_to_nvfp4(source, words, scales, count, global_scale, BLOCKS: tl.constexpr):
-    await_inputs()
     ids, _, blocks = _load_blocks(source, count, BLOCKS, 16)
     steps = widen(narrow(tl.div_rn(tl.max(tl.abs(blocks), 1), 6.0), source.dtype.element_ty))
     codes = e4m3_code(tl.minimum(steps * global_scale, 448.0))
@@ -47,7 +45,6 @@ def weights_to_nvfp4(source, words, scales, count, global_scale, BLOCKS: tl.cons
 
 @triton.jit(do_not_specialize=["count"])
 def weights_to_int8(source, codes, scales, count, BLOCKS: tl.constexpr):
-    await_inputs()
     ids, places, blocks = _load_blocks(source, count, BLOCKS, 32)
     steps = tl.minimum(tl.div_rn(tl.max(tl.abs(blocks), 1), 127.0), 65504.0).to(tl.float16)
     tl.store(scales + ids, steps, ids < count)
@@ -68,7 +65,6 @@ def inputs_to_nvfp4(
     scales,
     BLOCKS: tl.constexpr,
 ):
-    await_inputs()
     row, count = tl.program_id(0).to(tl.int64), (width + 127) // 128 * 8
     input_scale = tl.load(input_scales + (0 if experts is None else tl.load(experts + row)))
     ids = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 
 from leadout.backends.cuda.kernels.numbers import device_function, narrow, widen
-from leadout.backends.cuda.kernels.overlap import await_inputs
 
 MOST_SEGMENTS = tl.constexpr(8)
 _COUNTS_AT_ONCE = tl.constexpr(256)
@@ -50,7 +49,6 @@ def copy_rows(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    await_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     source += source_stride * (row if picked is None else tl.load(picked + row).to(tl.int64))
     values = widen(tl.load(source + columns, columns < WIDTH, 0.0))
@@ -84,7 +82,6 @@ def update_rows(
 ):
     """What follows an update is not compiled in, so checking one block checks it in any place."""
     PADDED: tl.constexpr = (WIDTH + 127) // 128 * 128
-    await_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, places = columns < WIDTH, hidden + row * hidden_stride + columns
     values = tl.load(places, inside, 0.0)
@@ -119,7 +116,6 @@ def context_rows(
     BLOCK: tl.constexpr,
 ):
     PADDED: tl.constexpr = (WIDTH + 127) // 128 * 128
-    await_inputs()
     row, layer, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     values = sum_segments(sums + row * PADDED + columns, segments, sums_stride, columns < WIDTH)
     values = _normalize(values, norms, tl.load(epsilons), WIDTH)
@@ -147,7 +143,6 @@ def route(
     NORMALIZE: tl.constexpr,
     EXPERTS: tl.constexpr,
 ):
-    await_inputs()
     row, ids = tl.program_id(0), tl.arange(0, EXPERTS)
     if row >= tl.load(live_rows):
         return

@@ -10,7 +10,6 @@ import triton.language as tl
 
 from leadout.backends import interface
 from leadout.backends.cuda.kernels.numbers import as_bits, as_float, device_function
-from leadout.backends.cuda.kernels.overlap import await_inputs
 
 # The int32 words of a pick. `picking.py` writes them.
 FIELDS = tl.constexpr(13)
@@ -145,7 +144,6 @@ _VARYING = {
 @triton.jit(**_VARYING)
 def rank(logits, logits_stride, size, request, results, result_words):
     """It follows `pick`. Each of the likeliest tokens costs a look at one pile, not at the row."""
-    await_inputs()
     options = request + FIELDS * tl.program_id(0)
     results += result_words * tl.program_id(0)
     row = logits + tl.load(options).to(tl.int64) * logits_stride
@@ -171,7 +169,6 @@ def rank(logits, logits_stride, size, request, results, result_words):
 @triton.jit(**_VARYING)
 def pick(logits, logits_stride, size, request, results, result_words, names, scratch, confidence):
     """`scratch` has three rows for each pick."""
-    await_inputs()
     options = request + FIELDS * tl.program_id(0)
     results += result_words * tl.program_id(0)
     forced = tl.load(options + 11)
