@@ -16,9 +16,8 @@ from leadout.chat.template import ChatTemplate
 from leadout.config.engine import EngineOptions
 from leadout.config.speculative import SpeculativeConfig
 from leadout.loader.fitting import fit
-from leadout.loader.plan import Plan
 from leadout.loader.resolve import resolve
-from support import laguna_files
+from support import laguna_files, plans
 from support.harness import generate, print_table
 from support.routing import hit_rate, skewed_routing
 from support.workloads import WORKLOADS
@@ -51,7 +50,8 @@ def laguna_plan(gibibytes):
         drafter = laguna_files.write_sparse_drafter(Path(scratch, "drafter"))
         options = EngineOptions(model=str(model), speculative=SpeculativeConfig(model=str(drafter)))
         memory = DeviceMemory(gibibytes * GIB, gibibytes * GIB, "gpu")
-        return fit(Plan(options, resolve(options), memory, 110 * GIB))
+        files = resolve(options)
+        return fit(options, files, plans.machine(files, memory, 110 * GIB))
 
 
 def rows(bench):
@@ -61,8 +61,8 @@ def rows(bench):
     }
     for gibibytes in (32, 24):
         plan = laguna_plan(gibibytes)
-        share = plan.fast_expert_bytes / plan.expert_bytes
-        token = sum(top_k * size for _, top_k, size in plan.routed)
+        share = plan.placement.fast_bytes / plan.placement.expert_bytes
+        token = sum(plan.placement.row_bytes)
         dense = sum(w.loaded_bytes for w in plan.weights if w.kind not in ("experts", "embedding"))
         for name, (routing, experts) in traces.items():
             hits, copies = hit_rate(routing, experts, share, copies=True)

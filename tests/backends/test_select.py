@@ -8,10 +8,9 @@ import torch
 
 from leadout.backends import select
 from leadout.backends.cuda import requirements
-from leadout.backends.select import create_backend
+from leadout.backends.select import create_backend, rank_backend
 from leadout.config.engine import EngineOptions
 from leadout.errors import OptionError
-from leadout.loader.ranks import rank_backend
 
 
 def test_options_without_an_effect_are_reported(caplog):

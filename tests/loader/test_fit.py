@@ -1,6 +1,7 @@
 """`leadout fit`, the steps, and a server that takes them."""
 
 import json
+import logging
 import shlex
 import shutil
 from contextlib import closing
@@ -10,25 +11,26 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from leadout.backends import select
 from leadout.backends.device_memory import DeviceMemory
 from leadout.cli.main import main
 from leadout.config.engine import EngineOptions
 from leadout.errors import OptionError
-from leadout.loader import load
-from leadout.loader.fitting import fit as fitted
-from leadout.loader.plan import Plan
+from leadout.loader import fitting
 from leadout.loader.refusal import refusal
 from leadout.loader.resolve import resolve
+from leadout.models.precision import Conversion
 from support import tiny
 from support.engines import ask, request, start
+from support.plans import machine
 
 ORDER = [
     "smaller_chunk",
     "int8_kv",
     "experts_8bit",
     "dense_8bit",
-    "experts_nvfp4",
     "no_drafter",
+    "experts_nvfp4",
     "shorter_context",
 ]
 
@@ -43,13 +45,22 @@ def folder(tmp_path_factory, tiny_model, tiny_drafters):
 
 
 @pytest.fixture(scope="module")
-def plan(folder):
+def fitted(folder):
     options = EngineOptions(model=str(folder), gpu_memory_utilization=1)
-    return Plan(options, resolve(options), DeviceMemory(2**40, 2**40))
+    files = resolve(options)
+
+    def plan(usable_bytes, **flags):
+        return fitting.fit(replace(options, **flags), files, machine(files, leaving(usable_bytes)))
+
+    return plan
 
 
 def leaving(usable_bytes):
     return DeviceMemory(usable_bytes, 2**40)
+
+
+def total(plan):
+    return sum(plan.parts.values())
 
 
 @pytest.fixture
@@ -79,46 +90,52 @@ def fit(folder, capsys):
         },
     ),
 )
-def test_any_plan_keeps_the_flags_and_the_ceiling(plan, spare, flags):
-    least = fitted(replace(plan, memory=leaving(1))).total_bytes
-    asked = replace(plan, memory=leaving(least + spare)).changed(**flags)
-    made = fitted(asked)
-    result, names = made, [step.name for step in made.steps]
-    assert {name: getattr(result.options, name) for name in flags} == flags
+def test_any_plan_keeps_the_flags_and_the_ceiling(fitted, spare, flags):
+    usable = total(fitted(1)) + spare
+    asked, made = fitted(usable, **flags | {"fit": "strict"}), fitted(usable, **flags)
+    names = [step.name for step in made.steps]
+    assert {name: getattr(made.options, name) for name in flags} == flags
     assert names == sorted(names, key=ORDER.index)
     if "fit" in flags or (asked.fits and "max_model_len" in flags):
         assert not names
-    if result.fits:
-        assert result.total_bytes <= result.usable_bytes
-        assert result.peak_bytes <= result.usable_bytes
-        assert result.longest_context() >= result.max_model_len
-        assert fitted(replace(asked, memory=leaving(least + spare + 100_000))).fits
+    if made.fits:
+        assert total(made) <= usable
+        assert made.peak_bytes <= usable
+        assert made.longest_context >= made.max_model_len
+        assert fitted(usable + 100_000, **flags).fits
     else:
         assert not asked.fits
         assert "tokens needs" in refusal(made)
 
 
-def test_each_step_comes_only_when_those_before_it_do_not_suffice(plan):
-    asked = plan.changed(max_model_len=4096)
-    last_steps = []
-    while (made := fitted(asked)).fits:
+def test_each_step_comes_only_when_those_before_it_do_not_suffice(fitted):
+    usable, last_steps = 2**40, []
+    while (made := fitted(usable, max_model_len=4096)).fits:
         last_steps.append(made.steps[-1].name if made.steps else None)
         # One byte less than the least that these steps need.
-        spare = made.cache_budget - made.demand.least_bytes
-        asked = replace(asked, memory=leaving(asked.usable_bytes - spare - 1))
+        usable -= made.cache_budget - made.demand.least_bytes + 1
     assert list(dict.fromkeys(last_steps)) == [None, *ORDER[:-1]]
 
 
-def test_a_server_takes_the_steps_and_their_flags_give_the_same(folder, plan, monkeypatch, caplog):
+def test_a_small_cache_costs_the_weights_no_bits(fitted):
+    made = fitted(2**34, kv_cache_memory_bytes=900_000)
+    assert made.fits and made.max_model_len < 4096 and made.conversion == Conversion()
+
+
+def test_a_server_takes_the_steps_and_their_flags_give_the_same(
+    folder, fitted, monkeypatch, caplog
+):
     options = {"max_model_len": 4096, "kv_cache_memory_bytes": None, "gpu_memory_utilization": 1}
-    least = fitted(replace(plan, memory=leaving(1)).changed(**options))
-    monkeypatch.setattr(load, "device_memory", lambda *_: leaving(least.total_bytes))
+    least = total(fitted(1, **options))
+    monkeypatch.setattr(select, "device_memory", lambda *_: leaving(least))
+    caplog.set_level(logging.INFO)
     wanted = request(tiny.random_tokens(300), max_tokens=8, temperature=0, logprobs=1)
     with closing(start(folder, {}, **options)) as engine:
         assert (engine.info.drafters, engine.info.kv_cache_dtype) == (["ngram"], "int8")
         reply = ask(engine, wanted)
     for flag in ("--kv-cache-dtype int8", "--quantization nvfp4", '"method": "ngram"'):
         assert any(flag in r.message and r.levelname == "WARNING" for r in caplog.records)
+    assert "The cache holds 1 conversation(s) of that length" in caplog.text
     with pytest.raises(OptionError, match="which --fit auto would choose"):
         start(folder, {}, fit="strict", **options)
     with pytest.raises(OptionError, match="without the drafter"):

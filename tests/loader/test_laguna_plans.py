@@ -12,10 +12,10 @@ from leadout.cli.main import main
 from leadout.config.engine import EngineOptions
 from leadout.config.speculative import SpeculativeConfig
 from leadout.loader.fitting import fit as fitted
-from leadout.loader.plan import Plan
 from leadout.loader.report import report
 from leadout.loader.resolve import resolve
 from support import laguna_files, laguna_gguf
+from support.plans import machine
 
 GIB = 2**30
 LAYER_WEIGHTS = 256 * 3 * 3072 * 1024
@@ -45,12 +45,12 @@ def august(files):
     """Plans the larger revision with its drafter."""
     speculative = SpeculativeConfig(model=str(files / "drafter"))
     options = EngineOptions(model=str(files / "f8fdfcdc"), speculative=speculative)
-    plan = Plan(options, resolve(options), DeviceMemory(0, 0))
+    resolved = resolve(options)
 
-    def planned(gibibytes=96, kind="host", slow_tier=0, **changes):
-        memory = DeviceMemory(gibibytes * GIB, gibibytes * GIB, kind)
-        asked = replace(plan, memory=memory, slow_tier_bytes=slow_tier * GIB)
-        return report(fitted(asked.changed(**changes)))
+    def planned(gibibytes=96, kind="host", slow_tier=0, free=None, **changes):
+        memory = DeviceMemory(int(gibibytes * GIB), int((free or gibibytes) * GIB), kind)
+        described = machine(resolved, memory, slow_tier * GIB)
+        return report(fitted(replace(options, **changes), resolved, described))
 
     return planned
 
@@ -134,8 +134,41 @@ def test_a_card_of_24_gib_keeps_some_experts_and_its_host_the_rest(files, capsys
 def test_bf16_experts_stay_as_they_are_on_a_card_of_96_gib_if_that_is_asked(august):
     planned = august(kind="gpu", slow_tier=100, quantization="checkpoint")
     assert planned["fits"] and experts(planned).keys() == {"nvfp4", "bfloat16"}
-    assert "placement" in steps(planned) and planned["max_model_len"] >= 262_144
+    assert "placement" in steps(planned) and planned["max_model_len"] == 131_072
+    longer = august(kind="gpu", slow_tier=100, quantization="checkpoint", max_model_len=262_144)
+    assert longer["fits"] and experts(longer).keys() == {"nvfp4", "bfloat16"}
     assert not august(kind="gpu", slow_tier=100)["placement"]
+
+
+def test_a_larger_card_never_has_a_shorter_context(august):
+    sizes = (74, 75, 75.5, 76, 77, 80)
+    plans = [august(size, "gpu", slow_tier=114, quantization="nvfp4") for size in sizes]
+    assert plans[0]["placement"] and not plans[-1]["placement"]
+    assert [planned["max_model_len"] for planned in plans] == [131_072] * len(sizes)
+
+
+def test_what_happens_to_be_free_changes_the_context_and_no_precision(august):
+    more, less = (august(128, free=free) for free in (90, 85))
+    assert experts(more) == experts(less) and experts(less).keys() == {"nvfp4", "8bit"}
+    assert more["max_model_len"] > less["max_model_len"] > 200_000
+    refusal = august(128, "unified", free=80)["refusal"]
+    assert "once other programs give up" in refusal and "--quantization nvfp4, at some" in refusal
+
+
+def test_a_slow_tier_takes_no_experts_to_4_bits_but_names_the_flag(august):
+    planned = august(32, "gpu", slow_tier=85)
+    assert planned["placement"] and experts(planned).keys() == {"nvfp4", "8bit"}
+    assert planned["advice"].startswith("--quantization nvfp4 would be faster, with 22% of")
+    small_host = august(32, "gpu", slow_tier=45)
+    assert small_host["fits"] and experts(small_host).keys() == {"nvfp4"}
+    assert small_host["advice"].startswith("--quantization nvfp4 would give a context of ")
+    assert not august(32, "gpu", slow_tier=45, quantization="8bit")["fits"]
+
+
+def test_the_cache_is_counted_in_conversations_of_full_length(august):
+    planned = august(256, max_model_len=2**18, kv_cache_memory_bytes=22 * GIB)
+    assert planned["kv_cache_tokens"] / 2**18 == pytest.approx(1.25, abs=0.05)
+    assert (planned["full_conversations"], planned["max_num_seqs"]) == (1.2, 32)
 
 
 def test_placement_comes_last_but_before_a_short_context(august):
@@ -170,9 +203,8 @@ def test_other_engines_flags_say_how_much_stays_on_the_host(august, flags, slow_
 def test_unsloths_smallest_k_file_stays_as_small_and_fits_48_gib(tmp_path, kind):
     path = laguna_gguf.write_sparse_q2_k_xl(tmp_path)
     options = EngineOptions(model=str(path))
-    planned = report(
-        fitted(Plan(options, resolve(options), DeviceMemory(48 * GIB, 48 * GIB, kind)))
-    )
+    files = resolve(options)
+    planned = report(fitted(options, files, machine(files, DeviceMemory(48 * GIB, 48 * GIB, kind))))
     assert path.stat().st_size == pytest.approx(39.7e9, abs=0.05e9)
     assert planned["fits"] and planned["max_model_len"] >= 65_536
     assert planned["parts"]["weights"] <= 1.01 * path.stat().st_size

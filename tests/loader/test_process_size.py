@@ -9,9 +9,11 @@ import torch
 from leadout.backends.device_memory import DeviceMemory
 from leadout.config.engine import EngineOptions
 from leadout.loader import overheads, pytorch_size
-from leadout.loader.apple import asked_plan
+from leadout.loader.estimate import estimate
+from leadout.loader.machine import measure
 from leadout.loader.pytorch_size import PytorchSize
 from leadout.loader.resolve import resolve
+from support.plans import device
 
 MIB, GIB = 2**20, 2**30
 # As in a new process.
@@ -80,15 +82,16 @@ def test_another_kind_of_machine_is_not_planned_with_this_build(
     monkeypatch.setattr(sys, "platform", platform)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     for kind in ("host", "gpu", "unified", "metal"):
-        size = overheads.process_bytes(DeviceMemory(GIB, GIB, kind), 0, 0)
+        size = overheads.process_bytes(device(DeviceMemory(GIB, GIB, kind)), 0, 0)
         assert (size > GIB) == (kind in measured)
 
 
 def test_what_pytorch_already_holds_is_counted_once(tiny_model, monkeypatch):
     monkeypatch.setattr(pytorch_size, "installed_size", lambda: PytorchSize(2 * GIB, GIB))
     options = EngineOptions(model=str(tiny_model()), gpu_memory_utilization=1)
+    files = resolve(options)
     empty, running, beside_data = (
-        asked_plan(options, resolve(options), DeviceMemory(16 * GIB, available * GIB))
+        estimate(options, files, measure(device(DeviceMemory(16 * GIB, available * GIB)), files))
         for available in (16, 15, 11)
     )
     assert empty.room_bytes == running.room_bytes == beside_data.room_bytes + 4 * GIB

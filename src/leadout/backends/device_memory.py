@@ -32,13 +32,39 @@ class DeviceMemory:
     working_set_bytes: int | None = None
 
     @property
+    def is_hosts(self) -> bool:
+        """Whether the program and the operating system live in it too."""
+        return self.kind != "gpu"
+
+    @property
     def reserve_bytes(self) -> int:
         """What is left to the operating system and other programs."""
-        return 0 if self.kind == "gpu" else min(self.total_bytes // _RESERVE_SHARE, _MOST_RESERVE)
+        return min(self.total_bytes // _RESERVE_SHARE, _MOST_RESERVE) if self.is_hosts else 0
 
     def usable_bytes(self, utilization: float) -> int:
         share = min(int(utilization * self.total_bytes), self.working_set_bytes or self.total_bytes)
         return max(min(share, self.available_bytes - self.reserve_bytes), 0)
+
+    def idle(self) -> "DeviceMemory":
+        return replace(self, available_bytes=max(self.available_bytes, self.total_bytes))
+
+    def ceiling(self, utilization: float) -> str:
+        """What sets the amount that may be used."""
+        if self.usable_bytes(utilization) == int(utilization * self.total_bytes):
+            return f"--gpu-memory-utilization {utilization:g} of {gibibytes(self.total_bytes)}"
+        if command := self.working_set_remedy(utilization):
+            return f"Metal's working set, which {command} raises"
+        reserve = f", less {gibibytes(self.reserve_bytes)} for the host" if self.is_hosts else ""
+        return (
+            f"{gibibytes(self.available_bytes)} available of {gibibytes(self.total_bytes)}{reserve}"
+        )
+
+    def working_set_remedy(self, utilization: float) -> str | None:
+        """The command that lifts Metal's limit as far as the others allow, if it is the lowest."""
+        unlimited = replace(self, working_set_bytes=None).usable_bytes(utilization)
+        if unlimited > self.usable_bytes(utilization):
+            return f"`sudo sysctl iogpu.wired_limit_mb={-(-unlimited // 2**20)}`"
+        return None
 
 
 def device_memory(device: torch.device, local_ranks: int = 1) -> DeviceMemory:

@@ -1,18 +1,24 @@
 """Choosing a back end for this machine."""
 
 import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from leadout.backends.cpu import memory as cpu_memory
-from leadout.backends.cuda import memory as cuda_memory
+from leadout.backends.cpu import description as cpu
+from leadout.backends.cpu.cores import default_threads
+from leadout.backends.cuda import description as cuda
 from leadout.backends.cuda.requirements import driver_cuda, gpu_fault, triton_fault
-from leadout.backends.device_memory import DeviceMemory
+from leadout.backends.description import Description
+from leadout.backends.device_memory import DeviceMemory, device_memory
 from leadout.backends.interface import Backend
-from leadout.backends.memory import MemoryModel
-from leadout.backends.mlx.device import require_mlx
-from leadout.backends.mlx.memory import MlxMemory
+from leadout.backends.mlx import description as mlx
+from leadout.backends.mlx.device import has_metal, mlx_memory, release_memory, require_mlx
+from leadout.backends.page_cache import make_room_for_cuda
 from leadout.backends.reference.backend import ReferenceBackend
+from leadout.config.engine import BackendName, EngineOptions
 from leadout.errors import OptionError
 
 log = logging.getLogger(__name__)
@@ -20,10 +26,47 @@ log = logging.getLogger(__name__)
 _WITHOUT_W4A4 = "leave out --activation-precision nvfp4, or use --backend reference"
 
 
-def chosen_backend(name: str) -> str:
+class Offer(NamedTuple):
+    description: Description
+    open: Callable[[], Backend]
+
+
+def offers(options: EngineOptions) -> Iterator[Offer]:
+    """This machine's back ends, best first. Each is measured once the one before is given up."""
+
+    def opened(name: BackendName) -> Backend:
+        return rank_backend(replace(options, backend=name), 0)
+
+    if wants_mlx(options):
+        yield Offer(mlx.describe(mlx_memory()), lambda: opened("mlx"))
+        release_memory()
+    elif (name := chosen_backend(options.backend)) != "cpu":
+        backend = opened(name)  # only it knows its device
+        memory = device_memory(backend.device, options.local_ranks)
+        yield Offer(describe(name, memory), lambda: backend)
+    memory = device_memory(torch.device("cpu"), options.local_ranks)
+    yield Offer(cpu.describe(memory), lambda: opened("cpu"))
+
+
+def describe(name: BackendName, memory: DeviceMemory) -> Description:
+    """The reference back end is planned like the other one on its device."""
+    if name == "mlx":
+        return mlx.describe(memory)
+    if name == "reference":
+        alike = describe("cpu" if memory.kind == "host" else "cuda", memory)
+        reason = "the reference back end keeps every expert in memory"
+        return replace(alike, name=name, slow_tier=reason, why_not=lambda options, needs: None)
+    return cuda.describe(memory) if name == "cuda" else cpu.describe(memory)
+
+
+def wants_mlx(options: EngineOptions) -> bool:
+    return options.backend == "mlx" or (options.backend == "auto" and has_metal())
+
+
+def chosen_backend(name: BackendName) -> BackendName:
     """`auto` is `cuda` where that can run, and otherwise `cpu`.
 
-    Whether a Mac takes `mlx` depends on the model, so the loader decides that.
+    Whether a Mac takes `mlx` depends on the model, so only `offers` has it.
     """
     if name != "auto":
         return name
@@ -34,8 +77,20 @@ def chosen_backend(name: str) -> str:
     return "cpu"
 
 
+def rank_backend(options: EngineOptions, rank: int) -> Backend:
+    threads, chosen = options.threads, chosen_backend(options.backend)
+    if chosen == "cpu" and options.local_ranks > 1:
+        threads = threads or max(default_threads() // options.local_ranks, 1)
+    gpu = rank % options.local_ranks
+    if chosen in ("cuda", "reference"):
+        make_room_for_cuda(gpu)
+    return create_backend(
+        chosen, threads, w4a4=options.w4a4, enforce_eager=options.enforce_eager, gpu=gpu
+    )
+
+
 def create_backend(
-    name: str,
+    name: BackendName,
     threads: int | None = None,
     *,
     w4a4: bool = False,
@@ -71,15 +126,6 @@ def create_backend(
             "reinstall with `pip install .`, or use --backend reference"
         ) from None
     return CpuBackend(threads)
-
-
-def memory_model(memory: DeviceMemory, name: str) -> MemoryModel:
-    """The reference back end is planned like the other one on its device."""
-    if memory.kind == "metal" or name == "mlx":
-        return MlxMemory(float_bytes=2 if memory.kind == "metal" else 4)
-    if memory.kind == "host":
-        return cpu_memory
-    return cuda_memory
 
 
 def _cuda_backend(gpu: int, w4a4: bool, enforce_eager: bool) -> Backend:

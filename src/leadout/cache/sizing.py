@@ -76,6 +76,8 @@ class CacheDemand:
     def plan(self, budget_bytes: int, *, take_all: bool) -> CachePlan:
         """Without `take_all` it is no more than roomy."""
         assert budget_bytes >= self.least_bytes
+        if budget_bytes == self.least_bytes:
+            return self._plan(0)
         low, high = 0.0, _MOST_ROOM if take_all else 1.0
         if self._plan(high).nbytes <= budget_bytes:
             return self._plan(high)
@@ -85,6 +87,22 @@ class CacheDemand:
                 (middle, high) if self._plan(middle).nbytes <= budget_bytes else (low, middle)
             )
         return self._plan(low)
+
+    def conversations(self, plan: CachePlan) -> float:
+        """How many of full length it holds, rounded down to a tenth."""
+        chunk = pages_for(self.max_round_rows)
+        tenths = (
+            10 * pages // plan.pages_per_slot
+            if window is None
+            else 10 * (pages - chunk) // self._window_pages(window)
+            for window, pages in plan.pages.items()
+        )
+        return min(tenths) / 10
+
+    def _window_pages(self, window: int) -> int:
+        """The window, the page being filled, and a draft. Prefill chunks come on top, once."""
+        each = pages_for(window) + 1 + pages_for(self.max_draft_tokens + 1)
+        return min(each, pages_for(self.max_model_len + self.max_draft_tokens))
 
     def _plan(self, room: float) -> CachePlan:
         room, growth = min(room, 1), max(room - 1, 0)
@@ -99,11 +117,8 @@ class CacheDemand:
                     + growth * pages_for(_GROWTH_TOKENS)
                 )
                 continue
-            # The window, the page being filled, and a draft. Prefill chunks come on top, once.
-            each = pages_for(window) + 1 + pages_for(self.max_draft_tokens + 1)
-            each = min(each, pages_per_slot)
             requests = 1 + int(room * (self.max_num_seqs - 1 + _ROOMY_SNAPSHOTS) + growth)
-            pages[window] = requests * each + pages_for(self.max_round_rows)
+            pages[window] = requests * self._window_pages(window) + pages_for(self.max_round_rows)
             max_running = min(max_running, requests)
         return CachePlan(
             pages=pages,

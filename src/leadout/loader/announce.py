@@ -5,9 +5,9 @@ import shlex
 from dataclasses import replace
 
 from leadout.backends.device_memory import gibibytes
-from leadout.loader.offload import asked_share, why_not
+from leadout.loader.estimate import asked_share, slow_tier
+from leadout.loader.fitting import fit
 from leadout.loader.plan import Plan
-from leadout.loader.refusal import working_set_remedy
 from leadout.loader.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -19,9 +19,12 @@ _SLOW_CONVERSION_BYTES = 8 * 10**9
 def announce(plan: Plan) -> None:
     for step in plan.steps:
         log.warning("To fit the memory: %s (%s)", step.description, step.flag)
-    if plan.steps and (command := working_set_remedy(plan)):
+    command = plan.machine.memory.working_set_remedy(plan.options.memory_ceiling)
+    if plan.steps and command:
         log.warning("Metal's working set is the limit. %s raises it until a restart.", command)
     _announce_tiers(plan)
+    if better := advice(plan):
+        log.info("%s.", better)
     conversion, experts = plan.conversion, _converted_experts(plan)
     if experts:
         what = "routed experts" if plan.files.layout.is_mixture else "MLPs"
@@ -59,13 +62,36 @@ def announce(plan: Plan) -> None:
             plan.options.max_num_seqs,
         )
     log.info(
-        "Memory: %s, %s cache up to %s (%s tokens); context %d tokens, %d requests at once",
+        "Memory: %s, %s cache up to %s (%s tokens); context %d tokens. "
+        "The cache holds %g conversation(s) of that length, and up to %d shorter ones run at once.",
         ", ".join(f"{name} {gibibytes(size)}" for name, size in plan.fixed_parts.items()),
         plan.kv_cache_dtype,
         gibibytes(plan.cache.nbytes),
         f"{plan.cache.tokens:,}",
         plan.max_model_len,
+        plan.demand.conversations(plan.cache),
         plan.cache.max_running,
+    )
+
+
+def advice(plan: Plan) -> str | None:
+    """What 4-bit experts would gain, where nobody has chosen their precision."""
+    is_4_bit = plan.conversion.experts == "nvfp4"
+    if not plan.fits or plan.given.quantization or not (is_4_bit or plan.placement):
+        return None
+    other = fit(replace(plan.given, quantization="nvfp4"), plan.files, plan.machine)
+    if not other.fits or not _converted_experts(other):
+        return None
+    if is_4_bit:
+        longer = f"--quantization nvfp4 would give a context of {other.max_model_len:,} tokens"
+        return longer if other.max_model_len > plan.max_model_len else None
+    share = other.placement.fast_bytes / other.placement.expert_bytes if other.placement else 1
+    assert plan.placement
+    if share <= plan.placement.fast_bytes / plan.placement.expert_bytes:
+        return None
+    return (
+        f"--quantization nvfp4 would be faster, with {share:.0%} of the routed experts "
+        f"{plan.placement.tier.fast_place}, but less accurate"
     )
 
 
@@ -74,7 +100,7 @@ def quantize_command(plan: Plan) -> str | None:
     source, ranks = plan.files.source, plan.options.tensor_parallel_size
     stored = ranks * sum(group.stored_bytes for group in _converted_experts(plan))
     # The copy of experts on disk holds them converted.
-    if stored < _SLOW_CONVERSION_BYTES or plan.slow_tier == "disk":
+    if stored < _SLOW_CONVERSION_BYTES or (plan.placement and plan.placement.tier.name == "disk"):
         return None
     words = ["leadout", "quantize", source.name, "FOLDER"]
     if source.commit:
@@ -85,21 +111,21 @@ def quantize_command(plan: Plan) -> str | None:
 
 
 def _announce_tiers(plan: Plan) -> None:
-    options, on_gpu = plan.given, plan.memory.kind == "gpu"
+    options, layout = plan.given, plan.files.layout
     to_host = options.cpu_offload_gb or options.n_cpu_moe or options.cpu_tensors
-    reason = why_not(options, plan.files, plan.memory)
-    if reason and (to_host or options.expert_memory_bytes is not None):
-        log.warning("The flags that place experts have no effect: %s.", reason)
-    elif to_host and not on_gpu:
+    if isinstance(tier := slow_tier(options, layout, plan.machine.device), str):
+        if to_host or options.expert_memory_bytes is not None:
+            log.warning("The flags that place experts have no effect: %s.", tier)
+    elif to_host and tier.name != "host":
         log.warning("The flags that leave experts to the host have no effect without a GPU.")
-    elif options.cpu_tensors and not asked_share(replace(options, n_cpu_moe=0), plan.files):
+    elif options.cpu_tensors and not asked_share(replace(options, n_cpu_moe=0), layout):
         log.warning("--override-tensor has no effect: it names no routed experts.")
-    if plan.offloads:
+    if placement := plan.placement:
         log.info(
             "Routed experts: the most used %s of %s stay %s. The output does not depend on it.",
-            gibibytes(plan.fast_expert_bytes),
-            gibibytes(plan.expert_bytes),
-            "on the GPU, and the others in pinned memory" if on_gpu else "in memory",
+            gibibytes(placement.fast_bytes),
+            gibibytes(placement.expert_bytes),
+            placement.tier.fast_place,
         )
 
 

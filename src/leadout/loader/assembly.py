@@ -56,7 +56,7 @@ def assemble(
     tapped: Tapped | None,
     team: Team | None,
 ) -> Engine:
-    files, options = plan.files, plan.options
+    files, options, rows = plan.files, plan.options, plan.demand.max_round_rows
 
     def on_progress(read_bytes: int, stored_bytes: int) -> None:
         if team:
@@ -74,16 +74,16 @@ def assemble(
         binder = replace(binder, on_attention=disk.add)
     tier: Tier | None = None
     if team:
-        shape = plan.max_round_rows, files.layout.hidden_size
+        shape = rows, files.layout.hidden_size
         shard = team.begin(Orders(options, plan.cache), backend.device, shape)
-        buffer = SharedBatchBuffer(plan.max_round_rows, backend.device, team)
+        buffer = SharedBatchBuffer(rows, backend.device, team)
         runner, drafters = _bind(plan, replace(binder, shard=shard), buffer, tapped)
         identities = team.await_ready()
         if disk:
             team.tell_all({"identities": (identities := [disk.identity, *identities])})
             tier = TeamTier(disk.tier(identities), team)
     else:
-        runner, drafters = _bind(plan, binder, backend.batch_buffer(plan.max_round_rows), tapped)
+        runner, drafters = _bind(plan, binder, backend.batch_buffer(rows), tapped)
         tier = disk.tier([disk.identity]) if disk else None
     cache = KvCache(
         plan.cache, write_tables, keep_prefixes=options.enable_prefix_caching, disk=tier
@@ -103,13 +103,13 @@ def assemble(
         drafters=[drafter.source for drafter in drafters],
         max_draft_tokens=plan.max_draft_tokens,
         has_disk_cache=tier is not None,
-        slow_tier=plan.slow_tier,
-        memory_plan=plan.allocated_parts,
+        slow_tier=plan.placement.tier.name if plan.placement else None,
+        memory_plan={**plan.fixed_parts, "cache": plan.cache.nbytes},
     )
     return EngineCore(
         info,
         runner,
-        Scheduler(cache, stats, plan.draft_reach),
+        Scheduler(cache, stats, plan.demand.max_draft_tokens),
         stats,
         vocab_size=files.layout.vocab_size,
         end_tokens=files.end_tokens,
@@ -125,12 +125,12 @@ def _bind(
     tapped: Tapped | None,
 ) -> tuple[RoundRunner, list[Drafter]]:
     backend, speculative = binder.backend, plan.options.speculative
-    layout = plan.drafter.layout if plan.drafter else None
-    features = Features(layout, binder, plan.max_round_rows) if layout else None
-    tiers = offload_experts(plan, binder) if plan.offloads else None
+    layout, rows = plan.drafter.layout if plan.drafter else None, plan.demand.max_round_rows
+    features = Features(layout, binder, rows) if layout else None
+    tiers = offload_experts(plan, plan.placement, binder) if plan.placement else None
     if tapped:
         assert not features
-        decoder = tapped(plan.files.layout, binder, plan.max_round_rows)
+        decoder = tapped(plan.files.layout, binder, rows)
     else:
         decoder = Decoder(plan.files.layout, binder, features.taps if features else ())
     model = drafter = None
@@ -138,7 +138,8 @@ def _bind(
         # Rank 0 holds the whole drafter, which is too small to repay its collectives.
         drafter_binder = replace(binder, conversion=plan.drafter_conversion, shard=Shard())
         model = DFlash(layout, drafter_binder, decoder, features, plan.files.layout.vocab_size)
-        drafter = DFlashDrafter(model, backend, plan.draft_pass_rows, speculative.min_confidence)
+        pass_rows = rows if plan.machine.device.drafts_in_one_pass else MAX_DRAFT_ROWS
+        drafter = DFlashDrafter(model, backend, pass_rows, speculative.min_confidence)
     policy, drafters = _policy(plan, drafter)
     runner = RoundRunner(
         backend=backend,

@@ -10,11 +10,11 @@ from leadout.backends.interface import (
     Offload,
     PagedCache,
 )
+from leadout.backends.page_cache import Sweeper, crowds_out, make_room
 from leadout.cache.sizing import CachePlan
 from leadout.loader.identity import identity_of, stamps
-from leadout.loader.offload import copies_folder
-from leadout.loader.page_cache import Sweeper, crowds_out, make_room
-from leadout.loader.plan import Plan
+from leadout.loader.machine import copies_folder
+from leadout.loader.plan import Placement, Plan
 from leadout.models.binding import Binder
 from leadout.models.precision import matrices
 
@@ -22,7 +22,7 @@ from leadout.models.precision import matrices
 Progress = Callable[[int, int], None]
 
 
-def offload_experts(plan: Plan, binder: Binder) -> ExpertTiers:
+def offload_experts(plan: Plan, placement: Placement, binder: Binder) -> ExpertTiers:
     files = plan.files
     source = ExpertSource(
         folder=copies_folder(),
@@ -33,9 +33,9 @@ def offload_experts(plan: Plan, binder: Binder) -> ExpertTiers:
         read=binder.expert_reader(files.layout),
     )
     offload = Offload(
-        experts=sum(count for count, _, _ in plan.routed),
-        total_bytes=plan.expert_bytes,
-        fast_bytes=plan.fast_expert_bytes,
+        experts=placement.experts,
+        total_bytes=placement.expert_bytes,
+        fast_bytes=placement.fast_bytes,
         source=source,
     )
     return binder.offload(files.layout, offload)
@@ -47,16 +47,16 @@ def make_binder(plan: Plan, cache: CachePlan, backend: Backend, progress: Progre
     stored = [matrix for layout in layouts if layout for matrix, _ in matrices(layout)]
     stored_bytes, read_bytes = sum(matrix.nbytes for matrix in stored), 0
     files = {matrix.values.path for matrix in stored}
-    is_unified = plan.memory.kind == "unified"
-    if is_unified:
+    needs_room = plan.machine.device.needs_free_pages
+    if needs_room:
         held_bytes = sum(plan.fixed_parts.values()) + cache.nbytes
     else:
-        held_bytes = sum(group.loaded_bytes for group in (*plan.weights, *plan.drafter_weights))
-    evict = plan.offloads or crowds_out(plan.memory, stored_bytes, held_bytes)
-    if is_unified:
+        held_bytes = plan.fixed_parts["weights"] + plan.fixed_parts.get("drafter", 0)
+    evict = bool(plan.placement) or crowds_out(plan.machine.memory, stored_bytes, held_bytes)
+    if needs_room:
         # Files that are not evicted fill the page cache again as they are read.
         make_room(held_bytes + (0 if evict else stored_bytes), files)
-    keep_room = Sweeper(files if is_unified and evict else ())
+    keep_room = Sweeper(files if needs_room and evict else ())
 
     def on_read(size: int) -> None:
         nonlocal read_bytes

@@ -1,114 +1,227 @@
-"""Choosing the least harmful steps that make a model fit. Each is a flag that was not given."""
+"""The one search for a plan that fits. It takes `STEPS` in order, and stops once one does.
+
+No step lengthens the context or adds bits, and neither kind is ever taken back. More memory stops
+the search sooner, so it never gives a shorter context or fewer bits.
+"""
 
 import shlex
-from collections.abc import Iterator
-from dataclasses import replace
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, product
+from typing import Any, Literal
 
+from leadout.backends.device_memory import DeviceMemory, gibibytes
 from leadout.cache.sizing import MODEST_ROOM
-from leadout.loader.placing import placed
+from leadout.config.engine import EngineOptions
+from leadout.loader.estimate import chunks, estimate
+from leadout.loader.machine import BOUNDLESS, Machine
 from leadout.loader.plan import FitStep, Plan
-from leadout.loader.resolve import drafter_is_optional
-from leadout.loader.steps import (
-    LONG_CONTEXT,
-    SHORTEST_CONTEXT,
-    WORKING_CONTEXT,
-    flag_step,
-    shorter_context,
-    smaller_chunk,
-)
+from leadout.loader.resolve import ModelFiles, drafter_is_optional
 
-# A step that is not needed for one request is kept if it makes room for up to this many.
-_SEVERAL_REQUESTS = 8
-# A step that lengthens a shortened context by less than this share is not worth its harm.
-_NEGLIGIBLE = 1 / 16
+LONG_CONTEXT, WORKING_CONTEXT, SHORTEST_CONTEXT = 131072, 32768, 1024
+# Of the room for experts, so much may go to a context beyond the working one, and as much to longer
+# chunks. Each chunk moves every slow expert, so their length sets a prefill's speed.
+_SHARE_BESIDE_EXPERTS = 1 / 4
 
 
-def fit(asked: Plan) -> Plan:
-    """The plan with its steps. It may still not fit."""
-    if asked.options.fit == "strict":
-        return asked
-    ladder, full = list(_ladder(asked)), asked.max_model_len
-    if plan := placed(asked, ladder, _context(asked.after(ladder))):
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """It changes one option, unless that was given."""
+
+    name: str
+    option: str
+    saves: Literal["cache", "weights", "both"]
+    describe: Callable[[Plan], str]
+    # The option's value, if the step lowers a precision.
+    precision: str | None = None
+    # For good, given the steps so far. Without it, the step only costs speed, and has `ways`.
+    lower: Callable[[Plan, Sequence["Step"]], Plan] = lambda plan, taken: plan
+    # Best first. They are tried again after each later step, which may make them needless.
+    ways: Callable[[Plan], Iterable[Plan]] = lambda plan: ()
+
+
+def fit(
+    given: EngineOptions, files: ModelFiles, machine: Machine, sized: Machine | None = None
+) -> Plan:
+    """It may still not fit. Precisions are chosen for `sized`, by default the idle machine."""
+    plan = estimate(given, files, machine)
+    if given.fit == "strict":
         return plan
-    # The fewest steps that reach the length which the next step is not worth raising.
-    for count in range(len(ladder) + 1):
-        following = ladder[count].name if count < len(ladder) else None
-        enough = {
-            "experts_nvfp4": LONG_CONTEXT,
-            "no_drafter": WORKING_CONTEXT,
-            None: SHORTEST_CONTEXT,
-        }.get(following, full)
-        enough = full if asked.options.max_model_len else min(enough, full)
-        if _context(asked.after(ladder[:count])) >= enough:
-            steps = _needed(asked, ladder[:count], enough)
-            length = _context(asked.after(steps))
-            break
-    else:
-        steps = ladder
-        length = asked.options.max_model_len or min(SHORTEST_CONTEXT, full)
-    if length < full:
-        steps.append(shorter_context(asked, length))
-    return asked.after(steps)
+    steps, stages = list(STEPS), []
+    if given.kv_cache_memory_bytes:
+        # Such a cache alone limits the context, and a shorter one would free no memory.
+        vast = machine.with_memory(DeviceMemory(BOUNDLESS, BOUNDLESS, machine.memory.kind))
+        cache_steps = [step for step in STEPS if step.saves != "weights"]
+        stages.append((replace(vast, slow_bytes=BOUNDLESS), cache_steps))
+        steps = [step for step in STEPS if step.saves != "cache"]
+    stages.append((sized or machine.idle(), steps))
+    stages.append((machine, [step for step in steps if not step.precision]))
+    taken: list[Step] = []
+    for stage, open_steps in stages:
+        plan = _revised(replace(plan, machine=stage))
+        found = _best(plan, taken)
+        for step in open_steps:
+            if found:
+                break
+            taken = [each for each in STEPS if each is step or each in taken]
+            found = _best(plan := step.lower(plan, taken), taken)
+        if not found:
+            *_, leanest = _ways(plan, [step for step in taken if step.name != "placement"])
+            return _with_steps(_revised(replace(leanest, machine=machine)))
+    assert found
+    return _with_steps(found)
 
 
-def _ladder(asked: Plan) -> Iterator[FitStep]:
-    """The steps that the options leave open and that would save something, least harmful first."""
-    options = asked.options
-    experts = "routed experts" if asked.files.layout.is_mixture else "MLPs"
-
-    def lightens(step: FitStep) -> bool:
-        return asked.after([step]).fixed_parts["weights"] < asked.fixed_parts["weights"]
-
-    for rows in asked.chunks[1:]:
-        yield smaller_chunk(rows)
-    if options.kv_cache_dtype == "auto" and asked.kv_cache_dtype == "bfloat16":
-        yield flag_step("int8_kv", "the KV cache in int8", kv_cache_dtype="int8")
-    to_8bit = flag_step("experts_8bit", f"unquantised {experts} to 8 bits", quantization="8bit")
-    if convertible := not options.quantization and lightens(to_8bit):
-        yield to_8bit
-    description = "attention, shared MLPs and the head to 8 bits"
-    dense = flag_step("dense_8bit", description, dense_precision="8bit")
-    if options.dense_precision == "auto" and lightens(dense):
-        yield dense
-    if convertible:
-        yield flag_step("experts_nvfp4", f"unquantised {experts} to NVFP4", quantization="nvfp4")
-    if asked.drafter and drafter_is_optional(options.speculative):
-        yield FitStep(
-            "no_drafter",
-            "copy drafting alone, without the model's drafter",
-            shlex.join(["--speculative-config", '{"method": "ngram"}']),
-            {"speculative": replace(options.speculative, method="ngram")},
-        )
+def _revised(plan: Plan, **changes: Any) -> Plan:
+    options = replace(plan.options, **changes)
+    return replace(estimate(options, plan.files, plan.machine), given=plan.given)
 
 
-def _needed(asked: Plan, steps: list[FitStep], enough: int) -> list[FitStep]:
-    """A later step can make an earlier one needless. The most harmful is taken back first."""
-    reached = asked.after(steps)
-    length = _context(reached)
-    if length < asked.max_model_len:
-        length = max(length - int(length * _NEGLIGIBLE), enough)
-    requests = min(reached.changed(max_model_len=length).cache.max_running, _SEVERAL_REQUESTS)
-    for step in reversed(steps):
-        others = [other for other in steps if other is not step]
-        without = asked.after(others)
-        if (
-            _context(without) >= length
-            and without.changed(max_model_len=length).cache.max_running >= requests
-            and not _implies(without, step)
-        ):
-            steps = others
-    return steps
+def _ways(plan: Plan, taken: Sequence[Step]) -> Iterator[Plan]:
+    """Every combination of the steps' ways, the least harmful first."""
+    if not taken:
+        yield plan
+        return
+    for way in chain([plan], taken[-1].ways(plan)):
+        yield from _ways(way, taken[:-1])
 
 
-def _implies(plan: Plan, step: FitStep) -> bool:
-    """8-bit dense weights come with 4-bit experts anyway, and are still worth naming."""
-    return step.name == "dense_8bit" and plan.conversion.dense == "8bit"
+def _best(plan: Plan, taken: Sequence[Step]) -> Plan | None:
+    return next((way for way in _ways(plan, taken) if way.cache_budget >= _wanted(way)), None)
 
 
-def _context(plan: Plan) -> int:
-    """The length that would be served. Unless it was asked for, it leaves room for others."""
-    longest = plan.longest_context()
-    if not plan.options.max_model_len:
-        floor = min(longest, SHORTEST_CONTEXT)
-        longest = max(plan.longest_context(MODEST_ROOM), longest // 2, floor)
-    return min(longest, plan.max_model_len)
+def _wanted(plan: Plan) -> int:
+    """The least cache. A context that nobody asked for gives up to half of it to other requests."""
+    demand = plan.demand
+    if plan.given.max_model_len or plan.max_model_len <= SHORTEST_CONTEXT:
+        return demand.least_bytes
+    doubled = replace(demand, max_model_len=2 * plan.max_model_len)
+    return min(demand.bytes_with(MODEST_ROOM), doubled.least_bytes)
+
+
+def _with_steps(plan: Plan) -> Plan:
+    steps: dict[str, FitStep] = {}
+    for step in reversed(STEPS):
+        value = getattr(plan.options, step.option)
+        if value != getattr(plan.given, step.option) and step.precision in (None, value):
+            words = [f"--{step.option.replace('_', '-')}", str(value)]
+            if step.option == "speculative":
+                words = ["--speculative-config", f'{{"method": "{value.method}"}}']
+            steps.setdefault(step.name, FitStep(step.name, step.describe(plan), shlex.join(words)))
+    return replace(plan, steps=[*reversed(steps.values())])
+
+
+def _precision(name: str, option: str, value: str, description: str) -> Step:
+    def size(plan: Plan) -> int:
+        return sum(each.loaded_bytes for each in plan.weights) + plan.demand.least_bytes
+
+    def lower(plan: Plan, taken: Sequence[Step]) -> Plan:
+        if getattr(plan.given, option) != getattr(EngineOptions, option):
+            return plan
+        return min(plan, _revised(plan, **{option: value}), key=size)
+
+    def describe(plan: Plan) -> str:
+        return description.format("routed experts" if plan.files.layout.is_mixture else "MLPs")
+
+    saves: Literal["cache", "weights"] = "cache" if option == "kv_cache_dtype" else "weights"
+    return Step(
+        name=name, option=option, saves=saves, describe=describe, precision=value, lower=lower
+    )
+
+
+def _shorter_context(floor: int, *, at_full_speed: bool = False) -> Step:
+    def lower(plan: Plan, taken: Sequence[Step]) -> Plan:
+        if plan.given.max_model_len or plan.max_model_len <= floor:
+            return plan
+
+        def fails(length: int) -> bool:
+            return not _best(_revised(plan, max_model_len=length), () if at_full_speed else taken)
+
+        lengths = range(floor, plan.max_model_len, SHORTEST_CONTEXT)
+        return _revised(plan, max_model_len=lengths[bisect_left(lengths, True, 1, key=fails) - 1])
+
+    def describe(plan: Plan) -> str:
+        most = plan.files.layout.max_positions
+        return f"a context of {plan.max_model_len:,} tokens, of the model's {most:,}"
+
+    return Step(
+        name="shorter_context",
+        option="max_model_len",
+        saves="cache",
+        describe=describe,
+        lower=lower,
+    )
+
+
+def _smaller_chunks(plan: Plan) -> Iterator[Plan]:
+    if not plan.options.max_num_batched_tokens:
+        for rows in chunks(plan.machine.device.sizes, plan.placement)[1:]:
+            yield _revised(plan, max_num_batched_tokens=rows)
+
+
+def _placements(plan: Plan) -> Iterator[Plan]:
+    """Later ones hold more experts, for a slow tier that has too little room."""
+    given = plan.given
+    if given.expert_memory_bytes is not None:
+        return
+    if not (placement := (bare := _revised(plan, expert_memory_bytes=0)).placement):
+        return
+    is_asked = given.max_model_len or given.kv_cache_memory_bytes
+    is_dear = bare.demand.bytes_with(MODEST_ROOM) > _SHARE_BESIDE_EXPERTS * bare.room_bytes
+    if is_dear and not is_asked and plan.max_model_len > WORKING_CONTEXT:
+        return
+    chunked = [bare, *_smaller_chunks(bare)]
+    least_room = (1 - _SHARE_BESIDE_EXPERTS) * chunked[-1].room_bytes
+    least_fast = max(placement.row_bytes) if placement.tier.needs_a_row else 0
+    for is_roomy, each in product((True, False), chunked):
+        cache = each.demand.bytes_with(MODEST_ROOM) if is_roomy else _wanted(each)
+        left = each.room_bytes - (given.kv_cache_memory_bytes or cache)
+        fast = min(left, placement.expert_bytes - 1)
+        if each.room_bytes >= least_room and fast >= least_fast:
+            yield _revised(each, expert_memory_bytes=fast)
+
+
+def _describe_placement(plan: Plan) -> str:
+    assert plan.placement
+    tier, fast = plan.placement.tier, gibibytes(plan.placement.fast_bytes)
+    return f"{fast} of the routed experts {tier.fast_place}, and the others {tier.slow_place}"
+
+
+def _without_drafter(plan: Plan) -> Iterator[Plan]:
+    if plan.drafter and drafter_is_optional(config := plan.given.speculative):
+        yield _revised(plan, speculative=replace(config, method="ngram"))
+
+
+STEPS: Sequence[Step] = (
+    Step(
+        name="smaller_chunk",
+        option="max_num_batched_tokens",
+        saves="both",
+        describe=lambda plan: f"prefill chunks of {plan.prefill_rows:,} tokens",
+        ways=_smaller_chunks,
+    ),
+    _precision("int8_kv", "kv_cache_dtype", "int8", "the KV cache in int8"),
+    _precision("experts_8bit", "quantization", "8bit", "unquantised {} to 8 bits"),
+    _precision(
+        "dense_8bit", "dense_precision", "8bit", "attention, shared MLPs and the head to 8 bits"
+    ),
+    _shorter_context(LONG_CONTEXT, at_full_speed=True),
+    Step(
+        name="placement",
+        option="expert_memory_bytes",
+        saves="weights",
+        describe=_describe_placement,
+        ways=_placements,
+    ),
+    _shorter_context(WORKING_CONTEXT),
+    Step(
+        name="no_drafter",
+        option="speculative",
+        saves="both",
+        describe=lambda plan: "ngram drafting alone, without the model's drafter",
+        ways=_without_drafter,
+    ),
+    _precision("experts_nvfp4", "quantization", "nvfp4", "unquantised {} to NVFP4"),
+    _shorter_context(SHORTEST_CONTEXT),
+)

@@ -8,14 +8,16 @@ from typing import NoReturn
 import torch
 
 from leadout.backends.device_memory import device_memory
+from leadout.backends.select import describe, rank_backend
 from leadout.config.engine import EngineOptions
 from leadout.distributed.follower import Follower, exit_with_parent, fail
 from leadout.distributed.orders import options_from_json
 from leadout.errors import GPU_MEMORY_REMEDY, LeadoutError, is_out_of_gpu_memory
 from leadout.loader.binding import make_binder
 from leadout.loader.disk_cache import DiskCacheBuilder, open_folder
-from leadout.loader.plan import Plan
-from leadout.loader.ranks import identity, rank_backend
+from leadout.loader.estimate import estimate
+from leadout.loader.machine import Machine
+from leadout.loader.ranks import identity
 from leadout.loader.resolve import resolve
 from leadout.models.decoder import bind_layers
 from leadout.models.shard import Shard
@@ -48,8 +50,9 @@ def _load_and_follow(options: EngineOptions, rank: int, follower: Follower) -> N
     backend, files = rank_backend(options, rank), resolve(options)
     memory = device_memory(backend.device, options.local_ranks)
     orders = follower.introduce(identity(options, backend, files), memory)
-    plan = Plan(orders.options, files, memory)
-    shape = plan.max_round_rows, files.layout.hidden_size
+    machine = Machine(describe(orders.options.backend, memory), process_bytes=0)
+    plan = estimate(orders.options, files, machine)
+    shape = plan.demand.max_round_rows, files.layout.hidden_size
     group = follower.join(backend.device, shape)
     files.source.fetch_weights()
     shard = Shard(rank, options.tensor_parallel_size, group.summed)

@@ -1,12 +1,10 @@
 """Upper estimates of what a server needs besides its weights, its cache and a round's buffers."""
 
-import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
-import torch
-
 from leadout.backends.cpu.memory import MAPPING_BYTES
+from leadout.backends.description import Description
 from leadout.backends.device_memory import DeviceMemory
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.loader import pytorch_size
@@ -19,24 +17,17 @@ _TOKEN_BYTES = 700
 _TENSOR_BYTES = 500
 
 
-def process_bytes(memory: DeviceMemory, vocab_size: int, tensor_count: int) -> int:
-    """The program in the host's memory, with its tokenizer and its table of tensors.
-
-    A kind of device that this installation cannot serve is another machine's, with another build.
-    """
-    if memory.kind == "metal" and sys.platform != "darwin":
-        pytorch = pytorch_size.CPU_BUILD
-    elif memory.kind in ("gpu", "unified") and not torch.version.cuda:
-        pytorch = pytorch_size.CUDA_BUILD
-    else:
-        pytorch = pytorch_size.installed_size()
+def process_bytes(device: Description, vocab_size: int, tensor_count: int) -> int:
+    """The program in the host's memory, with its tokenizer and its table of tensors."""
+    usual = {"cpu": pytorch_size.CPU_BUILD, "cuda": pytorch_size.CUDA_BUILD}
+    pytorch = usual[device.other_build] if device.other_build else pytorch_size.installed_size()
     tables = vocab_size * _TOKEN_BYTES + tensor_count * _TENSOR_BYTES
     return pytorch.resident_bytes + _SERVER_BYTES + tables
 
 
 def before_process(memory: DeviceMemory) -> DeviceMemory:
     """A plan counts PyTorch, so what it already holds must not be missing from the memory too."""
-    if memory.kind == "gpu" or memory.available_bytes >= memory.total_bytes:
+    if not memory.is_hosts or memory.available_bytes >= memory.total_bytes:
         return memory
     available = memory.available_bytes + pytorch_size.installed_size().private_bytes
     return replace(memory, available_bytes=min(available, memory.total_bytes))

@@ -4,12 +4,9 @@ import logging
 import sys
 import time
 
-from leadout.backends.cpu.cores import default_threads
 from leadout.backends.interface import Backend
-from leadout.backends.select import chosen_backend, create_backend
 from leadout.config.engine import EngineOptions
 from leadout.distributed.processes import RankProcesses
-from leadout.loader.page_cache import make_room_for_cuda
 from leadout.loader.resolve import ModelFiles
 from leadout.version import installed_version
 
@@ -34,22 +31,6 @@ def run_node(options: EngineOptions) -> None:
             time.sleep(0.2)
     finally:
         processes.close()
-
-
-def rank_backend(options: EngineOptions, rank: int) -> Backend:
-    threads, chosen = options.threads, chosen_backend(options.backend)
-    if chosen == "cpu" and options.local_ranks > 1:
-        threads = threads or max(default_threads() // options.local_ranks, 1)
-    gpu = rank % options.local_ranks
-    if chosen != "cpu":
-        make_room_for_cuda(gpu)
-    return create_backend(
-        chosen,
-        threads,
-        w4a4=options.w4a4,
-        enforce_eager=options.enforce_eager,
-        gpu=gpu,
-    )
 
 
 def identity(options: EngineOptions, backend: Backend, files: ModelFiles) -> dict[str, object]:

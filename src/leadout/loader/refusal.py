@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from leadout.backends.device_memory import gibibytes
 from leadout.checkpoints.room import bytes_beside, shortage
 from leadout.config.engine import EngineOptions
-from leadout.loader.fitting import fit
-from leadout.loader.offload import copies_folder
-from leadout.loader.plan import Plan
+from leadout.loader.fitting import STEPS, fit
+from leadout.loader.machine import BOUNDLESS, Machine, copies_folder
+from leadout.loader.plan import Placement, Plan
 
 _PINNING = (
     "max_num_batched_tokens",
@@ -39,12 +40,13 @@ def _disk_shortage(plan: Plan) -> str | None:
 
 def refusal(failed: Plan) -> str:
     cache, asked = failed.demand.least_bytes, failed.options.kv_cache_memory_bytes
-    if failed.slow_bytes > failed.slow_tier_bytes:
+    machine, placement = failed.machine, failed.placement
+    if placement and placement.slow_bytes > machine.slow_bytes:
         problem = (
-            f"the routed experts need {gibibytes(failed.slow_bytes)} {slow_tier(failed)}, "
-            f"where {gibibytes(failed.slow_tier_bytes)} may be used"
+            f"the routed experts need {_slow_room(placement)}, "
+            f"where {gibibytes(machine.slow_bytes)} may be used"
         )
-        on_disk = failed.slow_tier == "disk"
+        on_disk = placement.tier.name == "disk"
         if on_disk and (taken := bytes_beside(copies_folder(), failed.files.downloads())):
             problem += f" after the download of {gibibytes(taken)}"
     elif asked and asked < cache:
@@ -53,83 +55,64 @@ def refusal(failed: Plan) -> str:
             f"but --kv-cache-memory-bytes is {asked:,}"
         )
     else:
-        parts = {name: failed.parts[name] for name in failed.fixed_parts} | {
-            "cache": asked or cache
-        }
+        parts = {name: failed.parts[name] for name in failed.fixed_parts}
+        parts["cache"], share = asked or cache, failed.options.memory_ceiling
         problem = (
-            f"a context of {failed.max_model_len:,} tokens needs {gibibytes(failed.total_bytes)} "
+            f"a context of {failed.max_model_len:,} tokens needs {gibibytes(sum(parts.values()))} "
             f"({', '.join(f'{name} {gibibytes(size)}' for name, size in parts.items())}), "
-            f"but {gibibytes(failed.usable_bytes)} may be used ({ceiling(failed)})"
+            f"but {gibibytes(machine.memory.usable_bytes(share))} may be used "
+            f"({machine.memory.ceiling(share)})"
         )
     if failed.steps:
-        problem += ", even with " + " ".join(dict(_flags(failed)).values())
+        problem += f", even with {_flags(failed)}"
     if ways := list(_remedies(failed)):
         return f"{problem}. It fits {'; or '.join(ways)}"
-    other = "--backend cpu" if failed.is_on_mlx else "more devices with --tensor-parallel-size"
+    ranks = "more devices with --tensor-parallel-size"
+    other = "--backend cpu" if machine.device.cpu_stands_in else ranks
     return f"{problem}. Use a smaller checkpoint, or {other}"
 
 
-def slow_tier(plan: Plan) -> str:
-    return "of the host's memory" if plan.memory.kind == "gpu" else f"in {copies_folder()}"
+def _slow_room(placement: Placement) -> str:
+    place = f"in {copies_folder()}" if placement.tier.name == "disk" else "of the host's memory"
+    return f"{gibibytes(placement.slow_bytes)} {place}"
 
 
-def ceiling(plan: Plan) -> str:
-    """What sets the amount that may be used."""
-    memory, share = plan.memory, plan.options.memory_ceiling
-    if plan.usable_bytes == int(share * memory.total_bytes):
-        return f"--gpu-memory-utilization {share:g} of {gibibytes(memory.total_bytes)}"
-    if command := working_set_remedy(plan):
-        return f"Metal's working set, which {command} raises"
-    reserve = f", less {gibibytes(memory.reserve_bytes)} for the host"
-    return (
-        f"{gibibytes(memory.available_bytes)} available of {gibibytes(memory.total_bytes)}"
-        f"{reserve if memory.reserve_bytes else ''}"
-    )
-
-
-def working_set_remedy(plan: Plan) -> str | None:
-    """The command that lifts Metal's limit as far as the others allow, if that is the lowest."""
-    unlimited = _without_working_set(plan).usable_bytes
-    if unlimited > plan.usable_bytes:
-        return f"`sudo sysctl iogpu.wired_limit_mb={-(-unlimited // 2**20)}`"
-    return None
-
-
-def _without_working_set(plan: Plan) -> Plan:
-    return replace(plan, memory=replace(plan.memory, working_set_bytes=None))
-
-
-def _flags(plan: Plan) -> Iterator[tuple[str, str]]:
-    """By option, so that a later step replaces an earlier one."""
-    return ((option, step.flag) for step in plan.steps for option in step.changes)
+def _flags(plan: Plan) -> str:
+    return " ".join(step.flag for step in plan.steps)
 
 
 def _remedies(failed: Plan) -> Iterator[str]:
     """Each of these has been planned, and fits."""
-    asked, options = failed.after(()), failed.given
+    options, here, memory = failed.given, failed.machine, failed.machine.memory
 
-    def fits(plan: Plan) -> bool:
-        return fit(plan).fits
+    def planned(machine: Machine = here, **changes: Any) -> Plan:
+        return fit(replace(options, **changes), failed.files, machine)
 
-    if options.fit == "strict" and (auto := fit(asked.changed(fit="auto"))).fits:
-        yield f"with {' '.join(dict(_flags(auto)).values())}, which --fit auto would choose"
-    if longest := failed.longest_context():
+    if options.fit == "strict" and (auto := planned(fit="auto")).fits:
+        yield f"with {_flags(auto)}, which --fit auto would choose"
+    if (longest := failed.longest_context) and planned(max_model_len=longest).fits:
         yield f"with --max-model-len {longest}"
     for name in _PINNING:
         given, default = getattr(options, name), getattr(EngineOptions, name)
-        if given != default and fits(asked.changed(**{name: default})):
+        if given != default and planned(**{name: default}).fits:
             yield f"without --{name.replace('_', '-')} {given}"
-    if (command := working_set_remedy(asked)) and fits(_without_working_set(asked)):
+    command = memory.working_set_remedy(options.memory_ceiling)
+    if command and planned(here.with_memory(replace(memory, working_set_bytes=None))).fits:
         yield f"after {command}"
-    share = math.ceil(100 * failed.total_bytes / max(asked.memory.total_bytes, 1)) / 100
-    if share <= _MOST_UTILIZATION and fits(asked.changed(gpu_memory_utilization=share)):
+    share = math.ceil(100 * sum(failed.parts.values()) / max(memory.total_bytes, 1)) / 100
+    if share <= _MOST_UTILIZATION and planned(gpu_memory_utilization=share).fits:
         yield f"with --gpu-memory-utilization {share:g}"
-    if fits(replace(asked, memory=replace(asked.memory, available_bytes=asked.memory.total_bytes))):
+    if planned(here.with_memory(memory.idle())).fits:
         yield "once other programs give up their memory"
-    if (roomy := fit(replace(asked, slow_tier_bytes=2**60))).fits and roomy.offloads:
-        yield f"with {gibibytes(roomy.slow_bytes)} {slow_tier(roomy)} free for routed experts"
-    copying = replace(options.speculative, method="ngram", model=None)
-    if asked.drafter and fits(asked.changed(speculative=copying)):
+    if (lighter := fit(options, failed.files, here, sized=here)).fits:
+        names = {step.name for step in STEPS if step.precision}
+        flags = " ".join(step.flag for step in lighter.steps if step.name in names)
+        yield f"with {flags}, at some cost in accuracy"
+    roomy = planned(replace(here, slow_bytes=BOUNDLESS, idle_slow_bytes=BOUNDLESS))
+    if roomy.fits and roomy.placement:
+        yield f"with {_slow_room(roomy.placement)} free for routed experts"
+    ngram = replace(options.speculative, method="ngram", model=None)
+    if failed.drafter and planned(speculative=ngram).fits:
         yield "without the drafter"
-    if fits(asked.changed(dense_precision="nvfp4")):
+    if planned(dense_precision="nvfp4").fits:
         yield "with --dense-precision nvfp4, at a clear cost in accuracy"

@@ -30,6 +30,10 @@ class DrafterFiles:
     source: Checkpoint
     layout: DrafterLayout
 
+    @cached_property
+    def matrix_groups(self) -> Sequence[Alike]:
+        return group_alike(self.layout)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFiles:

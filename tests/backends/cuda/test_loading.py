@@ -1,5 +1,6 @@
 """How weights get from their files to the GPU."""
 
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -63,7 +64,7 @@ def test_a_file_that_is_cut_short_while_it_is_read_ahead(cuda, tmp_path):
 def test_running_out_of_memory_names_a_remedy(gpu, tiny_model, monkeypatch, room):
     """In the self-check's first kernel, and later. Another program took what the plan saw."""
     plenty = DeviceMemory(2**35, 2**35, "gpu")
-    monkeypatch.setattr("leadout.loader.load.device_memory", lambda *arguments: plenty)
+    monkeypatch.setattr("leadout.backends.select.device_memory", lambda *arguments: plenty)
     monkeypatch.setattr(gpu.memory, "capacity", gpu.memory.used + room)
     with pytest.raises(LeadoutError, match=r"^the GPU ran out of memory; stop other programs"):
         start(tiny_model())
@@ -72,7 +73,7 @@ def test_running_out_of_memory_names_a_remedy(gpu, tiny_model, monkeypatch, room
 @pytest.mark.parametrize("kind", ["unified", "gpu"])
 def test_unified_memory_is_freed_before_a_weight_is_read(tiny_model, monkeypatch, kind):
     memory, asked = DeviceMemory(2**35, 2**35, kind), []
-    monkeypatch.setattr("leadout.loader.load.device_memory", lambda *arguments: memory)
+    monkeypatch.setattr("leadout.backends.select.device_memory", lambda *arguments: memory)
     monkeypatch.setattr("leadout.loader.binding.make_room", lambda *call: asked.append(call))
     monkeypatch.setattr("leadout.loader.binding.Binder", lambda **fields: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -91,6 +92,12 @@ def no_download(monkeypatch):
 def test_a_head_that_the_kernels_cannot_take_is_refused_before_the_download(tmp_path, no_download):
     with pytest.raises(OptionError, match="this model's is 40; use --backend cpu"):
         start(tiny.write_model(tmp_path, "llama", head_dim=40))
+
+
+def test_auto_leaves_such_a_model_to_the_cpu_and_says_why(tmp_path, caplog):
+    with closing(start(tiny.write_model(tmp_path, "llama", head_dim=40), backend="auto")) as engine:
+        assert engine._runner.backend.description.startswith("cpu")
+    assert "runs on the CPU and not on the GPU: a head's width must be" in caplog.text
 
 
 @pytest.fixture
@@ -114,7 +121,7 @@ def test_a_host_that_pins_too_little_is_found_before_the_download(
 
 @pytest.mark.emulated
 def test_a_failure_to_pin_does_not_advise_taking_less_of_the_gpu(discrete, tiny_model, monkeypatch):
-    monkeypatch.setattr("leadout.loader.nvidia.pinnable_bytes", lambda wanted: wanted)
+    monkeypatch.setattr("leadout.backends.cuda.description.pinnable_bytes", lambda wanted: wanted)
     with pytest.raises(LeadoutError, match=r"^the host could not pin .* a higher --gpu-memory"):
         start(tiny_model(), n_cpu_moe=3)
 

@@ -14,11 +14,11 @@ pytest.importorskip("mlx.core")
 import mlx.core as mx
 import torch
 
+from leadout.backends import select
 from leadout.backends.mlx import attention, device, ops, picking, weights
 from leadout.backends.mlx.self_check import CheckedBackend
 from leadout.cli.main import main
 from leadout.errors import OptionError
-from leadout.loader import apple
 from leadout.tools.doctor.card import workload
 from leadout.tools.doctor.card.random_laguna import RandomLaguna
 from support import engines, laguna_files, tiny
@@ -31,7 +31,7 @@ SMALL = replace(workload.Workload().shape, full_heads=2, window_heads=4, experts
 def mac(monkeypatch):
     """What Metal would report, which a test may change."""
     info = {"device_name": "Apple M9", "max_recommended_working_set_size": 8 * 2**30, "wired": []}
-    for module in (device, apple):
+    for module in (device, select):
         monkeypatch.setattr(module, "has_metal", lambda: True)
     monkeypatch.setattr(mx, "device_info", lambda: info)
     monkeypatch.setattr(mx, "set_wired_limit", info["wired"].append)

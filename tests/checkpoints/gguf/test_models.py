@@ -19,13 +19,14 @@ from leadout.checkpoints.gguf.names import stored_tensor
 from leadout.checkpoints.locate import locate
 from leadout.config.engine import EngineOptions
 from leadout.errors import CheckpointError
-from leadout.loader.plan import Plan
+from leadout.loader.estimate import estimate
 from leadout.loader.resolve import resolve
 from leadout.models.describe import describe_model
 from leadout.models.precision import matrices
 from leadout.quant.formats import GGML_FORMATS
 from leadout.quant.matrices import GgmlMatrix
 from support import engines, ggufs, tiny
+from support.plans import machine
 from support.rig import KERNELS, Rig, worst_error
 
 QUANTIZED = (Type.Q8_0, Type.Q4_0, Type.NVFP4, Type.MXFP4, *ggufs.FACTORS)
@@ -117,7 +118,10 @@ def test_loaded_weights_take_as_much_as_the_file(tmp_path, monkeypatch, family):
     monkeypatch.setattr(_native, "pack", lambda *call: packed.append(pack(*call)) or packed[-1])
     Rig(path, KERNELS[0])
     options = EngineOptions(model=str(path))
-    planned = Plan(options, resolve(options), DeviceMemory(2**34, 2**34)).fixed_parts["weights"]
+    files = resolve(options)
+    planned = estimate(options, files, machine(files, DeviceMemory(2**34, 2**34))).fixed_parts[
+        "weights"
+    ]
     # Routers and gates this small are mostly padding.
     loaded = sum(each.data.nbytes for each in packed if each.padded_outputs > 32)
     assert 0.97 * path.stat().st_size < planned < path.stat().st_size

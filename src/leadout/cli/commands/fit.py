@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from leadout.cli.flags import sources, table, values
 from leadout.cli.flags.foreign import FOREIGN
@@ -14,6 +14,9 @@ from leadout.cli.flags.settings import resolve
 from leadout.config.engine import EngineOptions
 from leadout.errors import OptionError
 from leadout.tools.bench.text import printable
+
+if TYPE_CHECKING:
+    from leadout.backends.description import Description
 
 SUMMARY = "Plan a model's memory from its headers, for this machine or another."
 
@@ -78,37 +81,58 @@ def _plan(
     options: EngineOptions, size: int | None, host_size: int | None
 ) -> tuple[dict[str, Any], Iterator[str]]:
     # Imported late: they bring in torch, which --help should not wait for.
-    from leadout.backends.device_memory import DeviceMemory, device_memory
-    from leadout.backends.mlx.device import mac_memory, mlx_memory
-    from leadout.backends.select import create_backend
-    from leadout.loader import refusal, report
-    from leadout.loader.apple import asked_plan, wants_mlx
+    from leadout.loader.choice import accepts, fit_here
     from leadout.loader.fitting import fit
-    from leadout.loader.nvidia import fit_within_pinnable
+    from leadout.loader.machine import measure
+    from leadout.loader.plan import Plan
+    from leadout.loader.report import report
     from leadout.loader.resolve import resolve
     from leadout.loader.survey import survey
 
-    if host_size and options.backend not in ("auto", "cuda"):
-        raise OptionError("--host-memory is for a GPU; on a CPU or a Mac, --memory is the host's")
-    if size and host_size:
-        memory = DeviceMemory(size, size, "gpu")
-    elif wants_mlx(options):
-        memory = mac_memory(size) if size else mlx_memory()
-    elif size and options.backend != "auto":
-        memory = DeviceMemory(size, size, "gpu" if options.backend == "cuda" else "host")
-    else:
-        device = create_backend(options.backend, options.threads).device
-        memory = device_memory(device, options.local_ranks)
-        memory = replace(memory, total_bytes=size, available_bytes=size) if size else memory
-    if host_size and memory.kind != "gpu":
-        raise OptionError("--host-memory needs a discrete GPU, or --memory for the size of one")
-    if surveyed := survey(options, memory, host_size, here=not size):
+    devices = _devices(options, size, host_size)
+
+    def planned(chosen: EngineOptions, *, probe: bool = False) -> Plan:
+        files = resolve(chosen)
+        machines = (measure(device, files, host_size) for device in devices)
+        machine = next(each for each in machines if accepts(chosen, files, each))
+        return (fit_here if probe else fit)(chosen, files, machine)
+
+    if surveyed := survey(options, planned, here=not size):
         return surveyed, _survey_lines(surveyed)
-    files = resolve(options)
-    asked = asked_plan(options, files, memory, host_size)
-    plan = fit(asked) if size or host_size else fit_within_pinnable(asked)
-    planned = report.report(plan, here=not size)
-    return planned, _lines(planned, refusal.ceiling(plan))
+    plan = planned(options, probe=not (size or host_size))
+    values = report(plan, here=not size)
+    return values, _lines(values, plan.machine.memory.ceiling(options.memory_ceiling))
+
+
+def _devices(
+    options: EngineOptions, size: int | None, host_size: int | None
+) -> "list[Description]":
+    """Those of this machine, or of the one that the sizes describe, best first."""
+    from leadout.backends.device_memory import DeviceMemory
+    from leadout.backends.mlx.device import mac_memory
+    from leadout.backends.select import describe, offers, wants_mlx
+
+    name = options.backend
+    if host_size and name not in ("auto", "cuda"):
+        raise OptionError("--host-memory is for a GPU; on a CPU or a Mac, --memory is the host's")
+    if size and (host_size or name == "cuda"):
+        devices = [describe("cuda", DeviceMemory(size, size, "gpu"))]
+    elif size and wants_mlx(options):
+        devices = [describe("mlx", mac_memory(size))]
+    elif size and name != "auto":
+        devices = [describe(name, DeviceMemory(size, size))]
+    else:
+        # A pasted command may have flags that only another machine's device takes.
+        plain = replace(options, activation_precision="auto", enforce_eager=False)
+        devices = [offer.description for offer in offers(plain)]
+        if size:
+            memory = replace(devices[0].memory, total_bytes=size, available_bytes=size)
+            devices[0] = replace(devices[0], memory=memory)
+    if host_size and devices[0].memory.is_hosts:
+        raise OptionError("--host-memory needs a discrete GPU, or --memory for the size of one")
+    if host := host_size or (size if devices[0].memory.is_hosts else None):
+        devices[1:] = [describe("cpu", DeviceMemory(host, host))]
+    return devices
 
 
 def _survey_lines(survey: Mapping[str, Any]) -> Iterator[str]:
@@ -162,10 +186,15 @@ def _lines(report: Mapping[str, Any], ceiling: str) -> Iterator[str]:
     if not report["fits"]:
         yield f"\nIt does not fit: {report['refusal']}."
         return
-    tokens, requests = report["kv_cache_tokens"], report["max_num_seqs"]
-    note = f"with a cache of {tokens:,} tokens, and {requests} requests at once"
+    note = f"with a cache of {report['kv_cache_tokens']:,} tokens"
     yield _row("At most", report["peak_bytes"], note)
-    yield f"\nIt fits. These settings allow up to {report['longest_context']:,} tokens."
+    yield (
+        f"\nIt fits. The cache holds {report['full_conversations']:g} conversation(s) of "
+        f"{report['max_model_len']:,} tokens, and up to {report['max_num_seqs']} shorter ones run "
+        f"at once.\nThese settings allow up to {report['longest_context']:,} tokens."
+    )
+    if report["advice"]:
+        yield f"{report['advice']}."
     if command := report["quantize_command"]:
         yield f"Converting the experts slows every start. To do it once: {command}"
 

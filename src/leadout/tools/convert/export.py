@@ -18,6 +18,7 @@ from leadout.checkpoints.locate import locate
 from leadout.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
 from leadout.checkpoints.safetensors.index import INDEX
 from leadout.checkpoints.tensors import StoredTensor
+from leadout.config.engine import TensorBackendName
 from leadout.errors import CheckpointError, OptionError
 from leadout.models.describe import describe_model
 from leadout.models.layout import ModelLayout
@@ -43,7 +44,7 @@ class ExportSettings:
     # Activation and KV scales come from one of these two, or are left out.
     scales_from: Checkpoint | None = None
     calibration: Text | None = None
-    backend: str = "auto"
+    backend: TensorBackendName = "auto"
 
 
 def locate_safetensors(model: str, revision: str | None) -> SafetensorsCheckpoint:

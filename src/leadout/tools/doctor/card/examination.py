@@ -14,8 +14,8 @@ import torch
 from leadout.backends.cuda.requirements import gpu_fault, triton_fault
 from leadout.backends.device_memory import DeviceMemory, device_memory
 from leadout.backends.mlx import device as apple
+from leadout.backends.page_cache import make_room, make_room_for_cuda
 from leadout.errors import OptionError
-from leadout.loader.page_cache import make_room, make_room_for_cuda
 from leadout.tools.doctor.card import workload
 from leadout.tools.doctor.card.timing import measure_ceilings
 from leadout.version import installed_version

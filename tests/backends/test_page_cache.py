@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from leadout.backends import page_cache
 from leadout.backends.device_memory import DeviceMemory
-from leadout.loader import page_cache
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="GPUs need Linux")
 

@@ -27,7 +27,7 @@ _SWEEP_BYTES = 2**30
 
 def crowds_out(memory: DeviceMemory, stored_bytes: int, loaded_bytes: int) -> bool:
     """Whether what has been read must be evicted. Files that stay make the next start quick."""
-    if memory.kind == "gpu":
+    if not memory.is_hosts:
         memory, loaded_bytes = device_memory(torch.device("cpu")), 0
     return stored_bytes + loaded_bytes > memory.available_bytes / 2
 

@@ -1,0 +1,52 @@
+"""The cuda back end, as the loader sees it. It imports no Triton."""
+
+import torch
+
+from leadout.backends.cuda import memory as sizes
+from leadout.backends.cuda.pinning import pinnable_bytes
+from leadout.backends.cuda.requirements import head_fault
+from leadout.backends.description import Description, Needs, SlowTier, host_cache_share
+from leadout.backends.device_memory import DeviceMemory, gibibytes
+from leadout.config.engine import EngineOptions
+
+_FREE_SHARE = 32
+
+
+def describe(memory: DeviceMemory) -> Description:
+    host = SlowTier(
+        name="host", fast_place="on the GPU", slow_place="in the host's memory", probe=_probe
+    )
+    return Description(
+        name="cuda",
+        memory=memory,
+        sizes=sizes,
+        slow_tier="this GPU shares the host's memory" if memory.is_hosts else host,
+        why_not=_why_not,
+        cache_share=host_cache_share if memory.is_hosts else _cache_share,
+        needs_free_pages=memory.kind == "unified",
+        other_build=None if torch.version.cuda else "cuda",
+    )
+
+
+def _why_not(options: EngineOptions, needs: Needs) -> str | None:
+    if needs.has_uneven_experts:
+        return "the experts of a layer have several formats"
+    return next(filter(None, map(head_fault, needs.head_dims)), None)
+
+
+def _cache_share(
+    options: EngineOptions, memory: DeviceMemory, budget: int, context_bytes: int
+) -> int:
+    """The workspaces are estimates, so some memory stays free even on a shared card."""
+    free_bytes = memory.available_bytes - memory.usable_bytes(options.memory_ceiling)
+    return budget - max(memory.total_bytes // _FREE_SHARE - free_bytes, 0)
+
+
+def _probe(wanted: int) -> tuple[int, str]:
+    """No interface tells how much a host pins."""
+    pinned = pinnable_bytes(wanted)
+    return pinned, (
+        f"the routed experts need {gibibytes(wanted)} of pinned memory, but this host pins only "
+        f"{gibibytes(pinned)}. WSL2 has such a limit, and Linux itself has none; use a smaller "
+        "checkpoint, --quantization nvfp4 if its experts are unquantised, or --backend cpu"
+    )

@@ -1,0 +1,61 @@
+"""What a back end tells the loader of itself on one device, without importing its library."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from leadout.backends.device_memory import DeviceMemory
+from leadout.backends.memory import MemoryModel
+from leadout.config.engine import BackendName, EngineOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a model and its drafter ask of a back end."""
+
+    head_dims: Collection[int]
+    quantized_formats: Collection[str]
+    has_uneven_experts: bool
+    # Whether the caller reads the layers' outputs, as PyTorch's tensors.
+    records_features: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlowTier:
+    """Where routed experts go that the device has no room for."""
+
+    name: Literal["host", "disk"]
+    # Where the most used experts are, and where the others.
+    fast_place: str
+    slow_place: str
+    # Whether the device's memory must hold what one row chooses in a layer.
+    needs_a_row: bool = False
+    # Tries to take so many bytes. It returns how many it got, and what to say if they are too few.
+    probe: Callable[[int], tuple[int, str]] = lambda wanted: (wanted, "")
+
+
+def host_cache_share(
+    options: EngineOptions, memory: DeviceMemory, budget: int, context_bytes: int
+) -> int:
+    """The host's other programs grow too, unless its owner has said how much to take."""
+    return budget if options.gpu_memory_utilization else budget // 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    name: BackendName
+    memory: DeviceMemory
+    sizes: MemoryModel
+    # Or the reason why it has none.
+    slow_tier: SlowTier | str
+    why_not: Callable[[EngineOptions, Needs], str | None] = lambda options, needs: None
+    # How much of the budget the cache takes by default, given the bytes of one full context.
+    cache_share: Callable[[EngineOptions, DeviceMemory, int, int], int] = host_cache_share
+    # Whether the CPU takes a model that is too large for this device, or fails its self-check.
+    cpu_stands_in: bool = False
+    # Whether a further pass of the drafter costs more than buffers for a whole round's rows.
+    drafts_in_one_pass: bool = False
+    # Whether the device fails to allocate what the host's page cache holds.
+    needs_free_pages: bool = False
+    # The build of PyTorch that goes with the device, if this installation cannot be it.
+    other_build: Literal["cpu", "cuda"] | None = None
