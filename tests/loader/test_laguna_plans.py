@@ -158,7 +158,7 @@ def test_what_happens_to_be_free_changes_the_context_and_no_precision(august):
 def test_a_slow_tier_takes_no_experts_to_4_bits_but_names_the_flag(august):
     planned = august(32, "gpu", slow_tier=85)
     assert planned["placement"] and experts(planned).keys() == {"nvfp4", "8bit"}
-    assert planned["advice"].startswith("--quantization nvfp4 would be faster, with 22% of")
+    assert planned["advice"].startswith("--quantization nvfp4 would be faster but less accurate")
     small_host = august(32, "gpu", slow_tier=45)
     assert small_host["fits"] and experts(small_host).keys() == {"nvfp4"}
     assert small_host["advice"].startswith("--quantization nvfp4 would give a context of ")

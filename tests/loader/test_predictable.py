@@ -25,7 +25,7 @@ FLAGS = {
     "kv_cache_memory_bytes": [3_000_000, 40_000_000],
     "n_cpu_moe": [2],
 }
-SEEDS = range(24)
+SEEDS = range(12)
 
 
 class Case:

@@ -85,14 +85,16 @@ def advice(plan: Plan) -> str | None:
     if is_4_bit:
         longer = f"--quantization nvfp4 would give a context of {other.max_model_len:,} tokens"
         return longer if other.max_model_len > plan.max_model_len else None
-    share = other.placement.fast_bytes / other.placement.expert_bytes if other.placement else 1
     assert plan.placement
-    if share <= plan.placement.fast_bytes / plan.placement.expert_bytes:
-        return None
-    return (
-        f"--quantization nvfp4 would be faster, with {share:.0%} of the routed experts "
-        f"{plan.placement.tier.fast_place}, but less accurate"
+    before, after = (
+        each.expert_bytes - each.fast_bytes if each else 0
+        for each in (plan.placement, other.placement)
     )
+    faster = (
+        f"--quantization nvfp4 would be faster but less accurate, with {gibibytes(after)} of "
+        f"routed experts {plan.placement.tier.slow_place} instead of {gibibytes(before)}"
+    )
+    return faster if after < before else None
 
 
 def quantize_command(plan: Plan) -> str | None:

@@ -35,10 +35,11 @@ class Step:
     describe: Callable[[Plan], str]
     # The option's value, if the step lowers a precision.
     precision: str | None = None
-    # For good, given the steps so far. Without it, the step only costs speed, and has `ways`.
+    # Its lasting change, given the steps so far.
     lower: Callable[[Plan, Sequence["Step"]], Plan] = lambda plan, taken: plan
-    # Best first. They are tried again after each later step, which may make them needless.
-    ways: Callable[[Plan], Iterable[Plan]] = lambda plan: ()
+    # A step that only costs speed has ways instead, best first. They are tried again after each
+    # later step, which may make them needless.
+    ways: Callable[[Plan], Iterable[Plan]] | None = None
 
 
 def fit(
@@ -65,7 +66,8 @@ def fit(
             if found:
                 break
             taken = [each for each in STEPS if each is step or each in taken]
-            found = _best(plan := step.lower(plan, taken), taken)
+            if (lowered := step.lower(plan, taken)) is not plan or step.ways:
+                found = _best(plan := lowered, taken)
         if not found:
             *_, leanest = _ways(plan, [step for step in taken if step.name != "placement"])
             return _with_steps(_revised(replace(leanest, machine=machine)))
@@ -83,7 +85,8 @@ def _ways(plan: Plan, taken: Sequence[Step]) -> Iterator[Plan]:
     if not taken:
         yield plan
         return
-    for way in chain([plan], taken[-1].ways(plan)):
+    ways = taken[-1].ways
+    for way in chain([plan], ways(plan) if ways else ()):
         yield from _ways(way, taken[:-1])
 
 
@@ -139,6 +142,8 @@ def _shorter_context(floor: int, *, at_full_speed: bool = False) -> Step:
             return not _best(_revised(plan, max_model_len=length), () if at_full_speed else taken)
 
         lengths = range(floor, plan.max_model_len, SHORTEST_CONTEXT)
+        if fails(floor):
+            return _revised(plan, max_model_len=floor)
         return _revised(plan, max_model_len=lengths[bisect_left(lengths, True, 1, key=fails) - 1])
 
     def describe(plan: Plan) -> str:

@@ -119,9 +119,8 @@ def test_loaded_weights_take_as_much_as_the_file(tmp_path, monkeypatch, family):
     Rig(path, KERNELS[0])
     options = EngineOptions(model=str(path))
     files = resolve(options)
-    planned = estimate(options, files, machine(files, DeviceMemory(2**34, 2**34))).fixed_parts[
-        "weights"
-    ]
+    plan = estimate(options, files, machine(files, DeviceMemory(2**34, 2**34)))
+    planned = plan.fixed_parts["weights"]
     # Routers and gates this small are mostly padding.
     loaded = sum(each.data.nbytes for each in packed if each.padded_outputs > 32)
     assert 0.97 * path.stat().st_size < planned < path.stat().st_size
