@@ -55,6 +55,11 @@ def fitted(folder):
     return plan
 
 
+@pytest.fixture(scope="module")
+def least(fitted):
+    return total(fitted(1))
+
+
 def leaving(usable_bytes):
     return DeviceMemory(usable_bytes, 2**40)
 
@@ -90,8 +95,8 @@ def fit(folder, capsys):
         },
     ),
 )
-def test_any_plan_keeps_the_flags_and_the_ceiling(fitted, spare, flags):
-    usable = total(fitted(1)) + spare
+def test_any_plan_keeps_the_flags_and_the_ceiling(fitted, least, spare, flags):
+    usable = least + spare
     asked, made = fitted(usable, **flags | {"fit": "strict"}), fitted(usable, **flags)
     names = [step.name for step in made.steps]
     assert {name: getattr(made.options, name) for name in flags} == flags
@@ -178,6 +183,13 @@ def test_a_size_needs_a_unit(folder, capsys, text):
 def test_ranks_that_serve_would_refuse_are_refused(folder, capsys):
     assert main(["fit", str(folder), "-tp", "3"]) == 2
     assert "must divide the 2 KV head" in capsys.readouterr().err
+
+
+def test_a_head_that_the_cpu_cannot_take_is_refused_by_the_plan(tmp_path, capsys):
+    model = tiny.write_model(tmp_path, "llama", head_dim=48)
+    assert main(["fit", str(model), "--backend", "cpu"]) == 2
+    assert "this model's is 48; use --backend reference" in capsys.readouterr().err
+    assert main(["fit", str(model), "--backend", "reference"]) == 0
 
 
 def test_a_serve_command_can_be_pasted_and_the_table_says_why_not(folder, capsys):

@@ -37,20 +37,22 @@ class Case:
         self.options = EngineOptions(model="any", gpu_memory_utilization=1, **flags)
         files = rng.choice(models)
         layout = files.layout
-        layers = [_with_more_experts(layer, rng.choice([1, 8, 32])) for layer in layout.layers]
+        factor, depth = rng.choice([1, 16, 32]), rng.choice([1, 3])
+        layers = [_with_more_experts(layer, factor) for layer in layout.layers] * depth
         positions = rng.choice([4096, 65_536, 262_144])
         layout = replace(layout, layers=layers, max_positions=max(positions, 50_000 * bool(flags)))
         self.files = replace(files, layout=layout)
-        self.kind = rng.choice(["host", "gpu", "gpu", "unified", "metal"])
-        self.slow_bytes = rng.choice([0, 2**28 + 2**22, 2**40])
-        self.least = sum(self.plan(1).parts.values())
+        self.kind = rng.choice(["host", "host", "gpu", "gpu", "unified", "metal"])
+        self.slow_bytes = rng.choice([0, 2**28 + 2**22, 2**40, 2**40])
+        leanest = self.plan(1)
+        movable = sum(each.loaded_bytes for each in leanest.weights if each.kind == "experts")
+        self.least = sum(leanest.parts.values()) - (movable if self.slow_bytes else 0)
         self.most = sum(estimate(self.options, self.files, self._machine(1)).parts.values())
 
     def sizes(self, count):
         """Ascending, and as close together near the least as the steps are."""
         span = max(self.most - self.least, 2**24)
-        shares = sorted(self.random.random() ** 4 for _ in range(count))
-        return [self.least - 2**20 + int(share * span) for share in shares]
+        return sorted(self.least + int(span / 300 ** self.random.random()) for _ in range(count))
 
     def plan(self, size, free=None, **flags):
         return fit(replace(self.options, **flags), self.files, self._machine(size, free))
@@ -76,7 +78,7 @@ def models(tiny_model, tiny_drafters):
     drafting = SpeculativeConfig(model=str(tiny_drafters["laguna"].folder))
     drafted = resolve(EngineOptions(model=str(tiny_model()), speculative=drafting))
     plain = [resolve(EngineOptions(model=str(tiny_model(family)))) for family in tiny.FAMILIES]
-    return [drafted, drafted, *plain]
+    return [drafted] * 3 + plain
 
 
 def bits(plan):

@@ -49,6 +49,8 @@ class Description:
     # Or the reason why it has none.
     slow_tier: SlowTier | str
     why_not: Callable[[EngineOptions, Needs], str | None] = lambda options, needs: None
+    # The back end to use where it has such a reason. `auto` goes on only to the CPU.
+    instead: BackendName = "cpu"
     # How much of the budget the cache takes by default, given the bytes of one full context.
     cache_share: Callable[[EngineOptions, DeviceMemory, int, int], int] = host_cache_share
     # Whether the CPU takes a model that is too large for this device, or fails its self-check.

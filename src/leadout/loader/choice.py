@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 def accepts(
     options: EngineOptions, files: ModelFiles, machine: Machine, *, records_features: bool = False
 ) -> bool:
-    """If not, the reason has been logged. A back end that was asked for is an error instead."""
+    """If not, the reason has been logged. It is an error where no other back end may follow."""
     device, drafter = machine.device, files.drafter
     layers = [*files.layout.layers, *(drafter.layout.layers if drafter else ())]
     groups = [*files.matrix_groups, *(drafter.matrix_groups if drafter else ())]
@@ -29,9 +29,9 @@ def accepts(
         records_features=records_features,
     )
     reason = device.why_not(options, needs)
-    if reason and options.backend != "auto":
+    if reason and (options.backend != "auto" or device.instead != "cpu"):
         raise OptionError(
-            f"the {device.name} back end cannot run this: {reason}; use --backend cpu"
+            f"the {device.name} back end cannot run this: {reason}; use --backend {device.instead}"
         )
     if not reason and options.backend == "auto" and device.cpu_stands_in:
         # Another back end gives other answers, so what is free at the moment must not choose it.

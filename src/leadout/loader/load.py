@@ -67,7 +67,7 @@ def _load(
             if not device.cpu_stands_in:
                 raise
             log.warning("Falling back to the CPU, since %s. Please report it.", str(error))
-    raise AssertionError("the last back end on offer takes every model")
+    raise AssertionError("the last back end on offer starts or raises")
 
 
 def _start(

@@ -95,7 +95,8 @@ def test_a_head_that_the_kernels_cannot_take_is_refused_before_the_download(tmp_
 
 
 def test_auto_leaves_such_a_model_to_the_cpu_and_says_why(tmp_path, caplog):
-    with closing(start(tiny.write_model(tmp_path, "llama", head_dim=40), backend="auto")) as engine:
+    model = tiny.write_model(tmp_path, "llama", head_dim=288)
+    with closing(start(model, backend="auto")) as engine:
         assert engine._runner.backend.description.startswith("cpu")
     assert "runs on the CPU and not on the GPU: a head's width must be" in caplog.text
 
