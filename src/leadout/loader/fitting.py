@@ -91,7 +91,14 @@ def _ways(plan: Plan, taken: Sequence[Step]) -> Iterator[Plan]:
 
 
 def _best(plan: Plan, taken: Sequence[Step]) -> Plan | None:
-    return next((way for way in _ways(plan, taken) if way.cache_budget >= _wanted(way)), None)
+    """Unless the context was asked for, a way with windows for several requests is preferred."""
+    first = None
+    for way in _ways(plan, taken):
+        if way.cache_budget >= _wanted(way):
+            if plan.given.max_model_len or way.cache_budget >= way.demand.bytes_with(MODEST_ROOM):
+                return way
+            first = first or way
+    return first
 
 
 def _wanted(plan: Plan) -> int:
