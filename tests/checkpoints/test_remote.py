@@ -81,7 +81,7 @@ def test_only_a_drafter_that_was_asked_for_must_arrive(hub, tiny_drafters, caplo
     assert not hub.downloads
     with closing(start("tiny/model", {})) as engine:
         assert engine.info.drafters == ["ngram"]
-    assert "copy drafting alone" in caplog.text
+    assert "ngram drafting alone" in caplog.text
 
 
 def test_the_doctor_reads_scales_on_the_hub_and_asks_for_a_pin(hub, tiny_model, tmp_path, capsys):

@@ -222,7 +222,7 @@ def test_the_checkpoints_own_drafter_and_defaults(tmp_path, tiny_drafters, caplo
             ]
             assert replies[0] == replies[1]
             assert len(replies[0]) == 9
-    assert "copy drafting alone" in caplog.text
+    assert "ngram drafting alone" in caplog.text
 
 
 def test_the_python_api(tiny_model):

@@ -167,12 +167,12 @@ def _policy(plan: Plan, model: Drafter | None) -> tuple[Policy | None, list[Draf
     if not config.adaptive:
         log.info(
             "Speculation: %s, at a fixed depth of %d (less beyond %d requests at once)",
-            "DFlash" if model else "copying",
+            "DFlash" if model else "ngram",
             depth,
             MAX_DRAFT_ROWS // depth,
         )
         return FixedDepth(model or copier, depth, health), [model or copier]
-    sources = "DFlash and copying" if model else "copying"
+    sources = "DFlash and ngram" if model else "ngram"
     log.info("Speculation: %s, up to %d tokens, planned each round", sources, depth)
     planner = Planner(copier, model, depth, CostModel(_mixture(plan.files.layout)), health=health)
     return planner, [model, copier] if model else [copier]

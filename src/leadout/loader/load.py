@@ -108,7 +108,9 @@ def _downloaded(options: EngineOptions, files: ModelFiles, machine: Machine) -> 
         except CheckpointError as error:
             if not drafter_is_optional(options.speculative):
                 raise
-            log.warning("Going on with copy drafting alone. The model's drafter failed: %s.", error)
+            log.warning(
+                "Going on with ngram drafting alone. The model's drafter failed: %s.", error
+            )
             plan = _fitted(options, replace(files, drafter=None), machine)
     announce(plan)
     plan.files.source.fetch_weights()

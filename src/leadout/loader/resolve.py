@@ -137,7 +137,7 @@ def _drafter(
     except CheckpointError as error:
         if not drafter_is_optional(config):
             raise
-        log.warning("Going on with copy drafting alone. The model's drafter failed: %s.", error)
+        log.warning("Going on with ngram drafting alone. The model's drafter failed: %s.", error)
         return None
     log.info("Drafter: %s", source)
     warn_of_bad_pair(target, layout, source)
