@@ -14,7 +14,7 @@ from unittest import mock
 
 from leadout.backends.cpu.packing import Packer
 from leadout.backends.cpu.tiers import DiskTiers
-from leadout.loader.offload import copies_folder
+from leadout.loader.machine import copies_folder
 from support.harness import generate, median_ratio, print_table
 
 # Each row takes pairs of samples for about so long, and at least LEAST_PAIRS of them.

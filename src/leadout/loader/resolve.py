@@ -30,6 +30,10 @@ class DrafterFiles:
     source: Checkpoint
     layout: DrafterLayout
 
+    @cached_property
+    def matrix_groups(self) -> Sequence[Alike]:
+        return group_alike(self.layout)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFiles:
@@ -133,7 +137,7 @@ def _drafter(
     except CheckpointError as error:
         if not drafter_is_optional(config):
             raise
-        log.warning("Going on with copy drafting alone. The model's drafter failed: %s.", error)
+        log.warning("Going on with ngram drafting alone. The model's drafter failed: %s.", error)
         return None
     log.info("Drafter: %s", source)
     warn_of_bad_pair(target, layout, source)
