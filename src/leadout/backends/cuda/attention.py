@@ -27,8 +27,8 @@ from leadout.quant.matrices import Matrix
 # With 8 key heads, that is 256 programs at one row.
 _MOST_LANES = 32
 _UNLIMITED = 2**30
-# For the heads of a prefill's row. Up to two warps share a head, so its sums keep their order.
-_PREFILL_WARPS = 2
+# That prepare a key head's queries. It decides the order of their sums, so all rounds share it.
+_MOST_HEAD_WARPS = 8
 # Pages in a run, as exponents of 2. A window is short, and needs short runs to fill a card.
 _FULL_RUN_SHIFT, _LEAST_WINDOW_RUN_SHIFT = 3, 1
 # Older cards cannot convert FP8, so their kernels take such a cache as bytes.
@@ -166,7 +166,6 @@ class Attention(Residual):
         """`columns` are where the keys, the values and the gates start."""
         cache, dim, rotary = self._cache, self._settings.head_dim, self._settings.rotary
         group = 0 if queries is None else self._group
-        is_round = sums.shape[1] <= self.device.card.few_rows
         self.device.launch(
             kernels.prepare_heads,
             (sums.shape[1], self._kv_heads),
@@ -183,8 +182,8 @@ class Attention(Residual):
             *(queries or (None, None)),
             *(gates, group, 0 if gates is None else self._gates, dim),
             *(len(rotary.frequencies), power_of_two(group + 2), power_of_two(dim)),
-            warps=min(power_of_two(group + 2), 8 if is_round else _PREFILL_WARPS),
-            greedy=is_round,
+            warps=min(power_of_two(group + 2), _MOST_HEAD_WARPS),
+            greedy=sums.shape[1] <= self.device.card.few_rows,
         )
 
 
