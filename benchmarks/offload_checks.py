@@ -4,7 +4,6 @@ A start is timed from the options to a running engine, so without Python's impor
 """
 
 import gc
-import os
 import random
 import shutil
 import time
@@ -18,7 +17,7 @@ from leadout.loader.machine import copies_folder
 from support.harness import generate, median_ratio, print_table
 
 # Each row takes pairs of samples for about so long, and at least LEAST_PAIRS of them.
-SECONDS = {"First start": 30, "Later start": 25, "Decode": 15}
+SECONDS = {"Later start": 25, "Decode": 15}
 LEAST_PAIRS, PROMPT, DECODE = 4, 4, 24
 
 
@@ -44,10 +43,14 @@ def compare(model, name, seconds_with):
     """The order in a pair is drawn: a virtual machine's page faults are slow every other start."""
     samples, deadline = {True: [], False: []}, time.monotonic() + SECONDS[name]
     order = random.Random(0)
-    while (pairs := len(samples[True])) < LEAST_PAIRS or time.monotonic() < deadline:
+    while len(samples[True]) < LEAST_PAIRS or time.monotonic() < deadline:
         for checks in order.sample([True, False], 2):
             samples[checks].append(seconds_with(checks))
-    checked, unchecked = samples.values()
+    return summary(model, name, *samples.values())
+
+
+def summary(model, name, checked, unchecked):
+    pairs = len(checked)
     ratios = sorted(a / b for a, b in zip(checked, unchecked, strict=True))
     middle = f"{ratios[pairs // 4]:.3f} to {ratios[-1 - pairs // 4]:.3f}"
     medians = f"{median(checked):.3f}", f"{median(unchecked):.3f}"
@@ -70,19 +73,32 @@ def decoding(bench, model):
 
 
 def rows(bench, model):
-    def timed_start(checks, is_first=False):
-        if is_first:
-            shutil.rmtree(copies_folder(), ignore_errors=True)
-            os.sync()
+    def timed_start(checks):
         engine, seconds = start(bench, model, checks)
         engine.close()
         return seconds
 
-    timed_start(True, is_first=True)  # it warms up, and leaves a copy with checksums
+    yield first_start(model, timed_start)
     yield compare(model, "Later start", timed_start)
     yield decoding(bench, model)
-    yield compare(model, "First start", lambda checks: timed_start(checks, is_first=True))
     shutil.rmtree(copies_folder())
+
+
+def first_start(model, timed_start):
+    """Writing the copy varies by a fifth between starts, so the checksums are timed within one."""
+    checksum, spent, samples = Packer.checksum, [], []
+
+    def timed_checksum(*arguments):
+        started, result = time.perf_counter(), checksum(*arguments)
+        spent.append(time.perf_counter() - started)
+        return result
+
+    with mock.patch.object(Packer, "checksum", timed_checksum):
+        for _ in range(LEAST_PAIRS):
+            shutil.rmtree(copies_folder(), ignore_errors=True)
+            spent.clear()
+            samples.append((seconds := timed_start(True), seconds - sum(spent)))
+    return summary(model, "First start", *zip(*samples, strict=True))
 
 
 def tables(bench):
