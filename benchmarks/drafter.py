@@ -180,7 +180,7 @@ def measure(model, drafters):
     races = [race(engines, [prompt], {"temperature": 0}, seed=0) for prompt in held_out()]
     header = ["Plain tok/s", "Planner, overall", "Planner, median"]
     row = [f"{figure:.2f}" for figure in summary(races)]
-    print_table("With the planner and copying, times plain; outputs are equal", header, [row])
+    print_table("With the planner and ngram, times plain; outputs are equal", header, [row])
 
 
 def main():

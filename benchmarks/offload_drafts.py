@@ -14,7 +14,7 @@ def rows(bench, model, scratch):
     folder, half = bench.folder(model), int(bench.weights(model).all_expert_bytes // 2)
     config = json.loads((folder / "config.json").read_text())
     drafter = write_random_drafter(Path(scratch, model), config, layers=1, variant="generic")
-    policies = {"copying": {}, "and a random drafter": {"model": str(drafter)}}
+    policies = {"ngram": {}, "and a random drafter": {"model": str(drafter)}}
     options = {"model": str(folder), "expert_memory_bytes": half, "threads": bench.threads}
     # The slice's random weights make nothing of any text.
     workloads = WORKLOADS if model == "granite" else {"any": WORKLOADS["edits"][:2]}
@@ -29,6 +29,6 @@ def tables(bench):
     with tempfile.TemporaryDirectory() as scratch:
         print_table(
             "Speculation with half the experts in memory, times plain decoding",
-            ["Model", "Workload", "Plain, tokens a second", "Copying", "With a random drafter"],
+            ["Model", "Workload", "Plain, tokens a second", "N-gram drafting", "With a random drafter"],
             (row for model in bench.models for row in rows(bench, model, scratch)),
         )

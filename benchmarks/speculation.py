@@ -182,7 +182,7 @@ def main():
     by_depth = ["Plain tok/s", *(f"Depth {d}" for d in DEPTHS), "Planner", "Planner / best depth"]
     columns = ["Plain tok/s", "Planner, overall", "Planner, median"]
     tables = {
-        "depths": ("Copy drafting", ["Workload", *by_depth], depth_rows),
+        "depths": ("N-gram drafting", ["Workload", *by_depth], depth_rows),
         "drafter": ("With a random five-layer DFlash drafter", columns, drafter_rows),
         "batch": ("Four requests at once", ["Requests", *columns], batch_rows),
     }
