@@ -168,6 +168,16 @@ def test_nans_that_an_earlier_request_left_in_a_page_reach_nobody(cuda, samples)
     assert torch.equal(added(cuda, block, hidden), added(cuda, bind(cuda), hidden))
 
 
+def test_cards_that_cannot_convert_fp8_get_the_same_bits(cuda, samples, monkeypatch):
+    bind, hidden = attention(samples, window=8), samples.normal(30, WIDTH)
+    hidden[3] = torch.nan
+    expected = added(cuda, bind(cuda, FP8), hidden)
+    monkeypatch.setattr("leadout.backends.cuda.attention._OLDEST_WITH_FP8", (99, 0))
+    block = bind(cuda, FP8)
+    assert block._keys.dtype == torch.uint8 and expected[:3].isfinite().all()
+    assert torch.equal(added(cuda, block, hidden).nan_to_num(7), expected.nan_to_num(7))
+
+
 def test_heads_that_the_kernels_cannot_take(cuda, samples):
     with pytest.raises(OptionError, match="multiple of 16 up to 256, and this model's is 40"):
         attention(samples, dim=40)(cuda)
