@@ -29,6 +29,12 @@ def tables(bench):
     with tempfile.TemporaryDirectory() as scratch:
         print_table(
             "Speculation with half the experts in memory, times plain decoding",
-            ["Model", "Workload", "Plain, tokens a second", "N-gram drafting", "With a random drafter"],
+            [
+                "Model",
+                "Workload",
+                "Plain, tokens a second",
+                "N-gram drafting",
+                "With a random drafter",
+            ],
             (row for model in bench.models for row in rows(bench, model, scratch)),
         )

@@ -99,11 +99,17 @@ def test_the_template_for_tools_is_chosen_as_in_transformers(tmp_path):
         template = ChatTemplate.load(tmp_path, *override)
         return template.render(HI), template.render(HI, tools=FUNCTIONS)
 
-    templates = {"default": "plain", "tool_use": "listed"}
+    def saying(word):
+        return f"{{% if messages %}}{word}{{% endif %}}"
+
+    templates = {"default": saying("plain"), "tool_use": saying("listed")}
     write_config(tmp_path, chat_template=[{"name": k, "template": v} for k, v in templates.items()])
     assert rendered() == ("plain", "listed")
     judge = PreTrainedTokenizerFast(tokenizer_object=tokenizer().inner)
-    judge.chat_template = templates | {"tool_use": "filed"}
+    judge.chat_template = templates | {"tool_use": saying("filed")}
     judge.save_pretrained(tmp_path)
     assert rendered() == ("plain", "filed")
-    assert rendered("given") == ("given", "given")
+    assert rendered(saying("given")) == ("given", "given")
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("Entry not found")
+    with pytest.raises(CheckpointError, match="never reads the messages"):
+        rendered()

@@ -164,11 +164,13 @@ def test_an_html_tag_among_the_words_ends_nothing(tmp_path, keys):
     assert source.generation_config().values["eos_token_id"] == [0]
 
 
-@pytest.mark.parametrize(("default", "plain"), [("plain", "plain"), (None, "0"), ("chatml", "0")])
+@pytest.mark.parametrize(
+    ("default", "plain"), [("plain{{ messages | join }}", "plain"), (None, "0"), ("chatml", "0")]
+)
 def test_a_template_for_tools(tmp_path, keys, default, plain):
     changes = {
         "tokenizer.chat_template": default,
-        "tokenizer.chat_template.tool_use": "{{ (tools or []) | length }}",
+        "tokenizer.chat_template.tool_use": "{{ (tools or messages) | length }}",
     }
     template = ChatTemplate.load(embed(tmp_path / "v.gguf", keys | changes).folder)
     assert (template.render([]), template.render([], tools=[{}])) == (plain, "1")
