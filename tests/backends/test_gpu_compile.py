@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 CARDS = ("86", "90", "120", "121")
 KERNELS = {
     *("product", "update_rows", "copy_rows", "context_rows", "route", "prepare_heads", "attend"),
-    *("embed", "pick", "rank", "weights_to_int8", "weights_to_nvfp4", "merge_lanes"),
+    *("embed", "pick", "rank", "weights_to_int8", "weights_to_nvfp4"),
 }
 
 
@@ -78,8 +78,8 @@ def test_w4a4_runs_on_the_fp4_cores(compiled, architecture):
 
 
 @pytest.mark.parametrize("architecture", CARDS)
-def test_the_launches_of_a_round_of_laguna(report, architecture):
-    assert report(architecture)[-1]["launches"] == {"in_the_graph": 527, "outside_it": 15}
+def test_a_round_of_laguna_is_under_500_launches(report, architecture):
+    assert report(architecture)[-1]["launches"] == {"in_the_graph": 479, "outside_it": 15}
 
 
 def test_hopper_with_mma_sync_gets_blackwells_products_and_attention(compiled):

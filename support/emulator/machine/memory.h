@@ -6,6 +6,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -23,9 +24,23 @@ class Ordering {
  public:
   using Stamp = uint32_t;
 
-  void start_program() { first_phase_ = ++phase_; }
-  void pass_barrier() { ++phase_; }
+  void start_program() {
+    first_phase_ = ++phase_;
+    acquiring_.clear();
+    acquired_.clear();
+  }
+  void pass_barrier() {
+    ++phase_;
+    acquired_.insert(acquired_.end(), acquiring_.begin(), acquiring_.end());
+    acquiring_.clear();
+  }
   void run_warp(int warp) { now_ = phase_ * kWarps + warp; }
+
+  // One thread makes an atomic operation, so it speaks for the others only across a barrier.
+  void release(Bits address) { released_[address].push_back({first_phase_, phase_}); }
+  void acquire(Bits address) {
+    acquiring_.insert(acquiring_.end(), released_[address].begin(), released_[address].end());
+  }
 
   Stamp now() const { return now_; }
   Stamp with_reader(Stamp readers) const {
@@ -33,15 +48,22 @@ class Ordering {
   }
   bool is_before(Stamp stamp) const {
     const uint32_t phase = stamp / kWarps;
-    return stamp == 0 || stamp == now_ || (phase >= first_phase_ && phase < phase_);
+    if (stamp == 0 || stamp == now_ || (phase >= first_phase_ && phase < phase_)) return true;
+    return std::ranges::any_of(
+        acquired_, [&](Phases each) { return phase >= each.first && phase < each.end; });
   }
 
  private:
   // The last warp number stands for several readers.
   static constexpr uint32_t kWarps = 64;
+  struct Phases {
+    uint32_t first, end;
+  };
 
   uint32_t phase_ = 0, first_phase_ = 0;
   Stamp now_ = 0;
+  std::map<Bits, std::vector<Phases>> released_;
+  std::vector<Phases> acquiring_, acquired_;
 };
 
 // One allocation. Its history starts at its first write, so weights cost none.

@@ -78,10 +78,11 @@ inline Step decode_store(const Instruction& in) {
 }
 
 // Integers only: the order of floating-point additions would change a row's result.
-// It orders no other access, so one that relied on it would show as a race.
 inline Step decode_atomic(const Instruction& in) {
   if (!in.has("add") || !in.has("global") || in.type()[0] == 'f') in.unsupported();
-  const bool returns = in.name() == "atom";
+  const bool returns = in.name() == "atom", across_programs = !in.has("cta");
+  const bool acquires = across_programs && (in.has("acquire") || in.has("acq_rel"));
+  const bool releases = across_programs && (in.has("release") || in.has("acq_rel"));
   const size_t size = in.integer().width / 8;
   return [=, target = in.scalar(0), address = in.operands[returns], term = in.scalar(returns + 1)](
              Warp& warp, Mask mask) {
@@ -94,6 +95,8 @@ inline Step decode_atomic(const Instruction& in) {
       const Bits after = before + warp[term][lane];
       std::memcpy(bytes, &after, size);
       if (returns) warp[target][lane] = before;
+      if (acquires) warp.order.acquire(place);
+      if (releases) warp.order.release(place);
     });
   };
 }

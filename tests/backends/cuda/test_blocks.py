@@ -146,7 +146,7 @@ def test_a_row_has_the_same_bits_in_any_round_at_any_position(
 
 
 @pytest.mark.emulated
-def test_a_window_layer_of_laguna_is_eleven_launches_that_fill_the_card(gpu, cuda, samples):
+def test_a_window_layer_of_laguna_is_ten_launches_that_fill_the_card(gpu, cuda, samples):
     bind, parts = attention(samples, window=512, group=9), feed_forward(samples)
     blocks = [bind(cuda, table=torch.arange(30)[None]), cuda.feed_forward(*parts)]
     blocks.append(cuda.tap(None, torch.empty(1, WIDTH, device=cuda.device)))
@@ -156,7 +156,7 @@ def test_a_window_layer_of_laguna_is_eleven_launches_that_fill_the_card(gpu, cud
     )
     added(cuda, chain, samples.normal(1, WIDTH), [0, 1, 900, 0])
     launches = gpu.stream.launches[before:]
-    assert len(launches) == 2 * 11 + 1
+    assert len(launches) == 2 * 10 + 1
     # With its 8 key heads, that is 80 programs.
     assert dict(launches)["attend"] == (1, 1, 10)
 

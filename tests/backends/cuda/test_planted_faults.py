@@ -9,8 +9,10 @@ import torch
 pytest.importorskip("triton")
 
 from leadout.backends.coding import Coding
+from leadout.backends.cuda.backend import CudaBackend
 from leadout.backends.cuda.graphs import GraphRecorder
 from leadout.backends.interface import Pick
+from leadout.tools.doctor.card.random_laguna import RandomLaguna
 from support.emulator.kernel import KernelFaultError
 from support.emulator.stream import CudaMisuseError
 
@@ -60,11 +62,24 @@ def test_a_missing_barrier_in_global_memory(gpu, cuda):
         cuda.pick(logits, [pick])
 
 
-def test_programs_that_write_one_place(cuda, device, samples):
-    """Each row has a program of its own, and here all rows of the tap are one."""
-    tap = cuda.tap(None, device.empty(1, 64).expand(3, 64))
-    with pytest.raises(KernelFaultError, match=r"in update_rows.* global memory races"):
-        tap(samples.normal(3, 64).to(device.place), None)
+def without_ordering(name, ptx):
+    return ptx.replace(".acq_rel.", ".relaxed.")
+
+
+def without_a_barrier_before_arriving(name, ptx):
+    if name != "attend":
+        return ptx
+    arrived = ptx.index("atom.")
+    stored = ptx.rindex("st.global", 0, arrived)
+    return ptx[:stored] + re.sub(BARRIER, "", ptx[stored:arrived]) + ptx[arrived:]
+
+
+@pytest.mark.parametrize("edit", [without_ordering, without_a_barrier_before_arriving])
+def test_lanes_that_are_merged_before_they_are_visible(gpu, device, tiny_shape, edit):
+    model = RandomLaguna(CudaBackend(device, enforce_eager=True), tiny_shape, 400, 16)
+    model.round(300, [5] * 16, 0)
+    with gpu.miscompiling(edit), pytest.raises(KernelFaultError, match=r"in attend.* races"):
+        model.round(300, [5] * 16, 0)
 
 
 def test_a_copy_that_is_not_waited_for(gpu, multiply):

@@ -27,8 +27,6 @@ from leadout.quant.matrices import Matrix
 # With 8 key heads, that is 256 programs at one row.
 _MOST_LANES = 32
 _UNLIMITED = 2**30
-# That prepare a key head's queries. It decides the order of their sums, so all rounds share it.
-_MOST_HEAD_WARPS = 8
 # Pages in a run, as exponents of 2. A window is short, and needs short runs to fill a card.
 _FULL_RUN_SHIFT, _LEAST_WINDOW_RUN_SHIFT = 3, 1
 # Older cards cannot convert FP8, so their kernels take such a cache as bytes.
@@ -96,6 +94,8 @@ class Attention(Residual):
         self._lanes, self._run_shift = _MOST_LANES, _FULL_RUN_SHIFT
         if settings.window:
             self._lanes, self._run_shift = _window_lanes(sum(self._reach), self._group)
+        most_tiles = self._tiles(device.card.few_rows, device.card.few_rows)
+        self._arrivals = device.empty(most_tiles, self._kv_heads, dtype=torch.int32).zero_()
 
     def storage(self) -> list[Tensor]:
         parts = [self._keys, self._values, *([] if self._scales is None else [self._scales])]
@@ -123,9 +123,11 @@ class Attention(Residual):
         fills_card = self._settings.window and tiles * self._kv_heads >= device.card.multiprocessors
         shared = rows <= device.card.few_rows and not fills_card
         shares = rows * self._heads * self._lanes
-        scratch = (device.empty(shares, 2), device.empty(shares, dim)) if shared else (None, None)
-        dealing = self._group, *self._reach, self._lanes, self._run_shift
-        finishing = float(cache.value_scale), self._gates, dim, self._dim_block
+        scratch = (
+            (device.empty(shares, 2), device.empty(shares, dim), self._arrivals)
+            if shared
+            else (None,) * 3
+        )
         attended = device.empty(rows, self._heads * dim, dtype=torch.bfloat16)
         score_scale = self._settings.score_scale * cache.key_scale * math.log2(math.e)
         device.within_shared_memory(
@@ -134,17 +136,12 @@ class Attention(Residual):
                 (tiles, self._kv_heads, self._lanes if shared else 1),
                 *(*queries, gates, self._keys, self._values, self._scales, spans, len(spans)),
                 *(cache.page_table, cache.page_table.stride(0), attended, *scratch),
-                *(*dealing, score_scale, *finishing),
+                *(self._group, *self._reach, self._lanes, self._run_shift, score_scale),
+                *(float(cache.value_scale), self._gates, dim, self._dim_block),
                 stages=max((5 if dim <= 128 else 3) - fewer_stages, 1),
                 greedy=True,
             )
         )
-        if shared:
-            device.launch(
-                kernels.merge_lanes,
-                (tiles, self._kv_heads, kernels.QUERIES.value // kernels.MERGED_QUERIES.value),
-                *(*scratch, gates, spans, len(spans), attended, *dealing, *finishing),
-            )
         return attended
 
     def write_context(self, sums: Tensor, spans: Tensor) -> None:
@@ -182,7 +179,7 @@ class Attention(Residual):
             *(queries or (None, None)),
             *(gates, group, 0 if gates is None else self._gates, dim),
             *(len(rotary.frequencies), power_of_two(group + 2), power_of_two(dim)),
-            warps=min(power_of_two(group + 2), _MOST_HEAD_WARPS),
+            warps=min(power_of_two(group + 2), 8),
             greedy=sums.shape[1] <= self.device.card.few_rows,
         )
 

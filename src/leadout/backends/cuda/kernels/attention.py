@@ -31,9 +31,9 @@ from leadout.backends.cuda.kernels.rows import sum_segments
 PAGE = tl.constexpr(interface.PAGE_TOKENS)
 # A tile holds this many pairs of a row and a query head, all with the same key head.
 QUERIES = tl.constexpr(64)
-# A program merges the shared lanes of this many queries, and loads this many lanes at once.
-MERGED_QUERIES = tl.constexpr(4)
-_MERGED_LANES = tl.constexpr(16)
+# Shared lanes are merged for this many queries at once, with this many channels being loaded.
+_MERGED_QUERIES = tl.constexpr(16)
+_MERGED_CHANNELS = tl.constexpr(1280)
 _NO_SCORE = tl.constexpr(-1e30)
 _MARKS_AT_ONCE = tl.constexpr(128)
 
@@ -308,16 +308,27 @@ def _places(members, first_row, group):
 
 
 @device_function
-def _find_queries(tile, spans, sequences, group, behind, ahead, lanes, run_shift):
-    """A tile's span and first query, the first page that it sees, and how the pages are dealt."""
-    index, first_row, rows, first_position, slot = _find_span(spans, sequences, tile, group, True)
-    first = (tile - first_row * group // QUERIES - index) * QUERIES
-    first_page = tl.maximum(first_position + first // group - behind, 0) // PAGE
-    furthest = first_position + (first + QUERIES - 1) // group + ahead
-    origin = first_page >> run_shift << run_shift
-    pages = tl.minimum(furthest, first_position + rows - 1) // PAGE + 1 - origin
-    used = tl.minimum((pages + (1 << run_shift) - 1) >> run_shift, lanes)
-    return first_row, rows, first_position, slot, first, first_page, origin, pages, used
+def _merge_shared(
+    states, totals, places, present, lanes, used, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr
+):
+    """Other programs wrote these, so they are read past this multiprocessor's cache."""
+    channels = tl.arange(0, DIM_BLOCK)[None, :]
+    peak, mass, total = _nothing(_MERGED_QUERIES, DIM_BLOCK)
+    AT_ONCE: tl.constexpr = _MERGED_CHANNELS // (DIM_BLOCK if DIM_BLOCK > 128 else 128)
+    for first in tl.range(0, used, AT_ONCE, num_stages=1):
+        for offset in tl.static_range(AT_ONCE):
+            shares = places * lanes + first + offset
+            held = tl.where(present, used, 0) > first + offset
+            lane_peak = tl.load(states + 2 * shares, held, _NO_SCORE, cache_modifier=".cg")
+            lane_mass = tl.load(states + 2 * shares + 1, held, 0.0, cache_modifier=".cg")
+            sources, mask = (
+                totals + shares[:, None] * DIM + channels,
+                held[:, None] & (channels < DIM),
+            )
+            lane_total = tl.load(sources, mask, 0.0, cache_modifier=".cg")
+            peak, mass, old, new = _merge(peak, mass, lane_peak, lane_mass)
+            total = tl.fma(lane_total, new, total * old)
+    return mass, total
 
 
 @triton.jit(
@@ -337,6 +348,7 @@ def attend(
     out,
     states,  # None, or [rows, heads, lanes, 2] if each lane has a program of its own
     totals,  # [rows, heads, lanes, DIM] then
+    arrivals,  # and [tiles, key heads], which is zero before and after
     group,
     behind,  # how far back a row sees,
     ahead,  # and how far forward within its span
@@ -350,10 +362,14 @@ def attend(
 ):
     """Decoding and prefill have one tile shape, so that their sums are ordered alike."""
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest start first
-    first_row, rows, first_position, slot, first, first_page, origin, pages, used = _find_queries(
-        tile, spans, sequences, group, behind, ahead, lanes, run_shift
-    )
-    lane, run, last_position = tl.program_id(2), 1 << run_shift, first_position + rows - 1
+    index, first_row, rows, first_position, slot = _find_span(spans, sequences, tile, group, True)
+    first = (tile - first_row * group // QUERIES - index) * QUERIES
+    last_position = first_position + rows - 1
+    first_page = tl.maximum(first_position + first // group - behind, 0) // PAGE
+    furthest = first_position + (first + QUERIES - 1) // group + ahead
+    origin, run = first_page >> run_shift << run_shift, 1 << run_shift
+    pages = tl.minimum(furthest, last_position) // PAGE + 1 - origin
+    lane, used = tl.program_id(2), tl.minimum((pages + run - 1) >> run_shift, lanes)
     if first >= rows * group or lane >= used:
         return
 
@@ -384,31 +400,15 @@ def attend(
         tl.store(states + 2 * shares, peak, present)
         tl.store(states + 2 * shares + 1, mass, present)
         tl.store(totals + shares[:, None] * DIM + channels[None, :], total, mask)
-
-
-@triton.jit(do_not_specialize=["sequences", "group", "behind", "ahead", "lanes", "run_shift"])
-def merge_lanes(
-    states, totals, gates, spans, sequences, out, group, behind, ahead, lanes, run_shift,
-    value_scale, GATES: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
-):  # fmt: skip
-    """It follows an `attend` whose lanes had programs of their own, and takes them in order."""
-    first_row, rows, _, _, first, _, _, _, used = _find_queries(
-        tl.program_id(0), spans, sequences, group, behind, ahead, lanes, run_shift
-    )
-    first += tl.program_id(2) * MERGED_QUERIES
-    if first >= rows * group:
-        return
-    members, channels = first + tl.arange(0, MERGED_QUERIES), tl.arange(0, DIM_BLOCK)[None, :]
-    present, places = members < rows * group, _places(members, first_row, group)
-    peak, mass, total = _nothing(MERGED_QUERIES, DIM_BLOCK)
-    for start in range(0, used, _MERGED_LANES):
-        for offset in tl.static_range(_MERGED_LANES):
-            shares = places * lanes + start + offset
-            held = tl.where(present, used, 0) > start + offset
-            lane_peak = tl.load(states + 2 * shares, held, _NO_SCORE)
-            lane_mass = tl.load(states + 2 * shares + 1, held, 0.0)
-            mask = held[:, None] & (channels < DIM)
-            lane_total = tl.load(totals + shares[:, None] * DIM + channels, mask, 0.0)
-            peak, mass, old, new = _merge(peak, mass, lane_peak, lane_mass)
-            total = tl.fma(lane_total, new, total * old)
-    _finish(out, gates, places, present, mass, total, value_scale, GATES, DIM)
+        # The tile's last program to arrive merges the lanes, in their own order.
+        tl.debug_barrier()
+        arrivals += tile * tl.num_programs(1) + tl.program_id(1)
+        if tl.atomic_add(arrivals, 1, sem="acq_rel", scope="gpu") == used - 1:
+            tl.store(arrivals, 0)
+            for part in range(first, tl.minimum(first + QUERIES, rows * group), _MERGED_QUERIES):
+                some = part + tl.arange(0, _MERGED_QUERIES)
+                real, theirs = some < rows * group, _places(some, first_row, group)
+                masses, merged = _merge_shared(
+                    states, totals, theirs, real, lanes, used, DIM, DIM_BLOCK
+                )
+                _finish(out, gates, theirs, real, masses, merged, value_scale, GATES, DIM)

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from leadout.backends.cuda.kernels.numbers import as_bits, device_function, narrow, widen
+from leadout.backends.cuda.kernels.numbers import device_function, narrow, widen
 
 MOST_SEGMENTS = tl.constexpr(8)
 _COUNTS_AT_ONCE = tl.constexpr(256)
@@ -159,14 +159,11 @@ def route(
     ranking = scores + tl.load(bias + ids, real, 0.0)
     # Even a row of NaNs must choose distinct experts that exist.
     ranking = tl.where(real, tl.where(ranking > -1e30, ranking, -1e30), float("-inf"))
-    # As integers in the same order, whose maximum a warp finds in one instruction.
-    keys = as_bits(ranking)
-    keys = tl.where(keys < 0, -(keys & 0x7FFFFFFF), keys)
     ranks = tl.full((EXPERTS,), -1, tl.int32)
     for rank in range(top_k):
-        best = ids == tl.min(tl.where(keys == tl.max(keys), ids, EXPERTS))
+        best = ids == tl.min(tl.where(ranking == tl.max(ranking), ids, EXPERTS))
         ranks = tl.where(best, rank, ranks)
-        keys = tl.where(best, -0x7FFFFFFF, keys)
+        ranking = tl.where(best, float("-inf"), ranking)
     chosen, choices = ranks >= 0, row * top_k + ranks
     if NORMALIZE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0))
