@@ -31,7 +31,9 @@ def test_the_engine_verifies_the_references_drafts(
 
         monkeypatch.setattr(policy, "plan", record)
         params = {"temperature": 0, "max_tokens": 30, "ignore_eos": True}
-        for wait in [submit(engine, request(prompt, **params)) for prompt in (PROMPT, PROMPT[40:])]:
+        with engine._changed:  # or the first could end before the second has arrived
+            waits = [submit(engine, request(each, **params)) for each in (PROMPT, PROMPT[40:])]
+        for wait in waits:
             wait()
     assert any(len(drafts) == 2 for drafts in seen[:12])
     target = tiny.judge(model)
