@@ -7,14 +7,8 @@ import torch
 from leadout.backends.checking.kinds import clear_rows
 from leadout.backends.checking.samples import Samples
 from leadout.backends.coding import Coding
-from leadout.backends.interface import (
-    AttentionSettings,
-    AttentionWeights,
-    Experts,
-    PagedCache,
-    Rotary,
-    Routing,
-)
+from leadout.backends.interface import AttentionSettings, AttentionWeights, Experts, Rotary, Routing
+from leadout.backends.paging import PagedCache
 from support.rig import make_backend, worst_error
 
 FP8 = torch.float8_e4m3fn

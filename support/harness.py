@@ -14,7 +14,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 
-from leadout.backends.interface import token_bytes
+from leadout.backends.paging import token_bytes
 from leadout.checkpoints.locate import locate
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.config.engine import EngineOptions

@@ -1,7 +1,11 @@
 """The scheduler and the cache without a model: a page holds the prefix that was written to it."""
 
-from leadout.backends.interface import PAGE_TOKENS
+from leadout.backends.paging import FULL, PAGE_TOKENS, CacheGroup
 from leadout.engine.interface import Request
+
+
+def group_of(window):
+    return CacheGroup("window", window) if window else FULL
 
 
 class FakeJob:
@@ -16,25 +20,25 @@ class FakeJob:
 
 
 class Memory:
-    def __init__(self, windows):
-        self.windows, self.tables, self.cells = windows, {}, {}
+    def __init__(self, groups):
+        self.groups, self.tables, self.cells = groups, {}, {}
 
-    def write_table(self, window, slot, first, pages):
-        self.tables.update(((window, slot, first + i), page) for i, page in enumerate(pages))
+    def write_table(self, group, slot, first, pages):
+        self.tables.update(((group, slot, first + i), page) for i, page in enumerate(pages))
 
-    def cell(self, window, job, position):
-        page = self.tables[window, job.slot, position // PAGE_TOKENS]
-        return window, page, position % PAGE_TOKENS
+    def cell(self, group, job, position):
+        page = self.tables[group, job.slot, position // PAGE_TOKENS]
+        return group, page, position % PAGE_TOKENS
 
     def write(self, job, tokens):
-        for window in self.windows:
+        for group in self.groups:
             for position in range(job.computed, len(tokens)):
-                self.cells[self.cell(window, job, position)] = tuple(tokens[: position + 1])
+                self.cells[self.cell(group, job, position)] = tuple(tokens[: position + 1])
 
     def check(self, job, tokens):
-        for window in self.windows:
-            for position in range(max(job.computed - (window or 10**6) + 1, 0), len(tokens)):
-                assert self.cells[self.cell(window, job, position)] == tuple(tokens[: position + 1])
+        for group in self.groups:
+            for position in range(max(job.computed - (group.window or 10**6) + 1, 0), len(tokens)):
+                assert self.cells[self.cell(group, job, position)] == tuple(tokens[: position + 1])
 
 
 class FlakyDisk:
@@ -52,7 +56,7 @@ class FlakyDisk:
     def save(self, pages):
         taken = self.rng.randint(0, len(pages))
         for entry, page in pages[:taken]:
-            cells = ((entry.window, page, place) for place in range(PAGE_TOKENS))
+            cells = ((entry.group, page, place) for place in range(PAGE_TOKENS))
             self.entries[entry] = [self.memory.cells[cell] for cell in cells]
         return taken
 
@@ -79,6 +83,6 @@ class FlakyDisk:
                 self.entries.pop(entry, None)
             for place in range(PAGE_TOKENS):
                 cell = None if entry in self.unreadable else self.entries[entry][place]
-                self.memory.cells[entry.window, page, place] = cell
+                self.memory.cells[entry.group, page, place] = cell
         missing, self.missing = self.missing, []
         return missing

@@ -10,7 +10,8 @@ import torch
 
 from leadout.backends.batch import BatchBuffer, Segment
 from leadout.backends.cpu import memory as cpu_memory
-from leadout.backends.interface import PAGE_TOKENS, ExpertSource, Offload, PagedCache
+from leadout.backends.interface import ExpertSource, Offload
+from leadout.backends.paging import PAGE_TOKENS, PagedCache
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.backends.select import create_backend
 from leadout.checkpoints.locate import locate
@@ -49,7 +50,7 @@ def make_binder(backend, layers, cache_dtype, length, slots=1, **options):
     order = torch.randperm(slots * per_slot, generator=torch.Generator().manual_seed(0))
     table = order.view(slots, per_slot).to(backend.device, torch.int32)
     cache = PagedCache(page_table=table, pages=table.numel(), dtype=cache_dtype)
-    caches = {layer.attention.settings.window: cache for layer in layers}
+    caches = {layer.mixer.cache_group: cache for layer in layers}
     return Binder(backend=backend, caches=caches, **options)
 
 

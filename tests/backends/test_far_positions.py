@@ -5,7 +5,7 @@ import math
 import torch
 
 from leadout.backends.batch import BatchBuffer, Segment
-from leadout.backends.interface import PAGE_TOKENS
+from leadout.backends.paging import PAGE_TOKENS
 from leadout.checkpoints.locate import locate
 from leadout.models.decoder import Decoder
 from leadout.models.describe import describe_model

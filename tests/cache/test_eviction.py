@@ -5,20 +5,20 @@ import random
 
 import pytest
 
-from leadout.backends.interface import PAGE_TOKENS
+from leadout.backends.paging import FULL, PAGE_TOKENS
 from leadout.cache.eviction import EvictionPolicy
 from leadout.cache.manager import KvCache
 from leadout.cache.sizing import CachePlan
 from leadout.engine.interface import EngineStats
 from leadout.engine.scheduler import Scheduler
-from support.page_model import FakeJob
+from support.page_model import FakeJob, group_of
 
 CHUNK, REPLY, RESULT = 2048, 2, 94
 
 
 class Server:
     def __init__(self, tokens, window):
-        pages = {None: tokens // PAGE_TOKENS} | ({window: 96 * 18} if window else {})
+        pages = {FULL: tokens // PAGE_TOKENS} | ({group_of(window): 96 * 18} if window else {})
         plan = CachePlan(pages=pages, max_running=4, pages_per_slot=10**4, nbytes=0)
         self.stats, self.fresh = EngineStats(), itertools.count()
         self.scheduler = Scheduler(

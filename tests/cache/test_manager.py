@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from leadout.backends.interface import PAGE_TOKENS
+from leadout.backends.paging import FULL, PAGE_TOKENS
 from leadout.cache.manager import KvCache
 from leadout.cache.sizing import CacheDemand
 from leadout.engine.interface import EngineStats
 from leadout.engine.scheduler import Scheduler
-from support.page_model import FakeJob, FlakyDisk, Memory
+from support.page_model import FakeJob, FlakyDisk, Memory, group_of
 
 MAX_LENGTH, DEPTH, CHUNK = 300, 9, 70
 
@@ -16,9 +16,10 @@ MAX_LENGTH, DEPTH, CHUNK = 300, 9, 70
 @pytest.mark.parametrize("spare_pages", [0, 25, 400])
 @pytest.mark.parametrize("has_disk", [False, True])
 def test_every_row_sees_its_own_past_and_no_page_leaks(windows, spare_pages, has_disk):
-    rng, memory, stats = random.Random(spare_pages), Memory(windows), EngineStats()
+    groups = list(map(group_of, windows))
+    rng, memory, stats = random.Random(spare_pages), Memory(groups), EngineStats()
     demand = CacheDemand(
-        page_bytes=dict.fromkeys(windows, 1),
+        page_bytes=dict.fromkeys(groups, 1),
         max_model_len=MAX_LENGTH,
         max_num_seqs=200,
         max_round_rows=CHUNK,
@@ -69,7 +70,7 @@ def test_only_full_layers_grow_with_the_context():
     def least(length):
         """Laguna-S with its drafter, in FP8."""
         return CacheDemand(
-            page_bytes={None: 12 * 2048 * PAGE_TOKENS, 512: 42 * 2048 * PAGE_TOKENS},
+            page_bytes={FULL: 12 * 2048 * PAGE_TOKENS, group_of(512): 42 * 2048 * PAGE_TOKENS},
             max_model_len=length,
             max_num_seqs=32,
             max_round_rows=512,

@@ -13,6 +13,7 @@ from dataclasses import replace
 import httpx
 import pytest
 
+from leadout.backends.paging import FULL
 from leadout.cache.disk.folder import PageFolder
 from leadout.cache.tier import Entry
 from support import tiny
@@ -135,7 +136,7 @@ def test_a_rank_that_lost_its_files_gets_them_back_and_none_is_saved_after_a_fai
         ask(engine, request(FIRST.prompt, max_tokens=1))
         wait_until(lambda: pages_in(tmp_path) == saved and not disk.is_busy)
         engine._team.failure = "a rank is gone"
-        assert disk.tier.save([(Entry(None, 0, b"wrong"), 0)]) == 1
+        assert disk.tier.save([(Entry(FULL, 0, b"wrong"), 0)]) == 1
     assert pages_in(tmp_path) == saved
 
 

@@ -68,18 +68,3 @@ class BatchBuffer:
             return Batch(*map(torch.from_numpy, (tokens, spans.reshape(-1, 4), output_rows)))
         copy = upload_into(self._device[: len(used)], used)
         return Batch(copy[parts[0]], copy[parts[1]].view(-1, 4), copy[parts[2]])
-
-
-class TensorInputs:
-    """The inputs of a back end whose kernels read them from PyTorch's tensors on its `device`."""
-
-    device: torch.device
-
-    def batch_buffer(self, max_rows: int) -> BatchBuffer:
-        return BatchBuffer(max_rows, self.device)
-
-    def page_table(self, slots: int, pages_per_slot: int) -> Tensor:
-        return torch.zeros((slots, pages_per_slot), dtype=torch.int32, device=self.device)
-
-    def write_pages(self, table: Tensor, slot: int, first: int, pages: Sequence[int]) -> None:
-        upload_into(table[slot, first : first + len(pages)], np.array(pages, np.int32))

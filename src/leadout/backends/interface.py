@@ -17,8 +17,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from leadout.backends.batch import BatchBuffer
 from leadout.backends.page_copy import PageCopier
+from leadout.backends.paging import CacheGroup, PagedCache
 from leadout.backends.scores import Logprobs
 from leadout.backends.transfers import Uploader
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
@@ -26,14 +26,6 @@ from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 # FP32 [rows, width] in a back end's own type: MLX's arrays on `mlx`, and else PyTorch's tensors.
 # The models and the engine only pass them on.
 Activations = Any
-
-PAGE_TOKENS = 32
-CACHE_DTYPES = {"bfloat16": torch.bfloat16, "fp8": torch.float8_e4m3fn, "int8": torch.int8}
-
-
-def token_bytes(dtype: torch.dtype, head_dim: int) -> int:
-    """Of a key and a value of one head."""
-    return 2 * (head_dim * dtype.itemsize + (4 if dtype == torch.int8 else 0))
 
 
 class Span(NamedTuple):
@@ -81,22 +73,6 @@ class AttentionWeights:
     key_norm: Norm | None = None
     # The softplus of its outputs multiplies each head, or each channel.
     gate: Matrix | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class PagedCache:
-    """The shape of one layer's cache, which the back end allocates.
-
-    FP8 holds value / scale. int8 has an FP32 scale for each token's key and value in each head.
-    Its queries are rounded alike, and both they and the keys first go through `ops.hadamard`,
-    which spreads out large channels. Attention scores are then integer dot products.
-    """
-
-    page_table: Tensor  # int32 [slots, position // PAGE_TOKENS]
-    pages: int
-    dtype: torch.dtype
-    key_scale: float = 1.0
-    value_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -273,14 +249,6 @@ class Backend(Protocol):
     def leave_thread(self) -> None:
         """The last call of a thread that has run rounds, and is about to end."""
 
-    def batch_buffer(self, max_rows: int) -> BatchBuffer: ...
-
-    def page_table(self, slots: int, pages_per_slot: int) -> Tensor:
-        """For `PagedCache`. Only `write_pages` changes it."""
-
-    def write_pages(self, table: Tensor, slot: int, first: int, pages: Sequence[int]) -> None:
-        """Set a slot's entries from `first` on, for the passes that are queued after this."""
-
     def peak_magnitude(self, matrix: FloatMatrix) -> float: ...
 
     def to_nvfp4(self, matrix: FloatMatrix, global_scale: float) -> BlockMatrix: ...
@@ -305,8 +273,8 @@ class Backend(Protocol):
         output_scale: float,
     ) -> Block: ...
 
-    def page_copier(self, attentions: Mapping[int | None, Sequence[Block]]) -> PageCopier:
-        """For the caches of all its attention blocks, which are given by window."""
+    def page_copier(self, attentions: Mapping[CacheGroup, Sequence[Block]]) -> PageCopier:
+        """For the caches of all its attention blocks, which are given by group."""
 
     def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
         """Before any layer is bound; the result is ready once all are.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -18,13 +18,17 @@ class ExpertsShape:
     inputs: Sequence[tuple[int, bool]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class LayerShape:
+class MixerShape(NamedTuple):
     """The outputs of its matrices; 0 for one that it lacks."""
 
     queries: int
     keys: int
     gates: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerShape:
+    mixer: MixerShape
     shared_inner: int
     experts: ExpertsShape | None
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from leadout.backends.paging import CacheGroup
 from leadout.backends.transfers import pinned_bytes, upload_into
 
 
@@ -34,7 +35,7 @@ class PageCopier(Protocol):
     must be left alone until the copy's fence has passed.
     """
 
-    page_bytes: Mapping[int | None, int]  # by window
+    page_bytes: Mapping[CacheGroup, int]
 
     @property
     def is_thread_safe(self) -> bool:
@@ -43,17 +44,19 @@ class PageCopier(Protocol):
     def allocate(self, count: int, size: int) -> list[Tensor]:
         """The host's buffers for records. It comes before any copy, none of which is larger."""
 
-    def copy_out(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence: ...
+    def copy_out(self, group: CacheGroup, pages: Sequence[int], records: Tensor) -> Fence: ...
 
-    def copy_in(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence: ...
+    def copy_in(self, group: CacheGroup, pages: Sequence[int], records: Tensor) -> Fence: ...
 
 
 class TensorCopier(PageCopier):
     def __init__(
-        self, storage: Mapping[int | None, Sequence[Tensor]], device: torch.device
+        self, storage: Mapping[CacheGroup, Sequence[Tensor]], device: torch.device
     ) -> None:
-        """`storage` has, by window, what `TensorBackend.cache_storage` gives for each layer."""
-        self.page_bytes = {w: sum(part.shape[1] for part in parts) for w, parts in storage.items()}
+        """`storage` has what `TensorBackend.cache_storage` gives for each layer."""
+        self.page_bytes = {
+            group: sum(part.shape[1] for part in parts) for group, parts in storage.items()
+        }
         self._storage = storage
         self._gpu = device if device.type == "cuda" else None
 
@@ -67,28 +70,28 @@ class TensorCopier(PageCopier):
             return [pinned_bytes(size) for _ in range(count)]
         return [torch.empty(size, dtype=torch.uint8) for _ in range(count)]
 
-    def copy_out(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence:
+    def copy_out(self, group: CacheGroup, pages: Sequence[int], records: Tensor) -> Fence:
         if self._gpu:
             numbers, gathered = self._numbers(pages), self._staged(records)
-            for part, columns in self._parts(window):
+            for part, columns in self._parts(group):
                 gathered[:, columns].copy_(part.index_select(0, numbers))
             records.copy_(gathered, non_blocking=True)
         else:
             # PyTorch's operators would wake its threads beside the CPU back end's.
             rows, chosen = records.numpy(), np.array(pages)
-            for part, columns in self._parts(window):
+            for part, columns in self._parts(group):
                 rows[:, columns] = part.numpy()[chosen]
         return Fence(self._gpu)
 
-    def copy_in(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence:
+    def copy_in(self, group: CacheGroup, pages: Sequence[int], records: Tensor) -> Fence:
         if self._gpu:
             numbers, uploaded = self._numbers(pages), self._staged(records)
             uploaded.copy_(records, non_blocking=True)
-            for part, columns in self._parts(window):
+            for part, columns in self._parts(group):
                 part.index_copy_(0, numbers, uploaded[:, columns])
         else:
             rows, chosen = records.numpy(), np.array(pages)
-            for part, columns in self._parts(window):
+            for part, columns in self._parts(group):
                 part.numpy()[chosen] = rows[:, columns]
         return Fence(self._gpu)
 
@@ -100,8 +103,8 @@ class TensorCopier(PageCopier):
         target = torch.empty(len(pages), dtype=torch.int32, device=self._gpu)
         return upload_into(target, np.array(pages, np.int32)).long()
 
-    def _parts(self, window: int | None) -> Iterator[tuple[Tensor, slice]]:
+    def _parts(self, group: CacheGroup) -> Iterator[tuple[Tensor, slice]]:
         start = 0
-        for part in self._storage[window]:
+        for part in self._storage[group]:
             yield part, slice(start, start + part.shape[1])
             start += part.shape[1]

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from leadout.backends.batch import TensorInputs
 from leadout.backends.interface import Block, Norm, Taps
 from leadout.backends.page_copy import PageCopier, TensorCopier
+from leadout.backends.paging import CacheGroup
 
 
-class TensorBackend(TensorInputs, ABC):
+class TensorBackend(ABC):
+    device: torch.device
+
     @abstractmethod
     def cache_storage(self, attention: Block) -> Sequence[Tensor]:
         """All of that block's cache, as views of uint8 [pages, bytes]."""
@@ -20,13 +22,13 @@ class TensorBackend(TensorInputs, ABC):
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
         """A block that only copies its rows, through the norm, to the top of `out`."""
 
-    def leave_thread(self) -> None:
+    def leave_thread(self) -> None:  # noqa: B027
         """It keeps nothing for a thread."""
 
-    def page_copier(self, attentions: Mapping[int | None, Sequence[Block]]) -> PageCopier:
+    def page_copier(self, attentions: Mapping[CacheGroup, Sequence[Block]]) -> PageCopier:
         storage = {
-            window: [part for block in blocks for part in self.cache_storage(block)]
-            for window, blocks in attentions.items()
+            group: [part for block in blocks for part in self.cache_storage(block)]
+            for group, blocks in attentions.items()
         }
         return TensorCopier(storage, self.device)
 

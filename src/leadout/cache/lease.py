@@ -5,20 +5,14 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from leadout.backends.interface import PAGE_TOKENS
+from leadout.backends.paging import PAGE_TOKENS, CacheGroup
 from leadout.cache.eviction import Visit
-from leadout.cache.sizing import pages_for
 from leadout.cache.tier import Entry
 
 _SNAPSHOT_INTERVAL = 4096 // PAGE_TOKENS
 # Of a long history's message ends only the first and last few are kept, or one cold prompt would
 # evict the snapshots of every other conversation.
 _FIRST_BRANCHES, _LAST_BRANCHES = 2, 4
-
-
-def first_visible(end: int, window: int | None) -> int:
-    """The first page that the row after `end` whole pages can see."""
-    return 0 if window is None else max(end - pages_for(window - 1), 0)
 
 
 @dataclass
@@ -48,7 +42,7 @@ class Lease:
         # Whether it may start from others' pages, and whether others may from its own.
         self.reuse, self.keep = reuse, keep
         self.slot = 0
-        self.holdings: dict[int | None, Holding] = {}
+        self.holdings: dict[CacheGroup, Holding] = {}
         self.complete_pages = 0
         # Where the conversation's next turn would resume, if it leaves out some of this reply.
         self.ends = {point // PAGE_TOKENS for point in (*branch_points[-1:], len(tokens) - 1)}
@@ -80,11 +74,11 @@ class Lease:
             self._names.append(hashlib.blake2b(before + content.tobytes(), digest_size=16).digest())
         return self._names[index]
 
-    def entry(self, window: int | None, index: int) -> Entry:
-        return Entry(window, index, self.name(index))
+    def entry(self, group: CacheGroup, index: int) -> Entry:
+        return Entry(group, index, self.name(index))
 
-    def in_snapshot(self, index: int, window: int) -> bool:
+    def in_snapshot(self, index: int, group: CacheGroup) -> bool:
         return any(
             end % _SNAPSHOT_INTERVAL == 0 or end in self.snapshots
-            for end in range(index + 1, index + 1 + pages_for(window - 1))
+            for end in range(index + 1, index + 1 + group.snapshot_pages)
         )

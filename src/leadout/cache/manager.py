@@ -1,6 +1,6 @@
 """Which pages each running request holds, and which prefixes can be reused.
 
-Layers with the same window form a group with its own pages. A page's name is a hash of the
+Each `CacheGroup` of layers has its own pages. A page's name is a hash of the
 request's salt and all the tokens up to its end. Full layers keep every page for reuse. Window
 layers give up pages as the window moves on, except at snapshots: the prompt's end, some message
 ends, regular intervals, where it parts from an earlier prompt, and wherever the request stops. A
@@ -10,16 +10,16 @@ prefix can be resumed where every group has what its next row sees, in memory or
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from leadout.backends.interface import PAGE_TOKENS
+from leadout.backends.paging import FULL, PAGE_TOKENS, CacheGroup, pages_for
 from leadout.cache.eviction import EvictionPolicy
-from leadout.cache.lease import Holding, Lease, first_visible
+from leadout.cache.lease import Holding, Lease
 from leadout.cache.pages import PagePool
-from leadout.cache.sizing import CachePlan, pages_for
+from leadout.cache.sizing import CachePlan
 from leadout.cache.tier import Tier
 from leadout.cache.write_back import WriteBack
 
-# Writes pages into a page table: (window, slot, first index, pages).
-TableWriter = Callable[[int | None, int, int, Sequence[int]], None]
+# Writes pages into a page table: (group, slot, first index, pages).
+TableWriter = Callable[[CacheGroup, int, int, Sequence[int]], None]
 
 
 class Prefix(NamedTuple):
@@ -43,7 +43,7 @@ class KvCache:
         disk: Tier | None = None,
     ) -> None:
         self._policy = EvictionPolicy()
-        self.pools = {window: PagePool(pages, self._policy) for window, pages in plan.pages.items()}
+        self.pools = {group: PagePool(pages, self._policy) for group, pages in plan.pages.items()}
         self.slots = plan.max_running
         self.disk = WriteBack(disk, self.pools) if disk else None
         # It is open, but cannot run until `finish_restore` says so.
@@ -64,11 +64,11 @@ class KvCache:
         if not (self._keep_prefixes and lease.reuse):
             return Prefix()
 
-        def in_memory(window: int | None, index: int) -> bool:
-            return self.pools[window].find(lease.name(index)) is not None
+        def in_memory(group: CacheGroup, index: int) -> bool:
+            return self.pools[group].find(lease.name(index)) is not None
 
-        def anywhere(window: int | None, index: int) -> bool:
-            return in_memory(window, index) or self._on_disk(lease, window, index)
+        def anywhere(group: CacheGroup, index: int) -> bool:
+            return in_memory(group, index) or self._on_disk(lease, group, index)
 
         near = self._resumable(lease, in_memory)
         far = self._resumable(lease, anywhere) if self.disk else near
@@ -76,34 +76,34 @@ class KvCache:
 
     def may_cover(self, lease: Lease, tokens: int) -> bool:
         """A quick test that `find_prefix` could now give so many from memory."""
-        full, index = self.pools.get(None), tokens // PAGE_TOKENS - 1
+        full, index = self.pools.get(FULL), tokens // PAGE_TOKENS - 1
         return not full or index < 0 or full.find(lease.name(index)) is not None
 
     def open(self, lease: Lease, prefix: Prefix) -> bool:
         """Take a slot, the prefix's pages, and full layers' pages for all the tokens so far."""
         reused = prefix.tokens // PAGE_TOKENS
         found = {
-            window: [pool.find(lease.name(i)) for i in range(first_visible(reused, window), reused)]
-            for window, pool in self.pools.items()
+            group: [pool.find(lease.name(i)) for i in range(group.first_needed(reused), reused)]
+            for group, pool in self.pools.items()
         }
-        for window, pool in self.pools.items():
-            wanted = sum(page is None or pool.is_idle(page) for page in found[window])
-            wanted += pages_for(len(lease.tokens)) - reused if window is None else 0
+        for group, pool in self.pools.items():
+            wanted = sum(page is None or pool.is_idle(page) for page in found[group])
+            wanted += pages_for(len(lease.tokens)) - reused if group == FULL else 0
             if wanted > pool.available:
                 return False
         if lease.visit is None:
             self._arrive(lease)
         lease.slot, lease.complete_pages = self._free_slots.pop(), reused
         lease.restored_tokens = prefix.tokens - prefix.tokens_in_memory
-        for window, pages in found.items():
-            self._hold(lease, window, first_visible(reused, window), pages)
-        if full := self.pools.get(None):
+        for group, pages in found.items():
+            self._hold(lease, group, group.first_needed(reused), pages)
+        if full := self.pools.get(FULL):
             # Where two prompts part, as after one document in a message, a third is likely to.
             shared = reused
             while shared < lease.reusable_pages and full.find(lease.name(shared)) is not None:
                 shared += 1
             lease.snapshots.add(shared)
-            self._grow(lease, None, pages_for(len(lease.tokens)))
+            self._grow(lease, FULL, pages_for(len(lease.tokens)))
         if lease.unrestored:
             assert self.disk and not self._restoring
             self._restoring = lease
@@ -118,7 +118,7 @@ class KvCache:
             return None
         for entry, page in lease.unrestored.items():
             if entry not in unreadable:
-                self._name(lease, entry.window, entry.place, page)
+                self._name(lease, entry.group, entry.place, page)
         lease.on_disk |= dict.fromkeys(unreadable, False)
         lease.unrestored = {entry: lease.unrestored[entry] for entry in unreadable}
         self._restoring = None
@@ -127,11 +127,11 @@ class KvCache:
     def reserve(self, lease: Lease, length: int) -> bool:
         """Hold pages for all the positions below `length`, or take none."""
         end = pages_for(length)
-        for window, holding in lease.holdings.items():
-            if end - holding.end > self.pools[window].available:
+        for group, holding in lease.holdings.items():
+            if end - holding.end > self.pools[group].available:
                 return False
-        for window in lease.holdings:
-            self._grow(lease, window, end)
+        for group in lease.holdings:
+            self._grow(lease, group, end)
         return True
 
     def advance(self, lease: Lease, computed: int) -> None:
@@ -140,17 +140,17 @@ class KvCache:
         if complete == lease.complete_pages:
             return
         assert lease.visit
-        for window, holding in lease.holdings.items():
+        for group, holding in lease.holdings.items():
             for index in range(lease.complete_pages, complete):
-                if self._keeps(lease) and (window is None or lease.in_snapshot(index, window)):
-                    self._name(lease, window, index, holding.pages[index - holding.first])
+                if self._keeps(lease) and (group == FULL or lease.in_snapshot(index, group)):
+                    self._name(lease, group, index, holding.pages[index - holding.first])
                     if self.disk:
-                        self.disk.offer(lease.entry(window, index))
-            passed = first_visible(complete, window) - holding.first
-            last_snapshots = first_visible(min(lease.ends), window)
+                        self.disk.offer(lease.entry(group, index))
+            passed = group.first_needed(complete) - holding.first
+            last_snapshots = group.first_needed(min(lease.ends))
             for index, page in enumerate(holding.pages[:passed], holding.first):
                 owner = lease.spare if index < last_snapshots else lease.visit
-                self.pools[window].release(page, owner)
+                self.pools[group].release(page, owner)
             del holding.pages[:passed]
             holding.first += passed
         lease.complete_pages = complete
@@ -162,15 +162,15 @@ class KvCache:
             self.disk.tier.cancel_restore()
             self._restoring = None
         self._policy.touch(lease.visit)
-        unwritten = {(entry.window, entry.place) for entry in lease.unrestored}
-        for window, holding in lease.holdings.items():
+        unwritten = {(entry.group, entry.place) for entry in lease.unrestored}
+        for group, holding in lease.holdings.items():
             # Last pages first: a prefix is of no use without its start.
             for index in reversed(range(holding.first, holding.end)):
                 page = holding.pages[index - holding.first]
-                is_whole = index < lease.complete_pages and (window, index) not in unwritten
+                is_whole = index < lease.complete_pages and (group, index) not in unwritten
                 if self._keeps(lease) and is_whole:
-                    self._name(lease, window, index, page)
-                self.pools[window].release(page, lease.visit)
+                    self._name(lease, group, index, page)
+                self.pools[group].release(page, lease.visit)
         if self._keeps(lease) and not unwritten:
             self._leave(lease)
         lease.holdings, lease.unrestored = {}, {}
@@ -187,21 +187,21 @@ class KvCache:
         """A page that is never named is neither found again nor written to the disk."""
         return self._keep_prefixes and lease.keep
 
-    def _resumable(self, lease: Lease, has: Callable[[int | None, int], bool]) -> int:
+    def _resumable(self, lease: Lease, has: Callable[[CacheGroup, int], bool]) -> int:
         end = lease.reusable_pages
-        if None in self.pools:
-            end = next((index for index in range(end) if not has(None, index)), end)
-        windows = [window for window in self.pools if window is not None]
+        if FULL in self.pools:
+            end = next((index for index in range(end) if not has(FULL, index)), end)
+        partial = [group for group in self.pools if group != FULL]
         while True:
-            seen = ((w, index) for w in windows for index in range(first_visible(end, w), end))
+            seen = ((each, i) for each in partial for i in range(each.first_needed(end), end))
             # A prefix that ends later than a missing page would see it too.
-            if (gap := next((index for w, index in seen if not has(w, index)), None)) is None:
+            if (gap := next((i for each, i in seen if not has(each, i)), None)) is None:
                 return end
             end = gap
 
-    def _on_disk(self, lease: Lease, window: int | None, index: int) -> bool:
+    def _on_disk(self, lease: Lease, group: CacheGroup, index: int) -> bool:
         assert self.disk
-        if (entry := lease.entry(window, index)) not in lease.on_disk:
+        if (entry := lease.entry(group, index)) not in lease.on_disk:
             lease.on_disk[entry] = self.disk.tier.has(entry)
         return lease.on_disk[entry]
 
@@ -222,31 +222,31 @@ class KvCache:
                 self._policy.note_end(lease.name(end - 1), lease.visit)
         if self.disk:
             self.disk.note_used(
-                lease.entry(window, index)
-                for window in self.pools
-                for index in range(first_visible(complete, window), complete)
+                lease.entry(group, index)
+                for group in self.pools
+                for index in range(group.first_needed(complete), complete)
             )
 
-    def _hold(self, lease: Lease, window: int | None, first: int, found: list[int | None]) -> None:
-        pool = self.pools[window]
+    def _hold(self, lease: Lease, group: CacheGroup, first: int, found: list[int | None]) -> None:
+        pool = self.pools[group]
         for page in found:
             if page is not None:
                 pool.share(page)
         fresh = iter(pool.take(found.count(None)))
-        holding = lease.holdings[window] = Holding(first)
+        holding = lease.holdings[group] = Holding(first)
         for index, page in enumerate(found, first):
             if page is None:
-                page = lease.unrestored[lease.entry(window, index)] = next(fresh)
+                page = lease.unrestored[lease.entry(group, index)] = next(fresh)
             holding.pages.append(page)
-        self._write_table(window, lease.slot, first, holding.pages)
+        self._write_table(group, lease.slot, first, holding.pages)
 
-    def _name(self, lease: Lease, window: int | None, index: int, page: int) -> None:
-        parent = lease.name(index - 1) if window is None and index else None
-        self.pools[window].name(page, lease.name(index), parent)
+    def _name(self, lease: Lease, group: CacheGroup, index: int, page: int) -> None:
+        parent = lease.name(index - 1) if group == FULL and index else None
+        self.pools[group].name(page, lease.name(index), parent)
 
-    def _grow(self, lease: Lease, window: int | None, end: int) -> None:
-        holding = lease.holdings[window]
+    def _grow(self, lease: Lease, group: CacheGroup, end: int) -> None:
+        holding = lease.holdings[group]
         if end > holding.end:
-            pages = self.pools[window].take(end - holding.end)
-            self._write_table(window, lease.slot, holding.end, pages)
+            pages = self.pools[group].take(end - holding.end)
+            self._write_table(group, lease.slot, holding.end, pages)
             holding.pages += pages

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from leadout.backends.interface import PAGE_TOKENS
+from leadout.backends.paging import FULL, PAGE_TOKENS, CacheGroup, pages_for
 
 # A roomy cache holds one request of full length and a quarter more, or this many tokens for models
 # of short context.
@@ -19,13 +19,9 @@ _GROWTH_TOKENS = 8192
 _MOST_ROOM = 2048.0
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
 @dataclass(frozen=True, kw_only=True)
 class CachePlan:
-    pages: Mapping[int | None, int]
+    pages: Mapping[CacheGroup, int]
     # So many requests can always have their windows.
     max_running: int
     pages_per_slot: int
@@ -34,13 +30,13 @@ class CachePlan:
     @property
     def tokens(self) -> int:
         """What full layers hold, or window layers if there are no others."""
-        return self.pages.get(None, max(self.pages.values())) * PAGE_TOKENS
+        return self.pages.get(FULL, max(self.pages.values())) * PAGE_TOKENS
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheDemand:
-    # By window, the bytes of one page over all the layers that have that window.
-    page_bytes: Mapping[int | None, int]
+    # The bytes of one page over all of a group's layers.
+    page_bytes: Mapping[CacheGroup, int]
     max_model_len: int
     max_num_seqs: int
     max_round_rows: int
@@ -54,7 +50,7 @@ class CacheDemand:
     @property
     def growing_bytes(self) -> int:
         """The part of `least_bytes` that full-attention layers take."""
-        return self._plan(0).pages.get(None, 0) * self.page_bytes.get(None, 0)
+        return self._plan(0).pages.get(FULL, 0) * self.page_bytes.get(FULL, 0)
 
     def bytes_with(self, room: float) -> int:
         """`room` is 0 for the least that works and 1 for a roomy cache."""
@@ -93,36 +89,36 @@ class CacheDemand:
         chunk = pages_for(self.max_round_rows)
         tenths = (
             10 * pages // plan.pages_per_slot
-            if window is None
-            else 10 * (pages - chunk) // self._window_pages(window)
-            for window, pages in plan.pages.items()
+            if group == FULL
+            else 10 * (pages - chunk) // self._decoding_pages(group)
+            for group, pages in plan.pages.items()
         )
         return min(tenths) / 10
 
-    def _window_pages(self, window: int) -> int:
-        """The window, the page being filled, and a draft. Prefill chunks come on top, once."""
-        each = pages_for(window) + 1 + pages_for(self.max_draft_tokens + 1)
-        return min(each, pages_for(self.max_model_len + self.max_draft_tokens))
+    def _decoding_pages(self, group: CacheGroup) -> int:
+        """Of one request. Prefill chunks come on top, once."""
+        whole = pages_for(self.max_model_len + self.max_draft_tokens)
+        return min(group.decoding_pages(self.max_draft_tokens), whole)
 
     def _plan(self, room: float) -> CachePlan:
         room, growth = min(room, 1), max(room - 1, 0)
         pages_per_slot = pages_for(self.max_model_len + self.max_draft_tokens)
-        pages: dict[int | None, int] = {}
+        pages: dict[CacheGroup, int] = {}
         max_running = self.max_num_seqs
-        for window in self.page_bytes:
-            if window is None:
+        for group in self.page_bytes:
+            if group == FULL:
                 extra = max(pages_per_slot // 4, pages_for(_ROOMY_TOKENS) - pages_per_slot)
-                pages[window] = pages_per_slot + int(
+                pages[group] = pages_per_slot + int(
                     max(room - MODEST_ROOM, 0) / (1 - MODEST_ROOM) * extra
                     + growth * pages_for(_GROWTH_TOKENS)
                 )
                 continue
             requests = 1 + int(room * (self.max_num_seqs - 1 + _ROOMY_SNAPSHOTS) + growth)
-            pages[window] = requests * self._window_pages(window) + pages_for(self.max_round_rows)
+            pages[group] = requests * self._decoding_pages(group) + pages_for(self.max_round_rows)
             max_running = min(max_running, requests)
         return CachePlan(
             pages=pages,
             max_running=max_running,
             pages_per_slot=pages_per_slot,
-            nbytes=sum(count * self.page_bytes[window] for window, count in pages.items()),
+            nbytes=sum(count * self.page_bytes[group] for group, count in pages.items()),
         )

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from leadout.backends.paging import CacheGroup
+
 
 class Entry(NamedTuple):
     """A complete page of one group of layers."""
 
-    window: int | None
+    group: CacheGroup
     place: int  # in its sequence, counted in pages
     name: bytes
 

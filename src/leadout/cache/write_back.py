@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
+from leadout.backends.paging import CacheGroup
 from leadout.cache.pages import PagePool
 from leadout.cache.tier import Entry, Tier
 
@@ -18,7 +19,7 @@ _DRAIN_SECONDS = 10
 
 
 class WriteBack:
-    def __init__(self, tier: Tier, pools: Mapping[int | None, PagePool]) -> None:
+    def __init__(self, tier: Tier, pools: Mapping[CacheGroup, PagePool]) -> None:
         self.tier = tier
         self._pools = pools
         self._unsaved = OrderedDict[Entry, None]()
@@ -54,7 +55,7 @@ class WriteBack:
         """Whether the tier took all that it was given."""
         pages = []
         for entry in list(islice(self._unsaved, _PAGES_AT_ONCE)):
-            if (page := self._pools[entry.window].find(entry.name)) is None:
+            if (page := self._pools[entry.group].find(entry.name)) is None:
                 del self._unsaved[entry]
             else:
                 pages.append((entry, page))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from leadout.backends.paging import CacheGroup
 from leadout.cache.disk.tier import DiskTier
 from leadout.cache.tier import Entry, Tier
 from leadout.distributed.leader import Team
@@ -107,7 +108,7 @@ class FollowingTier:
             case {"save": encoded}:
                 self._save(self._own_pages(encoded))
             case {"refresh": encoded}:
-                self.own.refresh([e for e in _decode(encoded) if e.window in self.own.windows])
+                self.own.refresh([e for e in _decode(encoded) if e.group in self.own.groups])
             case {"restore": encoded}:
                 self._restore = self._orders
                 self.own.start_restore(dict(self._own_pages(encoded)))
@@ -132,17 +133,17 @@ class FollowingTier:
             self.advance(wait=True)
 
     def _own_pages(self, encoded: Sequence[Any]) -> list[tuple[Entry, int]]:
-        """A window that only the drafter has is rank 0's alone."""
+        """A group that only the drafter has is rank 0's alone."""
         pages = zip(_decode(encoded[0]), encoded[1], strict=True)
-        return [(entry, page) for entry, page in pages if entry.window in self.own.windows]
+        return [(entry, page) for entry, page in pages if entry.group in self.own.groups]
 
 
-def _encode(entries: Iterable[Entry]) -> list[tuple[int | None, int, str]]:
-    return [(window, place, name.hex()) for window, place, name in entries]
+def _encode(entries: Iterable[Entry]) -> list[tuple[CacheGroup, int, str]]:
+    return [(group, place, name.hex()) for group, place, name in entries]
 
 
 def _decode(encoded: Iterable[Sequence[Any]]) -> list[Entry]:
-    return [Entry(window, place, bytes.fromhex(name)) for window, place, name in encoded]
+    return [Entry(CacheGroup(*group), place, bytes.fromhex(name)) for group, place, name in encoded]
 
 
 def _encode_pages(pages: Collection[tuple[Entry, int]]) -> tuple[object, list[int]]:

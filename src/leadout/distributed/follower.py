@@ -13,9 +13,10 @@ from typing import NoReturn
 
 import torch
 
-from leadout.backends.batch import Segment
+from leadout.backends.batch import BatchBuffer, Segment
 from leadout.backends.device_memory import DeviceMemory
 from leadout.backends.interface import Block
+from leadout.backends.paging import CacheGroup
 from leadout.cache.disk.tier import DiskTier
 from leadout.config.engine import EngineOptions
 from leadout.distributed.disk import FollowingTier
@@ -78,13 +79,13 @@ class Follower:
         shape: tuple[int, int],
         tier: DiskTier | None,
     ) -> NoReturn:
-        buffer = binder.backend.batch_buffer(shape[0])
+        buffer = BatchBuffer(shape[0], binder.backend.device)
         residuals = torch.empty(shape, device=binder.backend.device)
         disk = FollowingTier(tier, self._link.send) if tier else None
         while True:
             step = self._next_pass(disk)
-            for window, slot, first, pages in step["tables"]:
-                binder.write_table(window, slot, first, pages)
+            for named, slot, first, pages in step["tables"]:
+                binder.caches[CacheGroup(*named)].assign(slot, first, pages)
             segments = [Segment(slot, at, [0] * rows, 0) for slot, at, rows in step["spans"]]
             batch = buffer.fill(segments)
             hidden = residuals[: len(batch.tokens)]

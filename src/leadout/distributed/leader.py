@@ -16,6 +16,7 @@ from torch import Tensor
 from leadout.backends.batch import Batch, BatchBuffer, Segment
 from leadout.backends.device_memory import DeviceMemory
 from leadout.backends.interface import Block
+from leadout.backends.paging import CacheGroup
 from leadout.config.engine import EngineOptions
 from leadout.distributed.group import Group, host_store
 from leadout.distributed.link import Link, Message
@@ -42,7 +43,7 @@ class Team:
         self._inbox = queue.SimpleQueue[tuple[int, Message]]()
         self._group: Group | None = None
         self._failing = threading.Lock()
-        self._tables: list[tuple[int | None, int, int, list[int]]] = []
+        self._tables: list[tuple[CacheGroup, int, int, list[int]]] = []
         self._spans: list[tuple[int, int, int]] = []
         alone = options.nnodes == 1
         address = ("127.0.0.1", 0) if alone else (options.master_addr, options.master_port)
@@ -109,8 +110,8 @@ class Team:
             while True:
                 yield self._inbox.get_nowait()
 
-    def note_table(self, window: int | None, slot: int, first: int, pages: Sequence[int]) -> None:
-        self._tables.append((window, slot, first, list(pages)))
+    def note_table(self, group: CacheGroup, slot: int, first: int, pages: Sequence[int]) -> None:
+        self._tables.append((group, slot, first, list(pages)))
 
     def note_segments(self, segments: Sequence[Segment]) -> None:
         self._spans = [(each.slot, each.first_position, len(each.tokens)) for each in segments]

@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+from leadout.backends.paging import CacheGroup
 from leadout.cache.sizing import CachePlan
 from leadout.config.engine import EngineOptions
 from leadout.config.speculative import SpeculativeConfig
@@ -15,13 +16,14 @@ class Orders(NamedTuple):
     cache: CachePlan
 
     def to_message(self) -> Message:
-        # A window may be None, which is no key of JSON.
+        # A group is no key of JSON.
         cache = vars(self.cache) | {"pages": list(self.cache.pages.items())}
         return {"options": options_to_json(self.options), "cache": cache}
 
     @classmethod
     def from_message(cls, message: Message) -> "Orders":
-        cache = message["cache"] | {"pages": dict(message["cache"]["pages"])}
+        pages = {CacheGroup(*group): count for group, count in message["cache"]["pages"]}
+        cache = message["cache"] | {"pages": pages}
         return cls(options_from_json(message["options"]), CachePlan(**cache))
 
 

@@ -9,7 +9,8 @@ from dataclasses import replace
 import torch
 
 from leadout.backends.batch import BatchBuffer, Segment
-from leadout.backends.interface import PAGE_TOKENS, Backend
+from leadout.backends.interface import Backend
+from leadout.backends.paging import PAGE_TOKENS, CacheGroup
 from leadout.cache.disk.folder import PageFolder
 from leadout.cache.experts import ExpertCache
 from leadout.cache.lease import Lease
@@ -64,10 +65,10 @@ def assemble(
         if progress:
             progress(read_bytes, stored_bytes)
 
-    def write_tables(window: int | None, slot: int, first: int, pages: Sequence[int]) -> None:
-        binder.write_table(window, slot, first, pages)
+    def write_tables(group: CacheGroup, slot: int, first: int, pages: Sequence[int]) -> None:
+        binder.caches[group].assign(slot, first, pages)
         if team:
-            team.note_table(window, slot, first, pages)
+            team.note_table(group, slot, first, pages)
 
     binder = make_binder(plan, plan.cache, backend, on_progress)
     if disk := DiskCacheBuilder(folder, plan, backend) if folder else None:
@@ -83,7 +84,7 @@ def assemble(
             team.tell_all({"identities": (identities := [disk.identity, *identities])})
             tier = TeamTier(disk.tier(identities), team)
     else:
-        runner, drafters = _bind(plan, binder, backend.batch_buffer(rows), tapped)
+        runner, drafters = _bind(plan, binder, BatchBuffer(rows, backend.device), tapped)
         tier = disk.tier([disk.identity]) if disk else None
     cache = KvCache(
         plan.cache, write_tables, keep_prefixes=options.enable_prefix_caching, disk=tier

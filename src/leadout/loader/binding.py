@@ -2,15 +2,11 @@
 
 from collections.abc import Callable
 
-from leadout.backends.interface import (
-    CACHE_DTYPES,
-    Backend,
-    ExpertSource,
-    ExpertTiers,
-    Offload,
-    PagedCache,
-)
+import torch
+
+from leadout.backends.interface import Backend, ExpertSource, ExpertTiers, Offload
 from leadout.backends.page_cache import Sweeper, crowds_out, make_room
+from leadout.backends.paging import CACHE_DTYPES, PagedCache
 from leadout.cache.sizing import CachePlan
 from leadout.loader.identity import identity_of, stamps
 from leadout.loader.machine import copies_folder
@@ -64,13 +60,14 @@ def make_binder(plan: Plan, cache: CachePlan, backend: Backend, progress: Progre
         keep_room(size)
         progress(read_bytes, stored_bytes)
 
+    table_shape = cache.max_running, cache.pages_per_slot
     caches = {
-        window: PagedCache(
-            page_table=backend.page_table(cache.max_running, cache.pages_per_slot),
+        group: PagedCache(
+            page_table=torch.zeros(table_shape, dtype=torch.int32, device=backend.device),
             pages=pages,
             dtype=CACHE_DTYPES[plan.kv_cache_dtype],
         )
-        for window, pages in cache.pages.items()
+        for group, pages in cache.pages.items()
     }
     return Binder(
         backend=backend,

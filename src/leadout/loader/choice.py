@@ -23,7 +23,7 @@ def accepts(
     layers = [*files.layout.layers, *(drafter.layout.layers if drafter else ())]
     groups = [*files.matrix_groups, *(drafter.matrix_groups if drafter else ())]
     needs = Needs(
-        head_dims={layer.attention.settings.head_dim for layer in layers},
+        head_dims={layer.mixer.head_dim for layer in layers},
         quantized_formats={each.example.type_name for each in groups if each.example.is_quantized},
         has_uneven_experts=files.layout.has_uneven_experts,
         records_features=records_features,

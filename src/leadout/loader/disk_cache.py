@@ -8,6 +8,7 @@ import torch
 
 from leadout.backends.device_memory import gibibytes
 from leadout.backends.interface import Backend, Block
+from leadout.backends.paging import CacheGroup
 from leadout.cache.disk.folder import PageFolder
 from leadout.cache.disk.tier import DiskTier
 from leadout.config.engine import EngineOptions
@@ -35,10 +36,10 @@ class DiskCacheBuilder:
         self._folder = folder
         self._backend = backend
         self._local_ranks = plan.options.local_ranks
-        self._attentions: dict[int | None, list[Block]] = {}
+        self._attentions: dict[CacheGroup, list[Block]] = {}
 
-    def add(self, window: int | None, attention: Block) -> None:
-        self._attentions.setdefault(window, []).append(attention)
+    def add(self, group: CacheGroup, attention: Block) -> None:
+        self._attentions.setdefault(group, []).append(attention)
 
     def tier(self, identities: list[str], rank: int = 0) -> DiskTier:
         """`identities` are those of all the ranks, in order."""

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from leadout.backends.description import Description, SlowTier
-from leadout.backends.interface import CACHE_DTYPES, PAGE_TOKENS
 from leadout.backends.memory import MemoryModel, RoundShape
+from leadout.backends.paging import CACHE_DTYPES, FULL, CacheGroup, pages_for
 from leadout.cache.disk.tier import buffer_bytes
-from leadout.cache.sizing import CacheDemand, CachePlan, pages_for
+from leadout.cache.sizing import CacheDemand, CachePlan
 from leadout.config.engine import CacheType, EngineOptions
 from leadout.config.speculative import SpeculativeConfig
 from leadout.errors import OptionError
@@ -45,9 +45,9 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
     depth, dtype = _draft_depth(speculative, draft), _cache_type(options, layout, sizes)
     chunk = options.max_num_batched_tokens or chunks(sizes, placement)[0]
     layer_pages = _layer_pages(layout, draft, dtype, sizes, ranks)
-    page_bytes = Counter[int | None]()
-    for window, size in layer_pages:
-        page_bytes[window] += size
+    page_bytes = Counter[CacheGroup]()
+    for group, size in layer_pages:
+        page_bytes[group] += size
     demand = CacheDemand(
         page_bytes=dict(page_bytes),
         max_model_len=length,
@@ -63,7 +63,7 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
     )
     held = fixed.total()
     running = sizes.round_bytes(_round(options, layout, draft, conversion, demand.max_round_rows))
-    copied = sizes.CONTEXT_COPY_BYTES * max(each.attention.key.shape[0] for each in layout.layers)
+    copied = sizes.CONTEXT_COPY_BYTES * max(each.mixer.shape.keys for each in layout.layers)
     fixed["workspaces"] = overheads.weight_rounding(held) + passing + length * copied
     fixed["workspaces"] += max(running, overheads.loading_bytes(layout, draft, held))
     fixed["weights"] -= experts - placement.fast_bytes if placement else 0
@@ -71,11 +71,11 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
         fixed["process"] = machine.process_bytes + sizes.HOST_BYTES
         fixed["process"] += buffer_bytes(page_bytes.values()) if options.kv_cache_dir else 0
 
-    def rounding(pages: Mapping[int | None, int]) -> int:
-        """The most that it can be for a window that `pages` leaves out."""
+    def rounding(pages: Mapping[CacheGroup, int]) -> int:
+        """The most that it can be for a group that `pages` leaves out."""
         return sum(
-            overheads.cache_rounding(pages[window] * size if window in pages else None)
-            for window, size in layer_pages
+            overheads.cache_rounding(pages[group] * size if group in pages else None)
+            for group, size in layer_pages
         )
 
     asked, least = options.kv_cache_memory_bytes or 0, demand.least_bytes
@@ -83,11 +83,11 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
     has_room = room >= asked and not (placement and placement.slow_bytes > machine.slow_bytes)
     budget = (asked or room) if has_room else 0
     fits, cache = least <= budget, _cache(options, machine.device, demand, budget)
-    in_use: Mapping[int | None, int] = cache.pages if asked else {None: pages_for(length)}
+    in_use: Mapping[CacheGroup, int] = cache.pages if asked else {FULL: pages_for(length)}
     parts = fixed + Counter(
         workspaces=rounding(in_use if fits else {}),
         kv_cache=demand.growing_bytes,
-        windows=least - demand.growing_bytes,
+        groups=least - demand.growing_bytes,
         spare_cache=asked - least,
     )
     unlimited = replace(demand, max_model_len=layout.max_positions)
@@ -196,8 +196,7 @@ def _cache_type(options: EngineOptions, layout: ModelLayout, sizes: MemoryModel)
     """A checkpoint with scales for its cache is meant to have one of 8 bits."""
     if (asked := options.kv_cache_dtype) != "auto":
         return "fp8" if asked == "fp8_e4m3" else asked
-    has_scales = any(layer.attention.cache_scales for layer in layout.layers)
-    return "int8" if has_scales and sizes.FAST_8_BIT_CACHE else "bfloat16"
+    return "int8" if layout.has_cache_scales and sizes.FAST_8_BIT_CACHE else "bfloat16"
 
 
 def _layer_pages(
@@ -206,16 +205,17 @@ def _layer_pages(
     dtype: CacheType,
     sizes: MemoryModel,
     ranks: int,
-) -> list[tuple[int | None, int]]:
-    """Each layer's window, and the bytes of one of its pages. Ranks share out the KV heads."""
-    layers = [(layer.attention, ranks) for layer in layout.layers]
-    layers += [(layer.attention, 1) for layer in drafter.layers] if drafter else []
-    pages = []
-    for attention, shares in layers:
-        width = attention.settings.head_dim
-        head = PAGE_TOKENS * sizes.token_bytes(CACHE_DTYPES[dtype], width)
-        pages.append((attention.settings.window, attention.key.shape[0] // width // shares * head))
-    return pages
+) -> list[tuple[CacheGroup, int]]:
+    """Each layer's group, and the bytes of one of its pages. Rank 0 has all of the drafter."""
+    mixers = [(layer.mixer, ranks) for layer in layout.layers]
+    mixers += [(layer.mixer, 1) for layer in drafter.layers] if drafter else []
+    return [
+        (
+            each.cache_group,
+            each.cached_heads // n * each.head_page_bytes(sizes, CACHE_DTYPES[dtype]),
+        )
+        for each, n in mixers
+    ]
 
 
 def _round(

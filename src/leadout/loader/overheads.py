@@ -53,13 +53,12 @@ def loading_bytes(layout: ModelLayout, drafter: DrafterLayout | None, weight_byt
         return sum(matrix.memory_bytes for matrix in module) * 3 // 2
 
     last = (drafter or layout).layers[-1]
-    attention = last.attention
     return max(
         layout.embedding.memory_bytes
         + layout.head.memory_bytes
         + held([layout.head])
         - weight_bytes,
-        held([attention.query, attention.key, attention.value, attention.output]),
+        held(last.mixer.projections),
         held(last.shared or ()),
         held([drafter.fuse] if drafter else ()),
     )

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from leadout.backends.interface import PAGE_TOKENS
+from leadout.backends.paging import FULL, PAGE_TOKENS
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.loader.announce import advice, quantize_command
 from leadout.loader.plan import Placement, Plan
@@ -38,7 +38,7 @@ def report(plan: Plan, *, here: bool = True) -> dict[str, Any]:
         "weights": [group._asdict() for group in plan.weights],
         "placement": _placement(plan, plan.placement) if plan.placement else None,
         "kv_cache_dtype": plan.kv_cache_dtype,
-        "kv_bytes_per_token": demand.page_bytes.get(None, 0) // PAGE_TOKENS,
+        "kv_bytes_per_token": demand.page_bytes.get(FULL, 0) // PAGE_TOKENS,
         "kv_cache_tokens": plan.cache.tokens if plan.fits else 0,
         "full_conversations": demand.conversations(plan.cache) if plan.fits else 0,
         "max_num_batched_tokens": plan.prefill_rows,

@@ -80,11 +80,5 @@ def layer_shape(layer: LayerLayout, conversion: Conversion) -> LayerShape:
             inner=mlp.gate.shape[0],
             inputs=[(matrix.shape[1], is_integer(matrix)) for matrix in readers],
         )
-    attention = layer.attention
-    return LayerShape(
-        queries=attention.query.shape[0],
-        keys=attention.key.shape[0],
-        gates=attention.gate.shape[0] if attention.gate else 0,
-        shared_inner=layer.shared.gate.shape[0] if layer.shared else 0,
-        experts=experts,
-    )
+    shared_inner = layer.shared.gate.shape[0] if layer.shared else 0
+    return LayerShape(mixer=layer.mixer.shape, shared_inner=shared_inner, experts=experts)

@@ -25,10 +25,10 @@ from leadout.backends.interface import (
     Mlp,
     Norm,
     Offload,
-    PagedCache,
     RowNorm,
     Taps,
 )
+from leadout.backends.paging import CacheGroup, PagedCache
 from leadout.checkpoints.read_ahead import read_ahead
 from leadout.checkpoints.stored import StoredMatrix, read_scale, read_vector
 from leadout.checkpoints.tensors import Reading
@@ -38,6 +38,7 @@ from leadout.models.layout import (
     AttentionLayout,
     DrafterLayout,
     LayerLayout,
+    MixerLayout,
     MlpLayout,
     ModelLayout,
     NormLayout,
@@ -51,8 +52,8 @@ from leadout.quant.quantize import nvfp4_global_scale
 @dataclass(frozen=True, kw_only=True)
 class Binder:
     backend: Backend
-    # By window. Layers with the same window share page numbers, a drafter's layers included.
-    caches: Mapping[int | None, PagedCache]
+    # A drafter's layers join the target's groups.
+    caches: Mapping[CacheGroup, PagedCache]
     conversion: Conversion = field(default_factory=Conversion)
     shard: Shard = field(default_factory=Shard)
     # Whether NVFP4 matrices that have an input scale get 4-bit inputs.
@@ -60,8 +61,8 @@ class Binder:
     # Whether to clear what has been read from the page cache.
     evict: bool = False
     on_read: Callable[[int], None] = lambda _: None
-    # Hears of each attention block as its back end made it, with its window.
-    on_attention: Callable[[int | None, Block], None] = lambda *_: None
+    # Hears of each attention block as its back end made it, with its group.
+    on_attention: Callable[[CacheGroup, Block], None] = lambda *_: None
 
     def embedding(self, stored: StoredMatrix) -> Embedding:
         return self.backend.embedding(self._read("kept", stored)[0])
@@ -92,6 +93,12 @@ class Binder:
             through_input_norms=layout.normalizes_context,
         )
 
+    def mixer(self, layout: MixerLayout, output_scale: float) -> Block:
+        match layout:
+            case AttentionLayout():
+                return self.shard.summed(self.attention(layout, output_scale))
+        raise AssertionError(f"{type(layout).__name__} has no block")
+
     def attention(
         self, layout: AttentionLayout, output_scale: float, context_gain: Tensor | None = None
     ) -> Block:
@@ -106,7 +113,7 @@ class Binder:
             key_norm=self._norm(layout.key_norm) if layout.key_norm else None,
             gate=self._read_finite(layout.gate) if layout.gate else None,
         )
-        cache = self.caches[layout.settings.window]
+        cache = self.caches[layout.cache_group]
         if cache.dtype == torch.float8_e4m3fn:
             if layout.cache_scales:
                 key_scale, value_scale = map(read_scale, layout.cache_scales)
@@ -115,8 +122,8 @@ class Binder:
             cache = replace(cache, key_scale=key_scale, value_scale=value_scale)
         weights = self.shard.of_attention(weights, layout.settings.head_dim)
         block = self.backend.attention(weights, layout.settings, cache, output_scale)
-        self.on_attention(layout.settings.window, block)
-        return self.shard.summed(block)
+        self.on_attention(layout.cache_group, block)
+        return block
 
     def offload(self, layout: ModelLayout, offload: Offload) -> ExpertTiers:
         routed = [layer.experts.mlps for layer in layout.layers if layer.experts]
@@ -146,9 +153,6 @@ class Binder:
 
     def chain(self, blocks: Sequence[Block]) -> Block:
         return self.shard.leading(self.backend.chain(blocks))
-
-    def write_table(self, window: int | None, slot: int, first: int, pages: Sequence[int]) -> None:
-        self.backend.write_pages(self.caches[window].page_table, slot, first, pages)
 
     def _mlps(self, role: MatrixRole, layouts: Sequence[MlpLayout]) -> Iterator[Mlp]:
         fetched = self._fetch([matrix for layout in layouts for matrix in layout])

@@ -23,7 +23,7 @@ def bind_layers(layout: ModelLayout, binder: Binder, taps: Sequence[Tap] = ()) -
     blocks: list[Block] = []
     role = shared_role(layout)
     for index, layer in enumerate(layout.layers):
-        blocks.append(binder.attention(layer.attention, layout.residual_scale))
+        blocks.append(binder.mixer(layer.mixer, layout.residual_scale))
         blocks.append(binder.feed_forward(layer, role, layout.residual_scale))
         blocks += [tap.block for tap in taps if tap.layer == index]
     return blocks

@@ -2,8 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
+
+import torch
 
 from leadout.backends.interface import AttentionSettings, Routing
+from leadout.backends.memory import MemoryModel, MixerShape
+from leadout.backends.paging import FULL, PAGE_TOKENS, CacheGroup
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.checkpoints.tensors import StoredTensor
 
@@ -12,6 +17,33 @@ from leadout.checkpoints.tensors import StoredTensor
 class NormLayout:
     weight: StoredTensor
     epsilon: float
+
+
+class MixerLayout(Protocol):
+    """The half of a layer that looks at earlier rows, as the plan and the cache know it."""
+
+    @property
+    def cache_group(self) -> CacheGroup: ...
+
+    @property
+    def head_dim(self) -> int: ...
+
+    @property
+    def cached_heads(self) -> int:
+        """Ranks share these out, each with its part of the cache."""
+
+    @property
+    def shape(self) -> MixerShape: ...
+
+    @property
+    def projections(self) -> Sequence[StoredMatrix]:
+        """They are converted with the other dense weights."""
+
+    @property
+    def gates(self) -> Sequence[StoredMatrix]:
+        """They are small, and kept as they are stored."""
+
+    def head_page_bytes(self, sizes: MemoryModel, cache_dtype: torch.dtype) -> int: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +59,34 @@ class AttentionLayout:
     gate: StoredMatrix | None
     # The FP8 cache's scales for keys and for values.
     cache_scales: tuple[StoredTensor, StoredTensor] | None
+
+    @property
+    def cache_group(self) -> CacheGroup:
+        return CacheGroup("window", self.settings.window) if self.settings.window else FULL
+
+    @property
+    def head_dim(self) -> int:
+        return self.settings.head_dim
+
+    @property
+    def cached_heads(self) -> int:
+        return self.key.shape[0] // self.head_dim
+
+    @property
+    def shape(self) -> MixerShape:
+        gates = self.gate.shape[0] if self.gate else 0
+        return MixerShape(self.query.shape[0], self.key.shape[0], gates)
+
+    @property
+    def projections(self) -> Sequence[StoredMatrix]:
+        return self.query, self.key, self.value, self.output
+
+    @property
+    def gates(self) -> Sequence[StoredMatrix]:
+        return [self.gate] if self.gate else []
+
+    def head_page_bytes(self, sizes: MemoryModel, cache_dtype: torch.dtype) -> int:
+        return PAGE_TOKENS * sizes.token_bytes(cache_dtype, self.head_dim)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,11 +109,17 @@ class ExpertsLayout:
 
 @dataclass(frozen=True)
 class LayerLayout:
-    attention: AttentionLayout
+    mixer: MixerLayout
     mlp_norm: NormLayout
     experts: ExpertsLayout | None
     # The MLP that every row takes: a shared expert, or a dense layer's.
     shared: MlpLayout | None
+
+    @property
+    def attention(self) -> AttentionLayout:
+        """For drafters, and for tools that work on no other kind of mixer."""
+        assert isinstance(self.mixer, AttentionLayout)
+        return self.mixer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +145,11 @@ class ModelLayout:
     @property
     def is_mixture(self) -> bool:
         return any(layer.experts for layer in self.layers)
+
+    @property
+    def has_cache_scales(self) -> bool:
+        mixers = (layer.mixer for layer in self.layers)
+        return any(isinstance(each, AttentionLayout) and each.cache_scales for each in mixers)
 
     @property
     def has_uneven_experts(self) -> bool:

@@ -76,11 +76,8 @@ def matrices_by_kind(
         yield layout.fuse, "dense", "mlps"
     shared = shared_role(layout)
     for layer in layout.layers:
-        attention = layer.attention
-        for matrix in (attention.query, attention.key, attention.value, attention.output):
-            yield matrix, "dense", "attention"
-        if attention.gate:
-            yield attention.gate, "kept", "attention"
+        yield from ((matrix, "dense", "attention") for matrix in layer.mixer.projections)
+        yield from ((matrix, "kept", "attention") for matrix in layer.mixer.gates)
         for matrix in layer.shared or ():
             yield matrix, shared, "mlps"
         if layer.experts:

@@ -19,8 +19,7 @@ _ALL = slice(None)
 def check_divisible(layout: ModelLayout, ranks: int) -> None:
     """The memory plan gives every rank an equal part of the cache."""
     for layer in layout.layers:
-        attention = layer.attention
-        if (heads := attention.key.shape[0] // attention.settings.head_dim) % ranks:
+        if (heads := layer.mixer.cached_heads) % ranks:
             raise OptionError(f"--tensor-parallel-size {ranks} must divide the {heads} KV head(s)")
 
 

@@ -11,11 +11,8 @@ pytest.importorskip("triton")
 
 from leadout.backends.checking.kinds import clear_rows
 from leadout.backends.cuda.residual import run_blocks
-from leadout.backends.interface import (
-    PAGE_TOKENS,
-    Experts,
-    Routing,
-)
+from leadout.backends.interface import Experts, Routing
+from leadout.backends.paging import PAGE_TOKENS
 from leadout.errors import CheckpointError, OptionError
 from support.gpu_blocks import (
     BF16,

@@ -15,9 +15,10 @@ from leadout.backends.batch import Segment
 from leadout.backends.checking.kinds import MlpKind
 from leadout.backends.checking.samples import Samples
 from leadout.backends.coding import Coding
-from leadout.backends.interface import PAGE_TOKENS, Routing
+from leadout.backends.interface import Routing
 from leadout.backends.mlx.formats import FORMS
 from leadout.backends.mlx.weights import Weights
+from leadout.backends.paging import PAGE_TOKENS
 from leadout.models.precision import Conversion
 from leadout.quant.formats import KEPT_FORMATS
 from leadout.quant.matrices import GgmlMatrix

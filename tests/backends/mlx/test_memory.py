@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from leadout.backends.paging import FULL
+
 pytest.importorskip("mlx.core")
 
 import mlx.core as mx
@@ -119,4 +121,4 @@ def test_the_plan_has_a_pages_true_size(dtype, dim, floats):
     backend = MlxBackend(floats)
     block = gpu_blocks.attention(Samples(), dim=dim, kv_heads=2)(backend, dtype)
     planned = 32 * 2 * MlxMemory(floats.size).token_bytes(dtype, dim)
-    assert backend.page_copier({None: [block]}).page_bytes == {None: planned}
+    assert backend.page_copier({FULL: [block]}).page_bytes == {FULL: planned}

@@ -11,7 +11,6 @@ from leadout.backends.checking.judging import FP8_TOLERANCE, SHORT_ROWS, TOLERAN
 from leadout.backends.checking.samples import Samples
 from leadout.backends.coding import LONGEST_BLOCK, Coding, coding_of
 from leadout.backends.interface import (
-    PAGE_TOKENS,
     AttentionSettings,
     AttentionWeights,
     Backend,
@@ -19,9 +18,9 @@ from leadout.backends.interface import (
     Experts,
     Mlp,
     Norm,
-    PagedCache,
     Routing,
 )
+from leadout.backends.paging import PAGE_TOKENS, PagedCache
 from leadout.backends.reference import ops
 from leadout.quant.formats import KEPT_FORMATS
 

@@ -19,7 +19,6 @@ from leadout.backends.cpu.expert_file import Packed
 from leadout.backends.cpu.packing import Packer, as_bytes, check_width, float_rows
 from leadout.backends.cpu.tiers import DiskTiers
 from leadout.backends.interface import (
-    PAGE_TOKENS,
     AttentionSettings,
     AttentionWeights,
     Block,
@@ -32,12 +31,12 @@ from leadout.backends.interface import (
     Mlp,
     Norm,
     Offload,
-    PagedCache,
     Pick,
     Picked,
     RowNorm,
 )
 from leadout.backends.logprobs import finish_pick
+from leadout.backends.paging import PAGE_TOKENS, PagedCache
 from leadout.backends.tensors import TensorBackend
 from leadout.errors import OptionError
 from leadout.quant.formats import INT8_BLOCK, NVFP4_BLOCK

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from leadout.backends import interface
+from leadout.backends import paging
 from leadout.backends.memory import LayerShape, RoundShape
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.quant.formats import KEPT_FORMATS
@@ -13,7 +13,7 @@ OFFLOADED_CHUNKS: tuple[int, ...] = (4096, 2048, 512, 128)
 HOST_BYTES = 0
 FAST_8_BIT_CACHE = True
 CONTEXT_COPY_BYTES = 0
-token_bytes = interface.token_bytes
+token_bytes = paging.token_bytes
 # Weights and temporaries are handed out from mappings of this size.
 MAPPING_BYTES = 256 * 2**20
 _FLOAT_BYTES = 4
@@ -47,13 +47,13 @@ def round_bytes(shape: RoundShape) -> int:
     values += logit_rows * (shape.vocab_size + shape.draft_vocab_size)
     if shape.tapped:
         # Taps are copied and staged, and up to a page of them waits for each request.
-        values += (2 * rows + shape.requests * interface.PAGE_TOKENS) * shape.tapped + rows * hidden
+        values += (2 * rows + shape.requests * paging.PAGE_TOKENS) * shape.tapped + rows * hidden
     return temporaries + values * _FLOAT_BYTES
 
 
 def _row_bytes(layer: LayerShape, hidden: int) -> int:
     """A row's temporaries in the larger half of a layer."""
-    attention = hidden + 3 * layer.queries + 2 * layer.keys
+    attention = hidden + 3 * layer.mixer.queries + 2 * layer.mixer.keys
     mlps = _FLOAT_BYTES * (2 * hidden + layer.shared_inner)
     if experts := layer.experts:
         # Integer weights meet 8-bit inputs, with a scale for each block.

@@ -14,13 +14,8 @@ from leadout.backends.cuda.kernels.rows import context_rows
 from leadout.backends.cuda.products import Projections, multiply
 from leadout.backends.cuda.requirements import head_fault
 from leadout.backends.cuda.residual import PartialSums, Residual, launch_on_rows
-from leadout.backends.interface import (
-    PAGE_TOKENS,
-    AttentionSettings,
-    AttentionWeights,
-    Norm,
-    PagedCache,
-)
+from leadout.backends.interface import AttentionSettings, AttentionWeights, Norm
+from leadout.backends.paging import PAGE_TOKENS, PagedCache
 from leadout.errors import OptionError
 from leadout.quant.matrices import Matrix
 

@@ -30,11 +30,11 @@ from leadout.backends.interface import (
     Mlp,
     Norm,
     Offload,
-    PagedCache,
     Pick,
     Picked,
     RowNorm,
 )
+from leadout.backends.paging import PagedCache
 from leadout.backends.tensors import TensorBackend
 from leadout.backends.transfers import Uploader
 from leadout.quant.formats import INT8_BLOCK, NVFP4_BLOCK

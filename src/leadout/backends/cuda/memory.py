@@ -3,7 +3,7 @@
 The `engine` stage of benchmarks/gpu.py sets these estimates beside a card's peak.
 """
 
-from leadout.backends import interface
+from leadout.backends import paging
 from leadout.backends.cuda.sizes import STEP, ggml_step_bytes, padded
 from leadout.backends.memory import LayerShape, RoundShape
 from leadout.backends.transfers import PINNED_PIECE_BYTES
@@ -21,7 +21,7 @@ RUNTIME_BYTES = 1280 * 2**20
 HOST_BYTES = 8 * PINNED_PIECE_BYTES
 FAST_8_BIT_CACHE = True
 CONTEXT_COPY_BYTES = 0
-token_bytes = interface.token_bytes
+token_bytes = paging.token_bytes
 # PyTorch's allocator keeps the blocks of one size while it hands out another.
 _ALLOCATOR_FACTOR = 2
 # The target's and the drafter's logits, and three rows of scratch memory to pick from each.
@@ -57,7 +57,7 @@ def round_bytes(shape: RoundShape) -> int:
 
 def _row_bytes(layer: LayerShape, hidden: int, w4a4: bool) -> int:
     """A row's temporaries in the larger half of a layer."""
-    attention = 4 * (2 * layer.queries + 2 * layer.keys + layer.gates)
+    attention = 4 * (2 * layer.mixer.queries + 2 * layer.mixer.keys + layer.mixer.gates)
     mlps = 2 * layer.shared_inner
     if experts := layer.experts:
         each = 2 * (experts.inner + hidden) + (hidden + 5 * experts.inner if w4a4 else 0)

@@ -42,9 +42,9 @@ from leadout.backends.interface import (
     Mlp,
     Norm,
     Offload,
-    PagedCache,
     RowNorm,
 )
+from leadout.backends.paging import PagedCache
 from leadout.backends.reference import ops
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.errors import LeadoutError, OptionError, is_out_of_gpu_memory

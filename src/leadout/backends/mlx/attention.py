@@ -8,12 +8,13 @@ import mlx.core as mx
 import torch
 from torch import Tensor
 
-from leadout.backends.interface import AttentionSettings, AttentionWeights, PagedCache
+from leadout.backends.interface import AttentionSettings, AttentionWeights
 from leadout.backends.mlx import ops
 from leadout.backends.mlx.cache import Parts, Store
 from leadout.backends.mlx.graph import Graph
 from leadout.backends.mlx.passes import TILE_ROWS, Angles, Heads, Pass, Passes, Piece, dispatches
 from leadout.backends.mlx.weights import Weights
+from leadout.backends.paging import PagedCache
 
 
 class Attention:

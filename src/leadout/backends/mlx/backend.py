@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leadout.backends.batch import TensorInputs
 from leadout.backends.cpu.backend import CpuBackend
 from leadout.backends.interface import (
     AttentionSettings,
@@ -24,7 +23,6 @@ from leadout.backends.interface import (
     Mlp,
     Norm,
     Offload,
-    PagedCache,
     Pick,
     Picked,
     RowNorm,
@@ -40,11 +38,12 @@ from leadout.backends.mlx.passes import Passes
 from leadout.backends.mlx.picking import pick_tokens
 from leadout.backends.mlx.weights import Weights
 from leadout.backends.page_copy import PageCopier
+from leadout.backends.paging import CacheGroup, PagedCache
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 from leadout.version import installed_version
 
 
-class MlxBackend(TensorInputs):
+class MlxBackend:
     """The residual stream is FP32. Products and the cache have `dtype`.
 
     That is BF16 under Metal, and FP32 on MLX's CPU device, which has no BF16 product for experts.
@@ -119,8 +118,8 @@ class MlxBackend(TensorInputs):
             passes = self._passes[key] = Passes(PageGroup(cache, self._graph))
         return Attention(self._graph, passes, weights, settings, cache, output_scale, self.dtype)
 
-    def page_copier(self, attentions: Mapping[int | None, Sequence[Block]]) -> PageCopier:
-        return GroupCopier({w: _own(blocks)[0].passes.group for w, blocks in attentions.items()})
+    def page_copier(self, attentions: Mapping[CacheGroup, Sequence[Block]]) -> PageCopier:
+        return GroupCopier({group: _own(own)[0].passes.group for group, own in attentions.items()})
 
     def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
         raise AssertionError("no plan gives the mlx back end a slow tier")

@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from leadout.backends.interface import PAGE_TOKENS, PagedCache
 from leadout.backends.mlx import ops, weights
 from leadout.backends.mlx.formats import cache_form
 from leadout.backends.mlx.graph import Graph
 from leadout.backends.mlx.placement import Numbers, Placement
 from leadout.backends.page_copy import Fence
+from leadout.backends.paging import PAGE_TOKENS, CacheGroup, PagedCache
 from leadout.quant.formats import E4M3_MAX
 
 _E8M0_ONE = 127
@@ -111,33 +111,32 @@ class GroupCopier:
 
     is_thread_safe = False
 
-    def __init__(self, groups: Mapping[int | None, PageGroup]) -> None:
-        self._groups = groups
-        self.page_bytes: Mapping[int | None, int] = {
-            window: sum(part[:, 0].size for part in group.on_host())
-            for window, group in groups.items()
+    def __init__(self, layers: Mapping[CacheGroup, PageGroup]) -> None:
+        self._layers = layers
+        self.page_bytes: Mapping[CacheGroup, int] = {
+            group: sum(part[:, 0].size for part in own.on_host()) for group, own in layers.items()
         }
 
     def allocate(self, count: int, size: int) -> list[Tensor]:
         return [torch.empty(size, dtype=torch.uint8) for _ in range(count)]
 
-    def copy_out(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence:
-        for part, places, columns in self._pairs(window, pages, records):
+    def copy_out(self, group: CacheGroup, pages: Sequence[int], records: Tensor) -> Fence:
+        for part, places, columns in self._pairs(group, pages, records):
             columns[:] = part[:, places]
         return Fence()
 
-    def copy_in(self, window: int | None, pages: Sequence[int], records: Tensor) -> Fence:
-        for part, places, columns in self._pairs(window, pages, records):
+    def copy_in(self, group: CacheGroup, pages: Sequence[int], records: Tensor) -> Fence:
+        for part, places, columns in self._pairs(group, pages, records):
             part[:, places] = columns
         return Fence()
 
     def _pairs(
-        self, window: int | None, pages: Sequence[int], records: Tensor
+        self, group: CacheGroup, pages: Sequence[int], records: Tensor
     ) -> Iterator[tuple[NDArray[np.uint8], Numbers, NDArray[np.uint8]]]:
         """Each part, the pages' places in it, and its columns of the records in its own shape."""
-        group, rows, start = self._groups[window], records.numpy(), 0
-        places = group.placement.places[list(pages)]
-        for part in group.on_host():
+        own, rows, start = self._layers[group], records.numpy(), 0
+        places = own.placement.places[list(pages)]
+        for part in own.on_host():
             end = start + part[:, 0].size
             yield part, places, rows[:, start:end].reshape(len(rows), len(part), -1).swapaxes(0, 1)
             start = end

@@ -59,7 +59,7 @@ class MlxMemory:
 
     def _row_bytes(self, layer: LayerShape, hidden: int) -> int:
         """A row's temporaries in the larger half of a layer."""
-        attention = 6 * layer.queries + 12 * layer.keys
+        attention = 6 * layer.mixer.queries + 12 * layer.mixer.keys
         mlps = 3 * layer.shared_inner + 6 * hidden
         if experts := layer.experts:
             mlps += experts.top_k * 3 * (hidden + experts.inner)

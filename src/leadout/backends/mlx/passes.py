@@ -12,9 +12,10 @@ import mlx.core as mx
 import numpy as np
 from torch import Tensor
 
-from leadout.backends.interface import PAGE_TOKENS, Rotary, Span
+from leadout.backends.interface import Rotary, Span
 from leadout.backends.mlx.cache import PageGroup
 from leadout.backends.mlx.placement import Numbers
+from leadout.backends.paging import PAGE_TOKENS
 
 # Metal has two fused kernels. One shares the keys out among the cores, and takes so many rows and
 # so many queries of a KV head. The other takes more rows, in tiles of `TILE_ROWS`.

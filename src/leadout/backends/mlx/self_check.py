@@ -37,9 +37,9 @@ from leadout.backends.interface import (
     Linear,
     Mlp,
     Norm,
-    PagedCache,
 )
 from leadout.backends.mlx.backend import MlxBackend
+from leadout.backends.paging import PagedCache
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.errors import SelfCheckError
 from leadout.quant.matrices import Matrix

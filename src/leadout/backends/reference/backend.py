@@ -20,12 +20,12 @@ from leadout.backends.interface import (
     Mlp,
     Norm,
     Offload,
-    PagedCache,
     Pick,
     Picked,
     RowNorm,
 )
 from leadout.backends.logprobs import finish_pick
+from leadout.backends.paging import PagedCache
 from leadout.backends.reference import ops
 from leadout.backends.reference.blocks import Attention, EagerContext, FeedForward
 from leadout.backends.reference.sampling import pick_token, rank_tokens

@@ -6,16 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from leadout.backends.interface import (
-    PAGE_TOKENS,
-    AttentionSettings,
-    AttentionWeights,
-    Experts,
-    Mlp,
-    Norm,
-    PagedCache,
-    Span,
-)
+from leadout.backends.interface import AttentionSettings, AttentionWeights, Experts, Mlp, Norm, Span
+from leadout.backends.paging import PAGE_TOKENS, PagedCache
 from leadout.backends.reference import ops
 from leadout.quant.matrices import Matrix
 

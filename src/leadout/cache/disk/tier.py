@@ -20,6 +20,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from leadout.backends.page_copy import Fence, PageCopier
+from leadout.backends.paging import FULL, CacheGroup
 from leadout.cache.disk.folder import BLOCK_BYTES, VERSION, PageFolder, record_bytes
 from leadout.cache.tier import Entry
 
@@ -53,7 +54,7 @@ def _buffer_size(page_bytes: Collection[int]) -> int:
 class _Batch(NamedTuple):
     """Pages of one group, which share a buffer."""
 
-    window: int | None
+    group: CacheGroup
     entries: Sequence[Entry]
     pages: Sequence[int]
 
@@ -73,7 +74,7 @@ class DiskTier:
     def __init__(
         self, folder: PageFolder, copier: PageCopier, identity: bytes, local_ranks: int = 1
     ) -> None:
-        self.windows = copier.page_bytes.keys()
+        self.groups = copier.page_bytes.keys()
         self._folder = folder
         self._copier = copier
         self._identity = hashlib.sha256(b"%d %b" % (VERSION, identity)).digest()
@@ -113,7 +114,7 @@ class DiskTier:
                 break
             buffer = self._for_writing.pop()
             records = self._records(buffer, batch)
-            fence = self._copier.copy_out(batch.window, batch.pages, records)
+            fence = self._copier.copy_out(batch.group, batch.pages, records)
             write = partial(self._write, batch, _views(records))
             self._copies.append((fence, partial(self._in_background, write, buffer)))
             taken += len(batch.pages)
@@ -203,10 +204,10 @@ class DiskTier:
 
     def _copy_in(self, read: _Read) -> Fence:
         batch = read.batch
-        return self._copier.copy_in(batch.window, batch.pages, self._records(read.buffer, batch))
+        return self._copier.copy_in(batch.group, batch.pages, self._records(read.buffer, batch))
 
     def _write(self, batch: _Batch, records: Sequence[memoryview]) -> None:
-        page_bytes = self._copier.page_bytes[batch.window]
+        page_bytes = self._copier.page_bytes[batch.group]
         for entry, record in zip(batch.entries, records, strict=True):
             if self._is_kept(entry):
                 self._folder.write(self._key(entry), record, page_bytes, entry.place)
@@ -228,23 +229,23 @@ class DiskTier:
         self._retry_at = time.monotonic() + _RETRY_SECONDS
 
     def _is_kept(self, entry: Entry) -> bool:
-        full_bytes = self._copier.page_bytes.get(None, 0)
+        full_bytes = self._copier.page_bytes.get(FULL, 0)
         before = entry.place * record_bytes(full_bytes) if full_bytes else 0
         return before <= self._longest_bytes
 
     def _batches(self, pages: Sequence[tuple[Entry, int]]) -> Iterator[_Batch]:
-        for window, group in groupby(pages, lambda pair: pair[0].window):
-            entries, numbers = zip(*group, strict=True)
-            count = (self._size - BLOCK_BYTES) // record_bytes(self._copier.page_bytes[window])
+        for group, pairs in groupby(pages, lambda pair: pair[0].group):
+            entries, numbers = zip(*pairs, strict=True)
+            count = (self._size - BLOCK_BYTES) // record_bytes(self._copier.page_bytes[group])
             for start in range(0, len(entries), count):
-                yield _Batch(window, entries[start : start + count], numbers[start : start + count])
+                yield _Batch(group, entries[start : start + count], numbers[start : start + count])
 
     def _records(self, buffer: Tensor, batch: _Batch) -> Tensor:
-        size = record_bytes(self._copier.page_bytes[batch.window])
+        size = record_bytes(self._copier.page_bytes[batch.group])
         return buffer[: len(batch.pages) * size].view(-1, size)
 
     def _key(self, entry: Entry) -> str:
-        named = b"%d %b" % (entry.window or 0, entry.name)
+        named = repr(tuple(entry.group)).encode() + entry.name
         return hashlib.blake2b(named, digest_size=16, key=self._identity).hexdigest()
 
 

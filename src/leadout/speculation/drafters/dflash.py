@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Sequence
 
-from leadout.backends.batch import Segment
+from leadout.backends.batch import BatchBuffer, Segment
 from leadout.backends.interface import NO_TOKEN, Backend, Picked
 from leadout.models.dflash import DFlash
 from leadout.speculation.drafters.interface import Draft, Stream
@@ -38,7 +38,7 @@ class DFlashDrafter:
         self._model = model
         self._backend = backend
         self._max_rows = max(max_rows, model.block_size)
-        self._buffer = backend.batch_buffer(self._max_rows)
+        self._buffer = BatchBuffer(self._max_rows, backend.device)
         self._min_confidence = min_confidence
 
     def propose(self, streams: Sequence[Stream], depth: int) -> list[Draft]:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from leadout.backends.interface import CACHE_DTYPES, Backend
+from leadout.backends.interface import Backend
+from leadout.backends.paging import CACHE_DTYPES
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.config.engine import CacheType, DensePrecision, Quantization
 from leadout.errors import CheckpointError, OptionError

@@ -10,8 +10,9 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from leadout.backends.batch import Batch, Segment
-from leadout.backends.interface import PAGE_TOKENS, Backend, Block, PagedCache
+from leadout.backends.batch import Batch, BatchBuffer, Segment
+from leadout.backends.interface import Backend, Block
+from leadout.backends.paging import PAGE_TOKENS, PagedCache
 from leadout.errors import CheckpointError
 from leadout.models.binding import Binder
 from leadout.models.layout import LayerLayout, ModelLayout
@@ -56,10 +57,10 @@ class Sweep:
         table = torch.arange(pages, dtype=torch.int32, device=backend.device)[None]
         cache = PagedCache(page_table=table, pages=pages, dtype=cache_dtype)
         self._layout, self._sequences = layout, sequences
-        self._buffer = backend.batch_buffer(_CHUNK_ROWS)
+        self._buffer = BatchBuffer(_CHUNK_ROWS, backend.device)
         self._binder = Binder(
             backend=backend,
-            caches={layer.attention.settings.window: cache for layer in layout.layers},
+            caches={layer.mixer.cache_group: cache for layer in layout.layers},
             conversion=conversion or Conversion(),
             on_read=Tally(progress, sum(matrix.nbytes for matrix, _ in matrices(layout))),
         )
@@ -70,7 +71,7 @@ class Sweep:
             hidden.copy_(embed(batch.tokens, layout.embedding_scale))
 
     def attend(self, layer: LayerLayout) -> None:
-        self._apply(self._binder.attention(layer.attention, self._layout.residual_scale))
+        self._apply(self._binder.mixer(layer.mixer, self._layout.residual_scale))
 
     def feed_forward(self, layer: LayerLayout) -> None:
         layout = self._layout

@@ -22,10 +22,10 @@ from leadout.backends.interface import (
     Linear,
     Mlp,
     Norm,
-    PagedCache,
     RowNorm,
     Span,
 )
+from leadout.backends.paging import PagedCache
 from leadout.backends.reference import ops
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.quant.matrices import FloatMatrix, Matrix

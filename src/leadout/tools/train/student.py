@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from leadout.backends.batch import Batch
-from leadout.backends.interface import Norm, PagedCache
+from leadout.backends.interface import Norm
+from leadout.backends.paging import PagedCache
 from leadout.checkpoints.stored import StoredMatrix, read_vector
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.models.binding import Binder
@@ -72,7 +73,7 @@ class Student:
         nowhere = PagedCache(page_table=torch.empty(0), pages=0, dtype=torch.float32)
         binder = _TrainingBinder(
             backend=TrainingBackend(device),
-            caches={layer.attention.settings.window: nowhere for layer in layout.layers},
+            caches={layer.mixer.cache_group: nowhere for layer in layout.layers},
             frozen={stored: values for stored, values in pairs if stored},
         )
         ends = Decoder(replace(target, layers=()), binder)

@@ -8,19 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from leadout.backends.batch import Segment
+from leadout.backends.batch import BatchBuffer, Segment
 from leadout.backends.checking.samples import Samples
 from leadout.backends.coding import Coding
 from leadout.backends.cuda.sizes import STEP, step_bytes
-from leadout.backends.interface import (
-    PAGE_TOKENS,
-    Activations,
-    AttentionSettings,
-    Backend,
-    PagedCache,
-    Rotary,
-    Routing,
-)
+from leadout.backends.interface import Activations, AttentionSettings, Backend, Rotary, Routing
+from leadout.backends.paging import FULL, PAGE_TOKENS, CacheGroup, PagedCache
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.checkpoints.tensors import MAPPED, Reading, StoredTensor
 from leadout.models.binding import Binder
@@ -79,10 +72,11 @@ class RandomLaguna:
         self.layout = layouts.model(positions)
         self.draft_layout = layouts.drafter() if shape.draft_layers else None
         # A window's pages are used in a ring.
-        held = {None: positions, shape.window: shape.window + max_rows + PAGE_TOKENS}
-        caches = {window: self._cache(positions, tokens) for window, tokens in held.items()}
+        ring = shape.window + max_rows + PAGE_TOKENS
+        held = {FULL: positions, CacheGroup("window", shape.window): ring}
+        caches = {group: self._cache(positions, tokens) for group, tokens in held.items()}
         binder = Binder(backend=backend, caches=caches)
-        self._buffer = backend.batch_buffer(max_rows)
+        self._buffer = BatchBuffer(max_rows, backend.device)
         self._drafter = None
         if self.draft_layout:
             features = Features(self.draft_layout, binder, max_rows)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from leadout.backends.interface import Backend, token_bytes
+from leadout.backends.interface import Backend
+from leadout.backends.paging import token_bytes
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.models.layout import LayerLayout
 from leadout.tools.doctor.card.random_laguna import RandomLaguna
@@ -124,9 +125,8 @@ class Timer:
 
 def _dense(layer: LayerLayout) -> Iterator[StoredMatrix]:
     """The matrices that every row meets."""
-    attention = layer.attention
-    yield from (attention.query, attention.key, attention.value, attention.output)
-    yield from filter(None, (attention.gate, layer.experts.router if layer.experts else None))
+    yield from (*layer.mixer.projections, *layer.mixer.gates)
+    yield from [layer.experts.router] if layer.experts else ()
     yield from layer.shared or ()
 
 
