@@ -11,8 +11,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
 add_library(leadout_cpu STATIC
-  csrc/attention.cpp csrc/context.cpp csrc/convert.cpp csrc/expert_store.cpp csrc/feed_forward.cpp
-  csrc/linear.cpp csrc/matrix.cpp csrc/memory.cpp csrc/pool.cpp csrc/runtime.cpp csrc/sampler.cpp
+  csrc/attention.cpp csrc/convert.cpp csrc/expert_store.cpp csrc/feed_forward.cpp csrc/linear.cpp
+  csrc/matrix.cpp csrc/memory.cpp csrc/pool.cpp csrc/runtime.cpp csrc/sampler.cpp csrc/tap.cpp
   csrc/isa/portable.cpp)
 target_include_directories(leadout_cpu PUBLIC csrc)
 target_link_libraries(leadout_cpu PUBLIC Threads::Threads)

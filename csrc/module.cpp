@@ -13,10 +13,11 @@
 
 #include <algorithm>
 
-#include "context.h"
+#include "attention.h"
 #include "convert.h"
 #include "feed_forward.h"
 #include "sampler.h"
+#include "tap.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -195,6 +196,12 @@ void bind_blocks(nb::module_& module) {
           },
           "runtime"_a, "weights"_a, "settings"_a, "rotary"_a, "page_table"_a.noconvert(), "pages"_a,
           "cache_type"_a, "key_scale"_a, "value_scale"_a, nb::keep_alive<1, 6>())
+      .def(
+          "write_context",
+          [](Attention& self, const Rows& rows, const Spans& spans, bool normalize) {
+            self.write_context(rows.data(), round_of(rows, spans, self.width()), normalize);
+          },
+          Unlocked())
       .def_prop_ro("storage", [](const Attention& self) {
         return nb::ndarray<nb::numpy, uint8_t, nb::ndim<2>>(self.storage(),
                                                             {self.pages(), self.page_bytes()});
@@ -209,21 +216,6 @@ void bind_blocks(nb::module_& module) {
                 Tap(runtime, norm, out.data(), int(out.shape(0)), int(out.shape(1)), out.stride(0));
           },
           "runtime"_a, "norm"_a, "out"_a.noconvert(), nb::keep_alive<1, 4>());
-  nb::class_<ContextWriter>(module, "ContextWriter")
-      .def(nb::init<std::shared_ptr<Runtime>, Matrix, Norm, std::vector<std::shared_ptr<Attention>>,
-                    bool>())
-      .def(
-          "run",
-          [](ContextWriter& self, const Rows& features, const Spans& spans) {
-            self.run(features.data(), round_of(features, spans, self.width()));
-          },
-          Unlocked())
-      .def(
-          "flush",
-          [](ContextWriter& self, const Spans& spans) {
-            self.flush({reinterpret_cast<const Span*>(spans.data()), spans.shape(0)});
-          },
-          Unlocked());
   module.def(
       "run_blocks",
       [](const std::vector<Block*>& blocks, const Rows& hidden, const Spans& spans) {

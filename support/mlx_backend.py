@@ -32,5 +32,9 @@ class TorchFacing(MlxBackend):
 
         return run
 
+    def norm(self, norm):
+        normalize = super().norm(norm)
+        return lambda hidden, rows=None: normalize(mx.array(hidden), rows)
+
     def pick(self, logits, picks, **options):
         return super().pick(mx.array(logits), picks, **options)

@@ -10,7 +10,8 @@ import torch
 
 from leadout.backends.batch import BatchBuffer, Segment
 from leadout.backends.cpu import memory as cpu_memory
-from leadout.backends.interface import ExpertSource, Offload
+from leadout.backends.interface import Span
+from leadout.backends.offload import ExpertSource, Offload
 from leadout.backends.paging import PAGE_TOKENS, PagedCache
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.backends.select import create_backend
@@ -19,7 +20,8 @@ from leadout.loader.weights import expert_bytes
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder
 from leadout.models.describe import describe_drafter, describe_model
-from leadout.models.dflash import DFlash, Features
+from leadout.models.dflash import DFlash
+from leadout.models.features import Features
 from leadout.models.precision import Conversion
 
 try:
@@ -86,9 +88,7 @@ class Rig:
         features = draft and Features(draft, binder, slots * length)
         self.decoder = Decoder(self.layout, binder, features.taps if draft else ())
         binder = replace(binder, conversion=drafter_conversion or Conversion())
-        self.drafter = draft and DFlash(
-            draft, binder, self.decoder, features, self.layout.vocab_size
-        )
+        self.drafter = draft and DFlash(draft, binder, self.decoder, features)
         self.buffer = BatchBuffer(slots * length, binder.backend.device)
         self.tiers = tiers
 
@@ -103,7 +103,8 @@ class Rig:
         batch = self.buffer.fill(segments)
         logits = self.decoder(batch)
         if self.drafter:
-            self.drafter.write_context(batch)
+            self.drafter.context.follow(batch)
+            self.drafter.context.settle([Span(*span) for span in batch.spans.tolist()])
         return None if logits is None else logits.to("cpu", copy=True)
 
     def logits(self, tokens, chunk=None, *, slot=0, start=0):

@@ -17,7 +17,7 @@ pytestmark = [
 ROOT = Path(__file__).parents[2]
 CARDS = ("86", "90", "120", "121")
 KERNELS = {
-    *("product", "update_rows", "copy_rows", "context_rows", "route", "prepare_heads", "attend"),
+    *("product", "update_rows", "copy_rows", "route", "prepare_heads", "attend"),
     *("embed", "pick", "rank", "weights_to_int8", "weights_to_nvfp4"),
 }
 

@@ -32,13 +32,13 @@ def same_bytes(a, b):
 def test_conversion_gives_the_same_bytes(backend, dtype):
     backend, weight = make_backend(backend), awkward_weights(dtype)
     matrix, expected = FloatMatrix(weight), judges.compress(weight)
-    global_scale = quantize.nvfp4_global_scale(backend.peak_magnitude(matrix), dtype)
-    found = backend.to_nvfp4(matrix, global_scale)
+    global_scale = quantize.nvfp4_global_scale(backend.converter.peak_magnitude(matrix), dtype)
+    found = backend.converter.to_nvfp4(matrix, global_scale)
     assert global_scale == expected["weight_global_scale"].item()
     assert same_bytes(found.block_scales, expected["weight_scale"])
     assert same_bytes(found.codes, expected["weight_packed"])
 
-    found, expected = backend.to_int8(matrix), quantize.to_int8(matrix)
+    found, expected = backend.converter.to_int8(matrix), quantize.to_int8(matrix)
     assert same_bytes(found.codes, expected.codes)
     assert same_bytes(found.block_scales, expected.block_scales)
     assert relative_error(found.dequantize()[30:], weight.float()[30:]) < 0.007

@@ -2,10 +2,12 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from leadout.backends.device_memory import DeviceMemory
+from leadout.backends.paging import CacheGroup
 from leadout.config.engine import EngineOptions
 from leadout.config.speculative import SpeculativeConfig
 from leadout.loader.estimate import estimate
@@ -119,3 +121,23 @@ def test_4_bits_come_only_where_8_would_be_refused_a_working_context(models, see
         if case.plan(size).conversion.experts == "nvfp4":
             other = case.plan(size, quantization="8bit")
             assert not other.fits or other.max_model_len < length
+
+
+def test_a_mixer_of_another_kind_is_planned_by_what_it_says_of_itself(tiny_model):
+    files = resolve(options := EngineOptions(model=str(tiny_model("llama"))))
+    first, *others = files.layout.layers
+    mixer = SimpleNamespace(
+        cache_group=(group := CacheGroup("window", 2)),
+        head_dim=32,
+        cached_heads=3,
+        shape=first.mixer.shape,
+        projections=[first.mixer.output],
+        gates=[],
+        head_page_bytes=lambda sizes, dtype: 1000,
+    )
+    layout = replace(files.layout, layers=[*others, replace(first, mixer=mixer)])
+    mixed, here = replace(files, layout=layout), machine(files, DeviceMemory(2**34, 2**34))
+    plan, before = fit(options, mixed, here), fit(options, files, here)
+    assert plan.fits and plan.demand.page_bytes[group] == 3000 and plan.cache.pages[group]
+    dropped = sum(matrix.nbytes for matrix in first.mixer.projections[:3])
+    assert before.parts["weights"] - plan.parts["weights"] == dropped

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from leadout.backends.device_memory import DeviceMemory
 from leadout.backends.memory import MemoryModel
+from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.config.engine import BackendName, EngineOptions
 
 
@@ -28,6 +30,11 @@ class SlowTier:
     # Where the most used experts are, and where the others.
     fast_place: str
     slow_place: str
+    # A tier with a folder is a copy of the converted experts, which outlasts the server. Any other
+    # is the host's memory.
+    folder: Path | None = None
+    # What the folder would give up to a checkpoint with so many experts, besides its free space.
+    spare_bytes: Callable[[Checkpoint, int], int] = lambda source, experts: 0
     # Whether the device's memory must hold what one row chooses in a layer.
     needs_a_row: bool = False
     # Tries to take so many bytes. It returns how many it got, and what to say if they are too few.

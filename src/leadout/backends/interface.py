@@ -9,7 +9,6 @@ A row's result must depend on that row alone: not on the other rows, their numbe
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -17,11 +16,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from leadout.backends.converter import Converter
 from leadout.backends.page_copy import PageCopier
 from leadout.backends.paging import CacheGroup, PagedCache
 from leadout.backends.scores import Logprobs
-from leadout.backends.transfers import Uploader
-from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
+from leadout.quant.matrices import Matrix
 
 # FP32 [rows, width] in a back end's own type: MLX's arrays on `mlx`, and else PyTorch's tensors.
 # The models and the engine only pass them on.
@@ -60,6 +59,8 @@ class AttentionSettings:
     window: int | None = None
     # Without it, a row also sees the later rows of its span.
     causal: bool = True
+    # Whether it is a drafter's, and so is given rows through `write_context`.
+    has_context: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,56 +103,6 @@ class Experts:
     mlps: Iterable[Mlp]
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExpertSource:
-    """What a copy of the routed experts on disk is made from, and the folder of such copies."""
-
-    folder: Path
-    checkpoint: Path
-    # While this stays the same, so do the experts.
-    identity: str
-    # The expert of this number, as this back end converts it.
-    read: Callable[["Backend", int], Mlp]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Offload:
-    """A model's routed experts, of which only some are to be in the device's memory."""
-
-    experts: int
-    total_bytes: int
-    fast_bytes: int
-    # For a slow tier on disk.
-    source: ExpertSource | None = None
-
-
-class ExpertUsage(NamedTuple):
-    routed_rows: NDArray[np.int32]  # by expert
-    # Experts that were read from the slow tier.
-    misses: int
-    missed_bytes: int
-
-
-class ExpertTiers(Protocol):
-    """Experts are numbered through all the layers. Where one lives changes no result."""
-
-    @property
-    def sizes(self) -> NDArray[np.int64]: ...
-
-    @property
-    def fast(self) -> NDArray[np.bool_]: ...
-
-    @property
-    def copies(self) -> bool:
-        """Whether a swap moves bytes that would not be moved anyway."""
-
-    def take_usage(self) -> ExpertUsage:
-        """Since the last call, as of the last wait."""
-
-    def swap(self, arriving: NDArray[np.intp], leaving: NDArray[np.intp]) -> None:
-        """Pairs of one size change tiers, for the passes that are queued after this."""
-
-
 class Pick(NamedTuple):
     """How to choose a token from one row of logits."""
 
@@ -188,20 +139,17 @@ class Block(Protocol):
         """The next residual stream. `spans` is int32 [sequences, 4], as `Span`."""
 
 
+class AttentionBlock(Block, Protocol):
+    def write_context(self, rows: Activations, spans: Tensor, *, normalize: bool) -> None:
+        """Cache the keys and values of these rows, or of their input norm, and attend from none."""
+
+
 class Taps(NamedTuple):
     """Blocks that only keep their rows."""
 
     blocks: Sequence[Block]
     # From the number of rows in the last pass to what the blocks kept of it, side by side.
     features: Callable[[int], Activations]
-
-
-class ContextWriter(Protocol):
-    def __call__(self, features: Activations, spans: Tensor) -> None:
-        """`features` has the rows of the spans. A row may wait for its page to fill."""
-
-    def flush(self, spans: Tensor) -> None:
-        """Write the rows that wait before these spans, which are about to be attended from."""
 
 
 class RowNorm(Protocol):
@@ -220,24 +168,14 @@ class Embedding(Protocol):
 class Backend(Protocol):
     """Weights given to it may be views of a file, so it copies what it keeps."""
 
-    @property
-    def description(self) -> str: ...
-
-    @property
-    def arithmetic(self) -> str:
-        """What decides the bits of its results, besides Leadout's own code and the weights."""
-
-    @property
-    def device(self) -> torch.device:
-        """Of its batches and page tables."""
-
-    @property
-    def uploader(self) -> Uploader | None:
-        """What takes weights from their files to its device. Without one, files are mapped."""
-
-    @property
-    def is_asynchronous(self) -> bool:
-        """Whether calls only queue their work, so that each result that is read stalls a device."""
+    description: str
+    # What decides the bits of its results, besides Leadout's own code and the weights.
+    arithmetic: str
+    # Of its batches and page tables.
+    device: torch.device
+    # Whether calls only queue their work, so that each result that is read stalls a device.
+    is_asynchronous: bool
+    converter: Converter
 
     @property
     def experts_read(self) -> int:
@@ -246,16 +184,22 @@ class Backend(Protocol):
     def wait(self) -> None:
         """Return when all the work that is queued has been done."""
 
+    def settle(self, held: Sequence[Span]) -> None:
+        """Of each sequence in the target's last pass, these rows held, and the rest were rejected.
+
+        Attention needs nothing of it, since a position is written again before it is read.
+        """
+        return
+
     def leave_thread(self) -> None:
         """The last call of a thread that has run rounds, and is about to end."""
+        return
 
-    def peak_magnitude(self, matrix: FloatMatrix) -> float: ...
+    def embedding(self, table: Matrix) -> Embedding:
+        return self.tied(table)[0]
 
-    def to_nvfp4(self, matrix: FloatMatrix, global_scale: float) -> BlockMatrix: ...
-
-    def to_int8(self, matrix: FloatMatrix) -> BlockMatrix: ...
-
-    def embedding(self, table: Matrix) -> Embedding: ...
+    def linear(self, matrix: Matrix) -> Linear:
+        return self.tied(matrix)[1]
 
     def tied(self, table: Matrix) -> tuple[Embedding, Linear]:
         """An embedding and a head that share one copy of the matrix."""
@@ -263,24 +207,16 @@ class Backend(Protocol):
     def norm(self, norm: Norm | None) -> RowNorm:
         """Without a norm, it only copies."""
 
-    def linear(self, matrix: Matrix) -> Linear: ...
-
     def attention(
         self,
         weights: AttentionWeights,
         settings: AttentionSettings,
         cache: PagedCache,
         output_scale: float,
-    ) -> Block: ...
+    ) -> AttentionBlock: ...
 
     def page_copier(self, attentions: Mapping[CacheGroup, Sequence[Block]]) -> PageCopier:
         """For the caches of all its attention blocks, which are given by group."""
-
-    def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
-        """Before any layer is bound; the result is ready once all are.
-
-        The experts are read from `mlps` or from each layer's own, or not at all.
-        """
 
     def feed_forward(
         self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
@@ -293,16 +229,18 @@ class Backend(Protocol):
     def taps(self, norms: Sequence[Norm | None], max_rows: int, width: int) -> Taps:
         """A block for each norm, through which it passes the rows that it keeps."""
 
-    def context_writer(
-        self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
-    ) -> ContextWriter:
-        """Caches, in each attention block of `layers`, keys and values of norm(fuse(features))."""
-
     def chain(self, blocks: Sequence[Block]) -> Block:
         """Blocks, one after the other, as a single call.
 
         On a GPU it may be a CUDA graph, whose blocks get rows that belong to no span as padding.
         """
+
+        def run(hidden: Activations, spans: Tensor) -> Activations:
+            for block in blocks:
+                hidden = block(hidden, spans)
+            return hidden
+
+        return run
 
     def pick(
         self,

@@ -8,6 +8,9 @@ import torch
 
 from leadout.checkpoints.stored import StoredMatrix
 
+# In the host's memory, weights and temporaries are handed out from mappings of this size.
+MAPPING_BYTES = 256 * 2**20
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsShape:

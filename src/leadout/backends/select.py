@@ -108,9 +108,9 @@ def create_backend(
         return ReferenceBackend(torch.device("cpu") if gpu_fault() else torch.device("cuda", gpu))
     if name == "mlx":
         require_mlx()
-        from leadout.backends.mlx.self_check import CheckedBackend
+        from leadout.backends.mlx.trials import checked_backend
 
-        return CheckedBackend()
+        return checked_backend()
     if name == "cuda":
         return _cuda_backend(gpu, w4a4, enforce_eager)
     if w4a4:
@@ -136,14 +136,14 @@ def _cuda_backend(gpu: int, w4a4: bool, enforce_eager: bool) -> Backend:
     from leadout.backends.cuda.backend import CudaBackend
     from leadout.backends.cuda.device import open_device
     from leadout.backends.cuda.products import has_fp4_cores
-    from leadout.backends.cuda.self_check import CheckedBackend
+    from leadout.backends.cuda.trials import checked_backend
 
     device = open_device(gpu)
     if w4a4 and device.card.capability < (10, 0):
         raise OptionError(f"{device.card} has no FP4 tensor cores; {_WITHOUT_W4A4}")
     # Under the interpreter there is no card or compiler to check.
-    checked = CheckedBackend if device.is_gpu else CudaBackend
-    backend = checked(device, enforce_eager=enforce_eager)
+    create = checked_backend if device.is_gpu else CudaBackend
+    backend: Backend = create(device, enforce_eager=enforce_eager)
     if w4a4 and not has_fp4_cores(device):
         raise OptionError(
             f"Triton {triton.__version__} does not use the FP4 tensor cores of {device.card}, and "

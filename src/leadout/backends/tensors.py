@@ -1,19 +1,17 @@
 """What the back ends share whose activations and caches are PyTorch's tensors."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from leadout.backends.interface import Block, Norm, Taps
+from leadout.backends.interface import Backend, Block, Norm, Taps
 from leadout.backends.page_copy import PageCopier, TensorCopier
 from leadout.backends.paging import CacheGroup
 
 
-class TensorBackend(ABC):
-    device: torch.device
-
+class TensorBackend(Backend):
     @abstractmethod
     def cache_storage(self, attention: Block) -> Sequence[Tensor]:
         """All of that block's cache, as views of uint8 [pages, bytes]."""
@@ -21,9 +19,6 @@ class TensorBackend(ABC):
     @abstractmethod
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
         """A block that only copies its rows, through the norm, to the top of `out`."""
-
-    def leave_thread(self) -> None:  # noqa: B027
-        """It keeps nothing for a thread."""
 
     def page_copier(self, attentions: Mapping[CacheGroup, Sequence[Block]]) -> PageCopier:
         storage = {

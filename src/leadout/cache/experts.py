@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from leadout.backends.interface import ExpertTiers
+from leadout.backends.offload import ExpertTiers
 
 # A use counts half after so many rows.
 _HALF_LIFE_ROWS = 64

@@ -14,16 +14,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from leadout.backends.batch import Batch, BatchBuffer, Segment
-from leadout.backends.interface import NO_TOKEN, Activations, Backend, Pick, Picked
+from leadout.backends.interface import NO_TOKEN, Activations, Backend, Pick, Picked, Span
 from leadout.cache.experts import ExpertCache
 from leadout.engine.interface import Origin, Token
 from leadout.engine.job import Job
 from leadout.engine.scheduler import Schedule
 from leadout.errors import LeadoutError, RequestError, engine_failure
 from leadout.models.decoder import Decoder
-from leadout.models.dflash import DFlash
 from leadout.speculation.cost import Load
-from leadout.speculation.drafters.interface import Draft
+from leadout.speculation.drafters.interface import Draft, ModelDrafter
 from leadout.speculation.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -96,8 +95,7 @@ class JobStep:
 class RoundRunner:
     backend: Backend
     decoder: Decoder
-    # Its context is written in every round, whether or not it drafts.
-    drafter: DFlash | None
+    drafter: ModelDrafter | None
     policy: Policy | None
     buffer: BatchBuffer
     max_draft_rows: int
@@ -122,6 +120,7 @@ class RoundRunner:
 
         started, experts = time.perf_counter(), self.backend.experts_read
         self._commit(steps, segments, self.forward(segments, steps))
+        self.settle(_held_spans(steps, segments))
         seconds, load = time.perf_counter() - started, load_of(segments)
         misses = self.place_experts(load.rows)
         if self.policy and streams:
@@ -131,6 +130,12 @@ class RoundRunner:
                 if step.tokens:
                     self.policy.settle(step.job, [token.id for token in step.tokens])
         return steps
+
+    def settle(self, held: Sequence[Span]) -> None:
+        """The one place where those who keep state learn how many rows of the last pass held."""
+        self.decoder.settle(held)
+        if self.drafter:
+            self.drafter.settle(held)
 
     def place_experts(self, rows: int) -> int:
         """After a pass that has been waited for. Returns its misses."""
@@ -148,7 +153,7 @@ class RoundRunner:
             first_row += len(segment.tokens)
         logits = self.decoder.logits(residuals, batch.output_rows, batch.spans)
         if self.drafter:
-            self.drafter.write_context(batch)
+            self.drafter.follow(batch)
         return logits
 
     def _score(
@@ -215,6 +220,17 @@ class RoundRunner:
         step.tokens.append(job.commit(picked.token, origin, picked.logprobs))
         # The next row's pick may have been prepared before the guard stepped in.
         return origin not in _UNDRAFTED and job.finish is None and job.guard.forced is None
+
+
+def _held_spans(steps: Sequence[JobStep], segments: Sequence[Segment]) -> list[Span]:
+    """A reply's last token has no row that counts, even if it was drafted."""
+    held, row = [], 0
+    for step, segment in zip(steps, segments, strict=True):
+        if not step.error:
+            rows = step.known + max(len(step.tokens) - 1, 0)
+            held.append(Span(row, rows, segment.first_position, segment.slot))
+        row += len(segment.tokens)
+    return held
 
 
 def load_of(segments: Sequence[Segment]) -> Load:

@@ -102,7 +102,7 @@ def quantize_command(plan: Plan) -> str | None:
     source, ranks = plan.files.source, plan.options.tensor_parallel_size
     stored = ranks * sum(group.stored_bytes for group in _converted_experts(plan))
     # The copy of experts on disk holds them converted.
-    if stored < _SLOW_CONVERSION_BYTES or (plan.placement and plan.placement.tier.name == "disk"):
+    if stored < _SLOW_CONVERSION_BYTES or (plan.placement and plan.placement.tier.folder):
         return None
     words = ["leadout", "quantize", source.name, "FOLDER"]
     if source.commit:
@@ -118,7 +118,7 @@ def _announce_tiers(plan: Plan) -> None:
     if isinstance(tier := slow_tier(options, layout, plan.machine.device), str):
         if to_host or options.expert_memory_bytes is not None:
             log.warning("The flags that place experts have no effect: %s.", tier)
-    elif to_host and tier.name != "host":
+    elif to_host and tier.folder:
         log.warning("The flags that leave experts to the host have no effect without a GPU.")
     elif options.cpu_tensors and not asked_share(replace(options, n_cpu_moe=0), layout):
         log.warning("--override-tensor has no effect: it names no routed experts.")

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from leadout.backends.batch import BatchBuffer, Segment
-from leadout.backends.interface import Backend
+from leadout.backends.interface import Backend, Span
 from leadout.backends.paging import PAGE_TOKENS, CacheGroup
 from leadout.cache.disk.folder import PageFolder
 from leadout.cache.experts import ExpertCache
@@ -29,11 +29,11 @@ from leadout.loader.disk_cache import DiskCacheBuilder
 from leadout.loader.plan import MAX_DRAFT_ROWS, Plan
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder
-from leadout.models.dflash import DFlash, Features
+from leadout.models.features import Features
 from leadout.models.layout import ModelLayout
 from leadout.models.shard import Shard
 from leadout.speculation.cost import CostModel, Mixture
-from leadout.speculation.drafters.dflash import DFlashDrafter
+from leadout.speculation.drafters.binding import bind_drafter
 from leadout.speculation.drafters.interface import Drafter
 from leadout.speculation.drafters.ngram import CopyDrafter
 from leadout.speculation.fingerprint import matches
@@ -134,18 +134,22 @@ def _bind(
         decoder = tapped(plan.files.layout, binder, rows)
     else:
         decoder = Decoder(plan.files.layout, binder, features.taps if features else ())
-    model = drafter = None
+    drafter = None
     if layout and features:
-        # Rank 0 holds the whole drafter, which is too small to repay its collectives.
-        drafter_binder = replace(binder, conversion=plan.drafter_conversion, shard=Shard())
-        model = DFlash(layout, drafter_binder, decoder, features, plan.files.layout.vocab_size)
-        pass_rows = rows if plan.machine.device.drafts_in_one_pass else MAX_DRAFT_ROWS
-        drafter = DFlashDrafter(model, backend, pass_rows, speculative.min_confidence)
+        drafter = bind_drafter(
+            layout,
+            # Rank 0 holds the whole drafter, which is too small to repay its collectives.
+            replace(binder, conversion=plan.drafter_conversion, shard=Shard()),
+            decoder,
+            features,
+            max_rows=rows if plan.machine.device.drafts_in_one_pass else MAX_DRAFT_ROWS,
+            min_confidence=speculative.min_confidence,
+        )
     policy, drafters = _policy(plan, drafter)
     runner = RoundRunner(
         backend=backend,
         decoder=decoder,
-        drafter=model,
+        drafter=drafter,
         policy=policy,
         buffer=buffer,
         max_draft_rows=MAX_DRAFT_ROWS,
@@ -158,7 +162,7 @@ def _policy(plan: Plan, model: Drafter | None) -> tuple[Policy | None, list[Draf
     config, depth = plan.options.speculative, plan.max_draft_tokens
     for name in ("min_confidence", "quantization", "revision"):
         if not model and getattr(config, name) != getattr(SpeculativeConfig, name):
-            log.warning("The speculative setting %s has no effect without a DFlash drafter.", name)
+            log.warning("The speculative setting %s has no effect without a draft model.", name)
     if not depth:
         log.info("Speculation: off")
         return None, []
@@ -168,15 +172,16 @@ def _policy(plan: Plan, model: Drafter | None) -> tuple[Policy | None, list[Draf
     if not config.adaptive:
         log.info(
             "Speculation: %s, at a fixed depth of %d (less beyond %d requests at once)",
-            "DFlash" if model else "ngram",
+            (model or copier).source,
             depth,
             MAX_DRAFT_ROWS // depth,
         )
         return FixedDepth(model or copier, depth, health), [model or copier]
-    sources = "DFlash and ngram" if model else "ngram"
+    drafters: list[Drafter] = [model, copier] if model else [copier]
+    sources = " and ".join(drafter.source for drafter in drafters)
     log.info("Speculation: %s, up to %d tokens, planned each round", sources, depth)
     planner = Planner(copier, model, depth, CostModel(_mixture(plan.files.layout)), health=health)
-    return planner, [model, copier] if model else [copier]
+    return planner, drafters
 
 
 def _mixture(layout: ModelLayout) -> Mixture | None:
@@ -193,8 +198,9 @@ def _warm_up(runner: RoundRunner, cache: KvCache, vocab_size: int, max_model_len
         raise AssertionError("an empty cache holds one request")
     with torch.inference_mode():
         runner.forward([Segment(lease.slot, 0, tokens, count)])  # touches the buffers
+        runner.settle([Span(0, count, 0, lease.slot)])
         if runner.drafter:
-            runner.drafter(runner.buffer.fill([Segment(lease.slot, 0, tokens, count)]))
+            runner.drafter.warm_up(Segment(lease.slot, 0, tokens, count))
         runner.backend.wait()
         runner.place_experts(count)
         for rows in (min(rows, count) for rows in _WARM_UP_ROWS):

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from leadout.backends.interface import Backend, ExpertSource, ExpertTiers, Offload
+from leadout.backends.interface import Backend
+from leadout.backends.offload import ExpertSource, ExpertTiers, Offload
 from leadout.backends.page_cache import Sweeper, crowds_out, make_room
 from leadout.backends.paging import CACHE_DTYPES, PagedCache
 from leadout.cache.sizing import CachePlan
-from leadout.loader.identity import identity_of, stamps
-from leadout.loader.machine import copies_folder
+from leadout.loader.identity import experts_identity
 from leadout.loader.plan import Placement, Plan
 from leadout.models.binding import Binder
 from leadout.models.precision import matrices
@@ -19,22 +19,21 @@ Progress = Callable[[int, int], None]
 
 
 def offload_experts(plan: Plan, placement: Placement, binder: Binder) -> ExpertTiers:
-    files = plan.files
-    source = ExpertSource(
-        folder=copies_folder(),
-        checkpoint=files.source.folder,
-        identity=identity_of(
-            binder.backend.arithmetic, stamps(files.source), plan.conversion.experts
-        ),
-        read=binder.expert_reader(files.layout),
-    )
+    source = None
+    if folder := placement.tier.folder:
+        source = ExpertSource(
+            folder=folder,
+            checkpoint=plan.files.source.folder,
+            identity=experts_identity(plan, binder.backend),
+            read=binder.expert_reader(plan.files.layout),
+        )
     offload = Offload(
         experts=placement.experts,
         total_bytes=placement.expert_bytes,
         fast_bytes=placement.fast_bytes,
         source=source,
     )
-    return binder.offload(files.layout, offload)
+    return binder.offload(plan.files.layout, offload)
 
 
 def make_binder(plan: Plan, cache: CachePlan, backend: Backend, progress: Progress) -> Binder:

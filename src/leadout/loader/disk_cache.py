@@ -4,15 +4,13 @@ import json
 import logging
 from pathlib import Path
 
-import torch
-
 from leadout.backends.device_memory import gibibytes
 from leadout.backends.interface import Backend, Block
 from leadout.backends.paging import CacheGroup
 from leadout.cache.disk.folder import PageFolder
 from leadout.cache.disk.tier import DiskTier
 from leadout.config.engine import EngineOptions
-from leadout.loader.identity import identity_of, stamps
+from leadout.loader.identity import pages_identity
 from leadout.loader.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -32,7 +30,7 @@ class DiskCacheBuilder:
 
     def __init__(self, folder: PageFolder, plan: Plan, backend: Backend) -> None:
         # What this rank's pages depend on, besides their tokens and the other ranks.
-        self.identity = _identity(plan, backend)
+        self.identity = pages_identity(plan, backend)
         self._folder = folder
         self._backend = backend
         self._local_ranks = plan.options.local_ranks
@@ -46,11 +44,3 @@ class DiskCacheBuilder:
         copier = self._backend.page_copier(self._attentions)
         identity = json.dumps([identities, rank]).encode()
         return DiskTier(self._folder, copier, identity, self._local_ranks)
-
-
-def _identity(plan: Plan, backend: Backend) -> str:
-    return identity_of(
-        (backend.arithmetic, torch.__version__, plan.kv_cache_dtype, plan.options.w4a4),
-        (stamps(plan.files.source), plan.conversion),
-        plan.drafter and (stamps(plan.drafter.source), plan.drafter_conversion),
-    )

@@ -157,7 +157,7 @@ def _placement(
     if isinstance(tier := slow_tier(options, layout, device), str):
         return None, 0
     limits: list[float] = [total if (most := options.expert_memory_bytes) is None else most]
-    if tier.name == "host":
+    if not tier.folder:
         limits += total - options.cpu_offload_gb * 2**30, total * (1 - asked_share(options, layout))
     if (fast := int(max(min(limits), 0))) >= total:
         return None, 0

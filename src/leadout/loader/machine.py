@@ -2,18 +2,15 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
-from leadout.backends.cpu.expert_folder import ExpertFolder
 from leadout.backends.description import Description, SlowTier
 from leadout.backends.device_memory import DeviceMemory, device_memory
 from leadout.checkpoints.room import bytes_left
 from leadout.config.engine import DEFAULT_CEILING
 from leadout.loader import overheads
 from leadout.loader.resolve import ModelFiles
-from leadout.loader.user_cache import user_cache
 
 BOUNDLESS = 2**60
 
@@ -42,11 +39,17 @@ def measure(device: Description, files: ModelFiles, host_bytes: int | None = Non
     """`host_bytes` is the size of another machine's host, whose memory is all available."""
     process = overheads.process_bytes(device, files.layout.vocab_size, files.tensor_count)
     machine = Machine(device, process).with_memory(overheads.before_process(device.memory))
-    if not isinstance(device.slow_tier, SlowTier):
+    if not isinstance(tier := device.slow_tier, SlowTier):
         return machine
-    if device.slow_tier.name == "disk":
+    if tier.folder:
+        experts = sum(len(layer.experts.mlps) for layer in files.layout.layers if layer.experts)
+        room = 0
+        with suppress(OSError):
+            room = tier.spare_bytes(files.source, experts) + bytes_left(
+                tier.folder, files.downloads()
+            )
         # A full disk is a passing state, which must not decide a precision.
-        return replace(machine, slow_bytes=_disk_room(files), idle_slow_bytes=BOUNDLESS)
+        return replace(machine, slow_bytes=max(room, 0), idle_slow_bytes=BOUNDLESS)
     host = (
         DeviceMemory(host_bytes, host_bytes) if host_bytes else device_memory(torch.device("cpu"))
     )
@@ -56,18 +59,3 @@ def measure(device: Description, files: ModelFiles, host_bytes: int | None = Non
         for memory in (overheads.before_process(host), host.idle())
     )
     return replace(machine, slow_bytes=now, idle_slow_bytes=idle)
-
-
-def copies_folder() -> Path:
-    return user_cache("leadout-experts")
-
-
-def _disk_room(files: ModelFiles) -> int:
-    experts = sum(len(layer.experts.mlps) for layer in files.layout.layers if layer.experts)
-    with suppress(OSError):
-        # Weights that this machine has never had are in no other checkpoint's copy.
-        spare = ExpertFolder(copies_folder(), files.source.folder).spare_bytes(
-            experts, may_share=not files.source.downloads()
-        )
-        return max(spare + bytes_left(copies_folder(), files.downloads()), 0)
-    return 0

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from leadout.backends.cpu.memory import MAPPING_BYTES
 from leadout.backends.description import Description
 from leadout.backends.device_memory import DeviceMemory
+from leadout.backends.memory import MAPPING_BYTES
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.loader import pytorch_size
 from leadout.models.layout import DrafterLayout, ModelLayout

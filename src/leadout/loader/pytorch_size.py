@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from leadout.checkpoints.staging import staged
-from leadout.loader.user_cache import user_cache
+from leadout.user_cache import user_cache
 
 _FOLDER = "leadout-pytorch"
 _STEP_BYTES = 16 * 2**20

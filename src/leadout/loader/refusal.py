@@ -9,7 +9,7 @@ from leadout.backends.device_memory import gibibytes
 from leadout.checkpoints.room import bytes_beside, shortage
 from leadout.config.engine import EngineOptions
 from leadout.loader.fitting import STEPS, fit
-from leadout.loader.machine import BOUNDLESS, Machine, copies_folder
+from leadout.loader.machine import BOUNDLESS, Machine
 from leadout.loader.plan import Placement, Plan
 
 _PINNING = (
@@ -46,8 +46,8 @@ def refusal(failed: Plan) -> str:
             f"the routed experts need {_slow_room(placement)}, "
             f"where {gibibytes(machine.slow_bytes)} may be used"
         )
-        on_disk = placement.tier.name == "disk"
-        if on_disk and (taken := bytes_beside(copies_folder(), failed.files.downloads())):
+        folder = placement.tier.folder
+        if folder and (taken := bytes_beside(folder, failed.files.downloads())):
             problem += f" after the download of {gibibytes(taken)}"
     elif asked and asked < cache:
         problem = (
@@ -73,7 +73,7 @@ def refusal(failed: Plan) -> str:
 
 
 def _slow_room(placement: Placement) -> str:
-    place = f"in {copies_folder()}" if placement.tier.name == "disk" else "of the host's memory"
+    place = f"in {placement.tier.folder}" if placement.tier.folder else "of the host's memory"
     return f"{gibibytes(placement.slow_bytes)} {place}"
 
 

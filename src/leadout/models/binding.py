@@ -9,25 +9,26 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from leadout.backends.interface import (
+    AttentionBlock,
     AttentionWeights,
     Backend,
     Block,
-    ContextWriter,
     Embedding,
     Experts,
-    ExpertTiers,
     Linear,
     Mlp,
     Norm,
-    Offload,
     RowNorm,
+    Span,
     Taps,
 )
+from leadout.backends.offload import ExpertTiers, Offload, Offloading
 from leadout.backends.paging import CacheGroup, PagedCache
 from leadout.checkpoints.read_ahead import read_ahead
 from leadout.checkpoints.stored import StoredMatrix, read_scale, read_vector
@@ -36,7 +37,6 @@ from leadout.errors import CheckpointError
 from leadout.models.cache_scales import bounding_scales
 from leadout.models.layout import (
     AttentionLayout,
-    DrafterLayout,
     LayerLayout,
     MixerLayout,
     MlpLayout,
@@ -78,20 +78,13 @@ class Binder:
     def norm(self, layout: NormLayout | None) -> RowNorm:
         return self.backend.norm(self._norm(layout) if layout else None)
 
-    def linear(self, stored: StoredMatrix) -> Linear:
-        return self.backend.linear(self._read("dense", stored)[0])
+    def linear(self, stored: StoredMatrix, *, fills_cache: bool = False) -> Linear:
+        [matrix] = self._read("dense", stored)
+        return self.backend.linear(self._finite(matrix, stored) if fills_cache else matrix)
 
     def taps(self, layouts: Sequence[NormLayout | None], max_rows: int, width: int) -> Taps:
         norms = [self._norm(layout) if layout else None for layout in layouts]
         return self.backend.taps(norms, max_rows, width)
-
-    def context_writer(self, layout: DrafterLayout, attentions: Sequence[Block]) -> ContextWriter:
-        return self.backend.context_writer(
-            self._finite(self._read("dense", layout.fuse)[0], layout.fuse),
-            self._norm(layout.context_norm),
-            attentions,
-            through_input_norms=layout.normalizes_context,
-        )
 
     def mixer(self, layout: MixerLayout, output_scale: float) -> Block:
         match layout:
@@ -101,7 +94,7 @@ class Binder:
 
     def attention(
         self, layout: AttentionLayout, output_scale: float, context_gain: Tensor | None = None
-    ) -> Block:
+    ) -> AttentionBlock:
         query, key, value = self._read("dense", layout.query, layout.key, layout.value)
         weights = AttentionWeights(
             input_norm=self._norm(layout.input_norm),
@@ -128,7 +121,7 @@ class Binder:
     def offload(self, layout: ModelLayout, offload: Offload) -> ExpertTiers:
         routed = [layer.experts.mlps for layer in layout.layers if layer.experts]
         mlps = (mlp for layouts in routed for mlp in self._mlps("experts", layouts))
-        return self.backend.offload(offload, mlps)
+        return cast(Offloading, self.backend).offload(offload, mlps)
 
     def expert_reader(self, layout: ModelLayout) -> Callable[[Backend, int], Mlp]:
         """For `ExpertSource.read`. It holds neither this back end nor its caches."""
@@ -154,6 +147,10 @@ class Binder:
     def chain(self, blocks: Sequence[Block]) -> Block:
         return self.shard.leading(self.backend.chain(blocks))
 
+    def settle(self, held: Sequence[Span]) -> None:
+        self.backend.settle(held)
+        self.shard.on_settled(held)
+
     def _mlps(self, role: MatrixRole, layouts: Sequence[MlpLayout]) -> Iterator[Mlp]:
         fetched = self._fetch([matrix for layout in layouts for matrix in layout])
         for layout in layouts:
@@ -175,7 +172,7 @@ class Binder:
 
     def _fetch(self, stored: Sequence[StoredMatrix]) -> Iterator[Matrix]:
         """Each as it is stored, where the back end converts it."""
-        if not (upload := self.backend.uploader):
+        if not (upload := self.backend.converter.uploader):
             return (matrix.read(Reading(evict=self.evict)) for matrix in stored)
         return map(upload, read_ahead(stored, Reading(evict=self.evict, buffer=upload.buffer)))
 
@@ -192,10 +189,10 @@ class Binder:
         peak = max((self._peak(matrix, stored[i]) for i, matrix in pending.items()), default=0)
         for index, matrix in pending.items():
             if self.conversion.target(stored[index], role) == "8bit":
-                matrices[index] = self.backend.to_int8(matrix)
+                matrices[index] = self.backend.converter.to_int8(matrix)
             else:
                 global_scale = nvfp4_global_scale(peak, matrix.values.dtype)
-                matrices[index] = self.backend.to_nvfp4(matrix, global_scale)
+                matrices[index] = self.backend.converter.to_nvfp4(matrix, global_scale)
         for index, read in enumerate(matrices if self.w4a4 else ()):
             if isinstance(read, BlockMatrix):
                 matrices[index] = replace(read, input_scale=stored[index].read_input_scale())
@@ -203,7 +200,7 @@ class Binder:
         return matrices
 
     def _peak(self, matrix: FloatMatrix, stored: StoredMatrix) -> float:
-        peak = self.backend.peak_magnitude(matrix)
+        peak = self.backend.converter.peak_magnitude(matrix)
         if not math.isfinite(peak):
             raise CheckpointError(
                 f"{stored.values.name} in {stored.values.path} holds a weight that is not finite; "

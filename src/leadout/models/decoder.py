@@ -33,6 +33,7 @@ class Decoder:
     def __init__(self, layout: ModelLayout, binder: Binder, taps: Sequence[Tap] = ()) -> None:
         # The two largest matrices go first, while there is most room to read them.
         self.embed, self.head = binder.ends(layout)
+        self.vocab_size, self.settle = layout.vocab_size, binder.settle
         self._logit_scale = layout.logit_scale
         self._embedding_scale = layout.embedding_scale
         self._final_norm = binder.norm(layout.final_norm)

@@ -12,7 +12,7 @@ from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
 from leadout.models.families import dflash, granitemoe, laguna, llama, qwen3
 from leadout.models.families.dflash_gguf_keys import key_faults
-from leadout.models.layout import DrafterLayout, ModelLayout
+from leadout.models.layout import DFlashLayout, ModelLayout
 from leadout.models.parts import Parts
 
 log = logging.getLogger(__name__)
@@ -61,13 +61,13 @@ def describe_model(source: Checkpoint, headers: Headers | None = None) -> ModelL
 
 def describe_drafter(
     source: Checkpoint, target: ModelLayout, headers: Headers | None = None
-) -> DrafterLayout:
+) -> DFlashLayout:
     config = _checked_config(source)
     dflash.check_config(config, target)
     return _drafter(source, config, target, headers)
 
 
-def describe_lone_drafter(source: Checkpoint) -> DrafterLayout:
+def describe_lone_drafter(source: Checkpoint) -> DFlashLayout:
     config = _checked_config(source)
     dflash.check_kind(config)
     return _drafter(source, config, None, None)
@@ -97,7 +97,7 @@ def _checked_config(source: Checkpoint) -> Config:
 
 def _drafter(
     source: Checkpoint, config: Config, target: ModelLayout | None, headers: Headers | None
-) -> DrafterLayout:
+) -> DFlashLayout:
     catalog = _catalog(source, config, headers)
     layout = dflash.describe(Parts(config, catalog, root=""), target)
     catalog.finish()

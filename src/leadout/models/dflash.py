@@ -1,24 +1,18 @@
 """A DFlash drafter's two passes: caching the target's features, and drafting a block."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from leadout.backends.batch import Batch
-from leadout.backends.interface import Activations, Block
+from leadout.backends.interface import Activations, AttentionBlock, Block
 from leadout.checkpoints.stored import read_vector
 from leadout.errors import CheckpointError
 from leadout.models.binding import Binder
-from leadout.models.decoder import Decoder, Tap
-from leadout.models.layout import DrafterLayout
-
-
-class Features:
-    """What the target's taps copied in its last pass, side by side."""
-
-    def __init__(self, layout: DrafterLayout, binder: Binder, max_rows: int) -> None:
-        width = layout.fuse.shape[1] // len(layout.taps)
-        blocks, self.rows = binder.taps(layout.tap_norms, max_rows, width)
-        self.taps = list(map(Tap, layout.taps, blocks))
+from leadout.models.decoder import Decoder
+from leadout.models.features import Features, Feed, LazyFeed
+from leadout.models.layout import DFlashLayout
 
 
 class DFlash:
@@ -26,47 +20,54 @@ class DFlash:
 
     def __init__(
         self,
-        layout: DrafterLayout,
+        layout: DFlashLayout,
         binder: Binder,
         target: Decoder,
         features: Features,
-        vocab_size: int,
+        feed: type[Feed] | None = None,
     ) -> None:
         self.block_size = layout.block_size
         self.mask_token = layout.mask_token
         # Then a shorter block gives the start of a longer one, at less cost.
         self.causal = all(layer.attention.settings.causal for layer in layout.layers)
         # The target's token for each column of a reduced head.
-        self.tokens = _reduced_tokens(layout, vocab_size, binder.backend.device)
+        self.tokens = _reduced_tokens(layout, target.vocab_size, binder.backend.device)
         self._layout = layout
         self._embed = binder.embedding(layout.embedding) if layout.embedding else target.embed
         self._head = binder.linear(layout.head) if layout.head else target.head
-        self._features = features
         self._final_norm = binder.norm(layout.final_norm)
 
         gain = None if layout.normalizes_context else read_vector(layout.context_norm.weight)
+        attentions: list[AttentionBlock] = []
         blocks: list[Block] = []
         for layer in layout.layers:
-            blocks.append(binder.attention(layer.attention, 1.0, gain))
-            blocks.append(binder.feed_forward(layer, "dense", 1.0))
+            own = replace(
+                layer.attention, settings=replace(layer.attention.settings, has_context=True)
+            )
+            attentions.append(binder.attention(own, 1.0, gain))
+            blocks += attentions[-1], binder.feed_forward(layer, "dense", 1.0)
         self._layers = binder.backend.chain(blocks)
-        self._context = binder.context_writer(layout, attentions=blocks[::2])
+        fuse, norm = binder.linear(layout.fuse, fills_cache=True), binder.norm(layout.context_norm)
 
-    def write_context(self, batch: Batch) -> None:
-        """Cache the target's last pass. Rows that it rejects are overwritten before any is read."""
-        self._context(self._features.rows(len(batch.tokens)), batch.spans)
+        def write_context(rows: Activations, spans: Tensor) -> None:
+            context = norm(fuse(rows))
+            for attention in attentions:
+                attention.write_context(context, spans, normalize=layout.normalizes_context)
+
+        on_host = binder.backend.device.type == "cpu" and not binder.backend.is_asynchronous
+        self.context = (feed or (LazyFeed if on_host else Feed))(features, write_context)
 
     def __call__(self, batch: Batch) -> Activations:
         """Each segment is an anchor and masks; a mask's row predicts the token in its own place.
 
         The block's keys and values go where the context of those positions will later go.
         """
-        self._context.flush(batch.spans)
+        self.context.flush(batch.spans)
         hidden = self._layers(self._embed(batch.tokens, self._layout.embedding_scale), batch.spans)
         return self._head(self._final_norm(hidden, batch.output_rows), self._layout.logit_scale)
 
 
-def _reduced_tokens(layout: DrafterLayout, vocab_size: int, device: torch.device) -> Tensor | None:
+def _reduced_tokens(layout: DFlashLayout, vocab_size: int, device: torch.device) -> Tensor | None:
     if layout.token_offsets is None:
         return None
     offsets = layout.token_offsets.read()

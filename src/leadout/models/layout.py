@@ -164,22 +164,30 @@ class ModelLayout:
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterLayout:
-    """A DFlash drafter. It borrows the target's embedding and head unless it has its own."""
+    """A model drafter, as the plan knows it. Its layers' mixers name its cache groups.
 
-    # Target layers, counted from 0, whose outputs make the context.
+    It borrows the target's embedding and head unless it has its own.
+    """
+
+    # Target layers, counted from 0, whose outputs it reads, and the matrix that joins them.
     taps: Sequence[int]
     tap_norms: Sequence[NormLayout | None]
     fuse: StoredMatrix
-    context_norm: NormLayout
-    # Whether the context also passes each layer's input norm.
-    normalizes_context: bool
     layers: Sequence[LayerLayout]
     final_norm: NormLayout
+    # The most positions that a draft takes, with the token that it follows.
     block_size: int
-    mask_token: int
-    embedding_scale: float
-    logit_scale: float
     embedding: StoredMatrix | None
     head: StoredMatrix | None
     # For a reduced head: target token = column + offset.
     token_offsets: StoredTensor | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlashLayout(DrafterLayout):
+    context_norm: NormLayout
+    # Whether the context also passes each layer's input norm.
+    normalizes_context: bool
+    mask_token: int
+    embedding_scale: float
+    logit_scale: float

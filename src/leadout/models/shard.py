@@ -4,10 +4,10 @@ Ranks divide the attention heads and the inner width of every MLP. What a block 
 residual stream is then the sum of what it adds on each rank.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from leadout.backends.interface import AttentionWeights, Block, Mlp
+from leadout.backends.interface import AttentionWeights, Block, Mlp, Span
 from leadout.errors import OptionError
 from leadout.models.layout import ModelLayout
 from leadout.quant.formats import INT8_BLOCK
@@ -31,6 +31,8 @@ class Shard:
     summed: Callable[[Block], Block] = lambda block: block
     # Makes the other ranks run their layers whenever these run.
     leading: Callable[[Block], Block] = lambda layers: layers
+    # Tells the other ranks which rows of that pass held.
+    on_settled: Callable[[Sequence[Span]], None] = lambda held: None
 
     def of_attention(self, weights: AttentionWeights, head_dim: int) -> AttentionWeights:
         if self.ranks == 1:

@@ -74,6 +74,6 @@ def test_the_readmes_command_answers_with_dflash(hub, tmp_path, monkeypatch, cap
             ended.set()
     assert asked.result()["usage"]["completion_tokens"] == 12
     assert drafted and all(picked[0].token >= 0 for picked in drafted)
-    assert "Running on the cuda back end" in caplog.text and "DFlash and ngram" in caplog.text
+    assert "Running on the cuda back end" in caplog.text and "dflash and ngram" in caplog.text
     assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
     assert list((tmp_path / ".cache" / "leadout").iterdir())

@@ -13,7 +13,8 @@ from leadout.backends.coding import Coding
 from leadout.backends.cuda import feed_forward
 from leadout.backends.cuda.backend import CudaBackend
 from leadout.backends.cuda.sizes import step_bytes
-from leadout.backends.interface import Experts, Offload, Routing
+from leadout.backends.interface import Experts, Routing
+from leadout.backends.offload import Offload
 from leadout.cache import experts as policy
 from leadout.engine.pacing import Pacer
 from leadout.speculation.policy import FixedDepth

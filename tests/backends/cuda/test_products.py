@@ -139,12 +139,12 @@ def test_conversions_give_the_references_bytes(cuda, reference, samples, dtype):
     values = samples.normal(24, 256) * torch.logspace(-7, 1, 24)[:, None]
     values[3], values[-1, :16] = 0, torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5] * 2)
     matrix = FloatMatrix(values.to(dtype)[:, 32:])
-    assert cuda.peak_magnitude(matrix) == reference.peak_magnitude(matrix)
+    assert cuda.converter.peak_magnitude(matrix) == reference.converter.peak_magnitude(matrix)
     ties = FloatMatrix(values.to(dtype))
     for found, expected in [
-        (cuda.to_int8(matrix), reference.to_int8(matrix)),
-        (cuda.to_nvfp4(matrix, 91.3), reference.to_nvfp4(matrix, 91.3)),
-        (cuda.to_nvfp4(ties, 64.0), reference.to_nvfp4(ties, 64.0)),
+        (cuda.converter.to_int8(matrix), reference.converter.to_int8(matrix)),
+        (cuda.converter.to_nvfp4(matrix, 91.3), reference.converter.to_nvfp4(matrix, 91.3)),
+        (cuda.converter.to_nvfp4(ties, 64.0), reference.converter.to_nvfp4(ties, 64.0)),
     ]:
         assert (found.precision, found.scale) == (expected.precision, expected.scale)
         assert torch.equal(found.codes.cpu(), expected.codes)
@@ -152,7 +152,9 @@ def test_conversions_give_the_references_bytes(cuda, reference, samples, dtype):
 
 
 def test_a_weight_that_is_not_finite_shows_in_the_peak(cuda):
-    assert not cuda.peak_magnitude(FloatMatrix(torch.tensor([[1.0, torch.nan]]))) < torch.inf
+    assert (
+        not cuda.converter.peak_magnitude(FloatMatrix(torch.tensor([[1.0, torch.nan]]))) < torch.inf
+    )
 
 
 def test_w4a4_rounds_a_prefills_inputs_as_the_reference_and_leaves_a_rounds(

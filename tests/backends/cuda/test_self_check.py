@@ -12,7 +12,7 @@ from leadout.backends.checking.kinds import MlpKind
 from leadout.backends.checking.samples import Samples
 from leadout.backends.cuda import attention, residual, weights
 from leadout.backends.cuda.backend import CudaBackend
-from leadout.backends.cuda.self_check import CheckedBackend
+from leadout.backends.cuda.trials import checked_backend
 from leadout.backends.interface import Routing
 from leadout.backends.reference import ops
 from leadout.errors import OptionError
@@ -24,7 +24,7 @@ def start(device, tiny_shape):
     """Binds a tiny Laguna. Graphs would only add to the time."""
 
     def bind(enforce_eager=True, **changes):
-        backend = CheckedBackend(device, enforce_eager=enforce_eager)
+        backend = checked_backend(device, enforce_eager=enforce_eager)
         RandomLaguna(backend, replace(tiny_shape, **changes), 64, 64)
         return backend
 
@@ -119,12 +119,12 @@ def test_a_window_of_lagunas_that_does_not_end(start, monkeypatch):
 
 
 def test_a_wrong_norm_after_a_block(start, monkeypatch):
-    advance = residual._advance
+    advance = residual.advance
 
     def skewed(device, hidden, update, tap, block):
         return advance(device, hidden, update, tap, block) * (1.2 if update else 1)
 
-    monkeypatch.setattr(residual, "_advance", skewed)
+    monkeypatch.setattr(residual, "advance", skewed)
     with pytest.raises(OptionError, match="attention differs from the reference"):
         start()
 
@@ -132,7 +132,9 @@ def test_a_wrong_norm_after_a_block(start, monkeypatch):
 def test_a_wrong_context(start, monkeypatch):
     write = attention.Attention.write_context
     monkeypatch.setattr(
-        attention.Attention, "write_context", lambda block, sums, spans: write(block, -sums, spans)
+        attention.Attention,
+        "write_context",
+        lambda block, rows, spans, normalize: write(block, -rows, spans, normalize=normalize),
     )
     with pytest.raises(OptionError, match="the drafter's context differs"):
         start()
@@ -181,7 +183,7 @@ def test_a_wrong_product_is_named(device, samples, monkeypatch):
     tiles = weights._tiles
     monkeypatch.setattr(weights, "_tiles", lambda *arguments: tiles(*arguments).flip(3))
     with pytest.raises(OptionError, match=r"self-check failed on .* bf16 product differs .* try"):
-        CheckedBackend(device).linear(samples.matrix(BF16, 8, 32))
+        checked_backend(device).linear(samples.matrix(BF16, 8, 32))
 
 
 def test_a_compilers_failure_is_one_message(device, monkeypatch):
@@ -190,4 +192,4 @@ def test_a_compilers_failure_is_one_message(device, monkeypatch):
 
     monkeypatch.setattr(device, "start", fail)
     with pytest.raises(OptionError, match=r"could not be compiled .* find C compiler.* specify CC"):
-        CheckedBackend(device)
+        checked_backend(device)

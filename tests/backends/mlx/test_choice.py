@@ -16,7 +16,7 @@ import torch
 
 from leadout.backends import select
 from leadout.backends.mlx import attention, device, ops, picking, weights
-from leadout.backends.mlx.self_check import CheckedBackend
+from leadout.backends.mlx.trials import checked_backend
 from leadout.cli.main import main
 from leadout.errors import OptionError
 from leadout.tools.doctor.card import workload
@@ -113,7 +113,7 @@ def test_a_failed_self_check_falls_back_to_the_cpu(
     start, tiny_model, monkeypatch, caplog, owner, name, fault, message
 ):
     monkeypatch.setattr(owner, name, fault)
-    assert start(tiny_model(), backend="mlx", quantization="nvfp4") == "cpu"
+    assert start(tiny_model(), backend="mlx", quantization="nvfp4", kv_cache_dtype="int8") == "cpu"
     assert re.search(
         f"Falling back to the CPU, since the self-check failed.*{message}", caplog.text
     )
@@ -122,7 +122,7 @@ def test_a_failed_self_check_falls_back_to_the_cpu(
 @pytest.mark.parametrize("cache_dtype", [torch.bfloat16, torch.int8, torch.float8_e4m3fn])
 def test_sound_kernels_pass_the_self_check_in_bf16(cache_dtype):
     shape = replace(SMALL, vocabulary=64, cache_dtype=cache_dtype)
-    model = RandomLaguna(CheckedBackend(mx.bfloat16), shape, 64, 8)
+    model = RandomLaguna(checked_backend(mx.bfloat16), shape, 64, 8)
     assert mx.isfinite(model.round(0, [3, 4], 2)).all()
 
 

@@ -166,4 +166,4 @@ def test_the_server_gives_the_references_tokens_cold_and_from_the_cache(
         process.terminate()
         assert process.wait(60) == 0
     log = (tmp_path / "log").read_text()
-    assert "mlx back end" in log and "DFlash and ngram" in log and log.count("may vary") <= 1
+    assert "mlx back end" in log and "dflash and ngram" in log and log.count("may vary") <= 1

@@ -1,1 +1,1 @@
-"""Small random blocks, and judging them by the reference: what the self-checks share."""
+"""The start-up self-check: small random blocks, judged by the reference back end."""

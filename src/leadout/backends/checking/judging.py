@@ -41,12 +41,6 @@ def spans_of(backend: Backend, *spans: Sequence[int]) -> Tensor:
     return torch.tensor(spans, dtype=torch.int32, device=backend.device)
 
 
-def whole_spans(hidden: Tensor) -> list[list[int]]:
-    """Of a prefill of the two sequences."""
-    long = len(hidden) - SHORT_ROWS
-    return [[0, long, 0, 1], [long, SHORT_ROWS, 0, 0]]
-
-
 def rounds_equal_prefill(
     run: Run, hidden: Tensor, prefill: Tensor, expected: Tensor, tolerance: float
 ) -> bool:

@@ -3,14 +3,17 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from leadout.backends.checking.judging import FP8_TOLERANCE, SHORT_ROWS, TOLERANCE
+from leadout.backends.checking.judging import SHORT_ROWS
 from leadout.backends.checking.samples import Samples
 from leadout.backends.coding import LONGEST_BLOCK, Coding, coding_of
 from leadout.backends.interface import (
+    Activations,
+    AttentionBlock,
     AttentionSettings,
     AttentionWeights,
     Backend,
@@ -27,6 +30,24 @@ from leadout.quant.formats import KEPT_FORMATS
 # A longer window runs the same binaries, and the reference would take long over it.
 _LONGEST_WINDOW = 512
 _BEYOND_THE_WINDOW = 100
+
+
+@dataclass(frozen=True)
+class ProductKind:
+    coding: Coding
+    # Whether it has fewer outputs than inputs.
+    narrows: bool
+    width: ClassVar[int] = 4 * LONGEST_BLOCK
+
+    def build(self, backend: Backend, samples: Samples) -> Block:
+        outputs = self.width // 4 if self.narrows else self.width
+        project = backend.linear(samples.matrix(self.coding, outputs, self.width))
+
+        def add(hidden: Activations, spans: Tensor) -> Activations:
+            parts = hidden.reshape(hidden.shape[0], -1, outputs) + project(hidden)[:, None]
+            return parts.reshape(hidden.shape)
+
+        return add
 
 
 @dataclass(frozen=True)
@@ -67,11 +88,7 @@ class AttentionKind:
     def codings(self) -> list[Coding]:
         return [self.output, *(coding for coding, _ in self.inputs)]
 
-    @property
-    def tolerance(self) -> float:
-        return FP8_TOLERANCE if self.cache_dtype == torch.float8_e4m3fn else TOLERANCE
-
-    def build(self, backend: Backend, samples: Samples) -> Block:
+    def build(self, backend: Backend, samples: Samples) -> AttentionBlock:
         query, key, value, *gate = (samples.matrix(*each, self.width) for each in self.inputs)
         norms = [samples.norm(self.settings.head_dim) if has else None for has in self.head_norms]
         weights = AttentionWeights(

@@ -1,46 +1,44 @@
 """Binding weights for the CPU kernels."""
 
 import functools
-import hashlib
 import platform
 from collections.abc import Iterable, Sequence
 from itertools import starmap
 from pathlib import Path
-from typing import Final, cast
+from typing import Final
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from leadout.backends.cpu import _native, ops
+from leadout.backends.cpu.converter import CpuConverter
 from leadout.backends.cpu.cores import default_threads
 from leadout.backends.cpu.expert_copy import Restorer, open_copy
 from leadout.backends.cpu.expert_file import Packed
-from leadout.backends.cpu.packing import Packer, as_bytes, check_width, float_rows
+from leadout.backends.cpu.packing import Packer, check_width
 from leadout.backends.cpu.tiers import DiskTiers
 from leadout.backends.interface import (
+    AttentionBlock,
     AttentionSettings,
     AttentionWeights,
     Block,
-    ContextWriter,
     Embedding,
     Experts,
-    ExpertSource,
-    ExpertTiers,
     Linear,
     Mlp,
     Norm,
-    Offload,
     Pick,
     Picked,
     RowNorm,
 )
 from leadout.backends.logprobs import finish_pick
+from leadout.backends.offload import ExpertSource, ExpertTiers, Offload
 from leadout.backends.paging import PAGE_TOKENS, PagedCache
 from leadout.backends.tensors import TensorBackend
 from leadout.errors import OptionError
-from leadout.quant.formats import INT8_BLOCK, NVFP4_BLOCK
-from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
+from leadout.quant.matrices import Matrix
 
 MAX_THREADS = 1024
 
@@ -49,7 +47,6 @@ _CACHE_TYPES = {
     torch.float8_e4m3fn: _native.CacheType.FP8,
     torch.int8: _native.CacheType.INT8,
 }
-_CONVERTED_FORMATS = {"nvfp4": _native.Format.NVFP4, "8bit": _native.Format.INT8}
 # The kernel takes a pick's fields before `forced`. A literal lets mypy check them against the stub.
 _NATIVE_PICK_FIELDS: Final = 9
 
@@ -68,10 +65,13 @@ class CpuBackend(TensorBackend):
         kernels = kernels or supported_kernels()[0]
         self.device = torch.device("cpu")
         self.description = f"cpu back end, {kernels} kernels, {threads} thread(s)"
+        compiled = xxhash.xxh3_128_hexdigest(Path(_native.__file__).read_bytes())
+        # The C library computes the rotary angles.
+        self.arithmetic = f"cpu, {kernels}, {compiled}, {platform.libc_ver()}"
         self._kernels = kernels
-        self.uploader = None
         self.is_asynchronous = False
         self._runtime = _native.Runtime(kernels, threads)
+        self.converter = CpuConverter(self._runtime)
         self._pack = Packer(self._runtime)
         self._tiers: DiskTiers | None = None
         # Layers with the same rotary settings share one table.
@@ -79,37 +79,11 @@ class CpuBackend(TensorBackend):
         self._all_tokens = functools.cache(functools.partial(np.arange, dtype=np.int32))
 
     @property
-    def arithmetic(self) -> str:
-        """The C library is part of it, since it computes the rotary angles."""
-        compiled = hashlib.sha256(Path(_native.__file__).read_bytes()).hexdigest()
-        return f"cpu, {self._kernels}, {compiled}, {platform.libc_ver()}"
-
-    @property
     def experts_read(self) -> int:
         return self._runtime.experts_read
 
     def wait(self) -> None:
         """Each call has finished when it returns."""
-
-    def peak_magnitude(self, matrix: FloatMatrix) -> float:
-        return _native.peak_magnitude(self._runtime, *float_rows(matrix))
-
-    def to_nvfp4(self, matrix: FloatMatrix, global_scale: float) -> BlockMatrix:
-        outputs, inputs = matrix.shape
-        codes = torch.empty(outputs, inputs // 2, dtype=torch.uint8)
-        scales = torch.empty(outputs, inputs // NVFP4_BLOCK, dtype=torch.float8_e4m3fn)
-        return self._fill(
-            BlockMatrix("nvfp4", codes, scales, 1 / global_scale), matrix, global_scale
-        )
-
-    def to_int8(self, matrix: FloatMatrix) -> BlockMatrix:
-        outputs, inputs = matrix.shape
-        codes = torch.empty(outputs, inputs, dtype=torch.int8)
-        scales = torch.empty(outputs, inputs // INT8_BLOCK, dtype=torch.float16)
-        return self._fill(BlockMatrix("8bit", codes, scales), matrix, 1.0)
-
-    def embedding(self, table: Matrix) -> Embedding:
-        return self.tied(table)[0]
 
     def tied(self, table: Matrix) -> tuple[Embedding, Linear]:
         packed, (tokens, width) = self._pack(table), table.shape
@@ -120,16 +94,13 @@ class CpuBackend(TensorBackend):
     def norm(self, norm: Norm | None) -> RowNorm:
         return ops.RowNorm(self._runtime, _norm(norm))
 
-    def linear(self, matrix: Matrix) -> Linear:
-        return ops.Linear(self._runtime, self._pack(matrix), matrix.shape[0])
-
     def attention(
         self,
         weights: AttentionWeights,
         settings: AttentionSettings,
         cache: PagedCache,
         output_scale: float,
-    ) -> Block:
+    ) -> AttentionBlock:
         check_width(settings.head_dim)
         packed = _native.AttentionWeights(
             input_norm=_norm(weights.input_norm),
@@ -158,12 +129,11 @@ class CpuBackend(TensorBackend):
             key_scale=cache.key_scale,
             value_scale=cache.value_scale,
         )
-        return ops.Blocks([attention])
+        return ops.Attention(attention)
 
     def cache_storage(self, attention: Block) -> Sequence[Tensor]:
-        [native] = _natives([attention])
-        assert isinstance(native, _native.Attention)
-        return [torch.from_numpy(native.storage)]
+        assert isinstance(attention, ops.Attention)
+        return [torch.from_numpy(attention.native.storage)]
 
     def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
         source, kernels = offload.source, self._kernels
@@ -199,24 +169,15 @@ class CpuBackend(TensorBackend):
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
         return ops.Blocks([_native.Tap(self._runtime, _norm(norm), out.numpy())])
 
-    def context_writer(
-        self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
-    ) -> ContextWriter:
-        attentions = cast(list[_native.Attention], _natives(layers))
-        writer = _native.ContextWriter(
-            self._runtime, self._pack(fuse), _norm(norm), attentions, through_input_norms
-        )
-        return ops.ContextWriter(writer)
-
     def chain(self, blocks: Sequence[Block]) -> Block:
         """Each run of this back end's own blocks is one native call."""
         steps: list[Block] = []
         for block in blocks:
             if steps and isinstance(steps[-1], ops.Blocks) and isinstance(block, ops.Blocks):
-                steps[-1] = ops.Blocks(_natives([steps[-1], block]))
+                steps[-1] = ops.Blocks(steps[-1].blocks + block.blocks)
             else:
                 steps.append(block)
-        return steps[0] if len(steps) == 1 else ops.Steps(steps)
+        return steps[0] if len(steps) == 1 else super().chain(steps)
 
     def pick(
         self,
@@ -240,17 +201,6 @@ class CpuBackend(TensorBackend):
     def _rank(self, logits: Tensor, row: int, count: int) -> tuple[float, list[int]]:
         return _native.rank(self._runtime, logits.numpy(), row, count)
 
-    def _fill(self, target: BlockMatrix, source: FloatMatrix, global_scale: float) -> BlockMatrix:
-        _native.quantize(
-            self._runtime,
-            *float_rows(source),
-            _CONVERTED_FORMATS[target.precision],
-            global_scale,
-            as_bytes(target.codes),
-            as_bytes(target.block_scales),
-        )
-        return target
-
     def _mlp(self, mlp: Mlp) -> _native.Mlp:
         return _native.Mlp(self._pack(mlp.gate), self._pack(mlp.up), self._pack(mlp.down))
 
@@ -265,14 +215,6 @@ class CpuBackend(TensorBackend):
             softcap=routing.softcap,
             scale=routing.scale,
         )
-
-
-def _natives(blocks: Sequence[Block]) -> list[_native.Block]:
-    natives = []
-    for block in blocks:
-        assert isinstance(block, ops.Blocks)
-        natives += block.blocks
-    return natives
 
 
 def _norm(norm: Norm | None) -> _native.Norm:

@@ -21,7 +21,7 @@ from leadout.backends.cpu import expert_file
 from leadout.backends.cpu.expert_file import Packed, Record
 from leadout.backends.cpu.expert_folder import ExpertFolder, hold, remove_if_idle
 from leadout.backends.device_memory import gibibytes
-from leadout.backends.interface import ExpertSource, Offload
+from leadout.backends.offload import ExpertSource, Offload
 from leadout.checkpoints.staging import staged
 from leadout.errors import CheckpointError, LeadoutError
 

@@ -19,6 +19,7 @@ from typing import BinaryIO, NamedTuple
 
 from leadout.backends.cpu.expert_file import is_of_version_1
 from leadout.checkpoints.staging import remove_abandoned
+from leadout.user_cache import user_cache
 
 log = logging.getLogger(__name__)
 
@@ -125,6 +126,10 @@ class ExpertFolder:
     def _files(self, pattern: str) -> list[Path]:
         named = (path for path in self._path.glob("*") if re.fullmatch(pattern, path.name))
         return sorted(path for path in named if path.is_file() and not path.is_symlink())
+
+
+def copies_folder() -> Path:
+    return user_cache("leadout-experts")
 
 
 def hold(file: BinaryIO) -> None:

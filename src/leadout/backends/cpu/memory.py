@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from leadout.backends import paging
-from leadout.backends.memory import LayerShape, RoundShape
+from leadout.backends.memory import MAPPING_BYTES, LayerShape, RoundShape
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.quant.formats import KEPT_FORMATS
 
@@ -14,8 +14,6 @@ HOST_BYTES = 0
 FAST_8_BIT_CACHE = True
 CONTEXT_COPY_BYTES = 0
 token_bytes = paging.token_bytes
-# Weights and temporaries are handed out from mappings of this size.
-MAPPING_BYTES = 256 * 2**20
 _FLOAT_BYTES = 4
 # Of a weight whose block is cut by ranks, with its share of an FP32 scale and offset.
 _AFFINE_BITS: Mapping[str | None, int] = {"int4": 6, "8bit": 12}
@@ -47,7 +45,8 @@ def round_bytes(shape: RoundShape) -> int:
     values += logit_rows * (shape.vocab_size + shape.draft_vocab_size)
     if shape.tapped:
         # Taps are copied and staged, and up to a page of them waits for each request.
-        values += (2 * rows + shape.requests * paging.PAGE_TOKENS) * shape.tapped + rows * hidden
+        values += (2 * rows + shape.requests * paging.PAGE_TOKENS) * shape.tapped
+        values += 2 * rows * hidden
     return temporaries + values * _FLOAT_BYTES
 
 

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.cpu import _native
-from leadout.backends.interface import Block
 
 
 class Buffer:
@@ -76,23 +75,10 @@ class Blocks:
         return hidden
 
 
-class Steps:
-    def __init__(self, steps: Sequence[Block]) -> None:
-        self._steps = steps
+class Attention(Blocks):
+    def __init__(self, native: _native.Attention) -> None:
+        super().__init__([native])
+        self.native = native
 
-    def __call__(self, hidden: Tensor, spans: Tensor) -> Tensor:
-        for step in self._steps:
-            hidden = step(hidden, spans)
-        return hidden
-
-
-class ContextWriter:
-    def __init__(self, writer: _native.ContextWriter) -> None:
-        self._writer = writer
-
-    def __call__(self, features: Tensor, spans: Tensor) -> None:
-        table = spans.numpy()
-        self._writer.run(features.numpy()[: table[-1, 0] + table[-1, 1]], table)
-
-    def flush(self, spans: Tensor) -> None:
-        self._writer.flush(spans.numpy())
+    def write_context(self, rows: Tensor, spans: Tensor, *, normalize: bool) -> None:
+        self.native.write_context(rows.numpy(), spans.numpy(), normalize)

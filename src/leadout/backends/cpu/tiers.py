@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from leadout.backends.cpu import _native
 from leadout.backends.cpu.expert_copy import Copy, Restorer
 from leadout.backends.cpu.expert_file import Record
-from leadout.backends.interface import ExpertUsage, Offload
+from leadout.backends.offload import ExpertUsage, Offload
 
 # This share of the slots is not the placement's. Misses pass through it, and stay a little.
 PASSING_SHARE = 1 / 8

@@ -1,4 +1,4 @@
-"""The attention half of a layer, with its cache, and a drafter's context."""
+"""The attention half of a layer, with its cache."""
 
 import itertools
 import math
@@ -10,14 +10,10 @@ from torch import Tensor
 
 from leadout.backends.cuda.device import Device, power_of_two
 from leadout.backends.cuda.kernels import attention as kernels
-from leadout.backends.cuda.kernels.rows import context_rows
-from leadout.backends.cuda.products import Projections, multiply
-from leadout.backends.cuda.requirements import head_fault
-from leadout.backends.cuda.residual import PartialSums, Residual, launch_on_rows
-from leadout.backends.interface import AttentionSettings, AttentionWeights, Norm
+from leadout.backends.cuda.products import Projections
+from leadout.backends.cuda.residual import PartialSums, Residual, advance
+from leadout.backends.interface import AttentionSettings, AttentionWeights
 from leadout.backends.paging import PAGE_TOKENS, PagedCache
-from leadout.errors import OptionError
-from leadout.quant.matrices import Matrix
 
 # With 8 key heads, that is 256 programs at one row.
 _MOST_LANES = 32
@@ -39,11 +35,6 @@ class Queries(NamedTuple):
     scales: Tensor | None  # of each head, if they are int8
 
 
-def check_head_dim(head_dim: int) -> None:
-    if reason := head_fault(head_dim):
-        raise OptionError(f"the cuda back end cannot run this: {reason}; use --backend cpu")
-
-
 class Attention(Residual):
     def __init__(
         self,
@@ -55,13 +46,13 @@ class Attention(Residual):
         output_scale: float,
     ) -> None:
         super().__init__(device, weights.input_norm)
-        check_head_dim(dim := settings.head_dim)
+        dim = settings.head_dim
         self._settings, self._cache, self._output_scale = settings, cache, output_scale
         self._heads, self._kv_heads = weights.query.shape[0] // dim, weights.key.shape[0] // dim
         self._gates = weights.gate.shape[0] // self._heads if weights.gate else 0
         matrices = [weights.query, weights.key, weights.value, weights.gate]
         self._inputs = Projections.bind(device, [each for each in matrices if each], run)
-        self.context_inputs = self._inputs.between(1, 3)
+        self._context_inputs = self._inputs.between(1, 3)
         self._output = Projections.bind(device, [weights.output], run)
 
         norms = weights.query_norm, weights.key_norm
@@ -139,9 +130,9 @@ class Attention(Residual):
         )
         return attended
 
-    def write_context(self, sums: Tensor, spans: Tensor) -> None:
-        """`sums` are those of `context_inputs`."""
-        self._prepare(sums, self.context_inputs.columns, spans, None, None)
+    def write_context(self, rows: Tensor, spans: Tensor, *, normalize: bool) -> None:
+        source = advance(self.device, rows, None, None, self) if normalize else rows.bfloat16()
+        self._prepare(self._context_inputs(source), self._context_inputs.columns, spans, None, None)
 
     def _tiles(self, rows: int, sequences: int) -> int:
         """Enough for any lengths of the sequences."""
@@ -186,47 +177,3 @@ def _window_lanes(reach: int, group: int) -> tuple[int, int]:
         if (lanes := -(-furthest_apart // (PAGE_TOKENS << run_shift)) + 1) <= _MOST_LANES:
             break
     return lanes, run_shift
-
-
-class Context:
-    """Writes at once. Its launches are queued while the target's pass is still running."""
-
-    def __init__(
-        self,
-        device: Device,
-        run: int,
-        fuse: Matrix,
-        norm: Norm,
-        layers: Sequence[Attention],
-        through_input_norms: bool,
-    ) -> None:
-        self._device = device
-        self._fuse = Projections.bind(device, [fuse], run)
-        self._layers = layers
-        own = [layer.norm for layer in layers]
-        self._norms = torch.stack([device.floats(each.weight) for each in (norm, *own)])
-        epsilons = [each.epsilon if through_input_norms else -1.0 for each in own]
-        self._epsilons = device.floats(torch.tensor([norm.epsilon, *epsilons]))
-
-    def __call__(self, features: Tensor, spans: Tensor) -> None:
-        device, width = self._device, self._norms.shape[1]
-        fused = self._fuse(features.bfloat16())
-        normed = device.empty(len(self._layers), len(features), width, dtype=torch.bfloat16)
-        launch_on_rows(
-            device,
-            context_rows,
-            (len(features), len(self._layers)),
-            width,
-            *(fused, len(fused), fused.stride(0), self._norms, self._epsilons, normed),
-        )
-        # Two layers at a time, which share a launch.
-        for first in range(0, len(self._layers), 2):
-            layers = self._layers[first : first + 2]
-            pairs = zip(layers, normed[first : first + 2], strict=True)
-            prepared = [layer.context_inputs.prepare(rows) for layer, rows in pairs]
-            multiply(device, [each for _, products in prepared for each in products])
-            for layer, (sums, _) in zip(layers, prepared, strict=True):
-                layer.write_context(sums, spans)
-
-    def flush(self, spans: Tensor) -> None:
-        """Nothing ever waits."""

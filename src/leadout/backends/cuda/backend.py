@@ -2,45 +2,46 @@
 
 from collections.abc import Iterable, Sequence
 
-import torch
 import triton
 from torch import Tensor
 
-from leadout.backends.cuda.attention import Attention, Context
+from leadout.backends.cuda.attention import Attention
+from leadout.backends.cuda.converter import CudaConverter
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.feed_forward import FeedForward
 from leadout.backends.cuda.graphs import GraphRecorder, Graphs
 from leadout.backends.cuda.kernels.embedding import embed
-from leadout.backends.cuda.kernels.quantize import weights_to_int8, weights_to_nvfp4
 from leadout.backends.cuda.picking import pick_tokens
-from leadout.backends.cuda.products import Product, lane_run, multiply
-from leadout.backends.cuda.residual import TapBlock, copy_rows, own_norm, run_blocks
+from leadout.backends.cuda.products import Product, Projections, lane_run, multiply
+from leadout.backends.cuda.residual import (
+    PartialSums,
+    TapBlock,
+    advance,
+    copy_rows,
+    own_norm,
+    run_blocks,
+)
 from leadout.backends.cuda.tiers import Home, HostTiers, Resident
 from leadout.backends.cuda.weights import pack
 from leadout.backends.device_memory import release_gpu_memory
 from leadout.backends.interface import (
+    AttentionBlock,
     AttentionSettings,
     AttentionWeights,
     Block,
-    ContextWriter,
     Embedding,
     Experts,
-    ExpertTiers,
     Linear,
     Mlp,
     Norm,
-    Offload,
     Pick,
     Picked,
     RowNorm,
 )
+from leadout.backends.offload import ExpertTiers, Offload
 from leadout.backends.paging import PagedCache
 from leadout.backends.tensors import TensorBackend
-from leadout.backends.transfers import Uploader
-from leadout.quant.formats import INT8_BLOCK, NVFP4_BLOCK
-from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
-
-_CONVERTED_BLOCKS = 128
+from leadout.quant.matrices import Matrix
 
 
 class CudaBackend(TensorBackend):
@@ -50,7 +51,7 @@ class CudaBackend(TensorBackend):
         self._graphs = device.is_gpu and not enforce_eager
         self._home: Home = Resident(device)
         self.device = device.place
-        self.uploader = Uploader(device.place) if device.is_gpu else None
+        self.converter = CudaConverter(device)
         self.is_asynchronous = True
         self.arithmetic = f"cuda, {device.card!r}, Triton {triton.__version__}"
         self.description = (
@@ -68,28 +69,6 @@ class CudaBackend(TensorBackend):
     def leave_thread(self) -> None:
         self._home = Resident(self._device)  # a slow tier owns the experts' memory
         release_gpu_memory()
-
-    def peak_magnitude(self, matrix: FloatMatrix) -> float:
-        return float(torch.linalg.vector_norm(matrix.values.to(self.device), torch.inf))
-
-    def to_nvfp4(self, matrix: FloatMatrix, global_scale: float) -> BlockMatrix:
-        outputs, inputs = matrix.shape
-        words = self._device.empty(outputs, inputs // 8, dtype=torch.int32)
-        scales = self._device.empty(outputs, inputs // NVFP4_BLOCK, dtype=torch.uint8)
-        self._convert(weights_to_nvfp4, matrix, words, scales, float(global_scale))
-        return BlockMatrix(
-            "nvfp4", words.view(torch.uint8), scales.view(torch.float8_e4m3fn), 1 / global_scale
-        )
-
-    def to_int8(self, matrix: FloatMatrix) -> BlockMatrix:
-        outputs, inputs = matrix.shape
-        codes = self._device.empty(outputs, inputs, dtype=torch.int8)
-        scales = self._device.empty(outputs, inputs // INT8_BLOCK, dtype=torch.float16)
-        self._convert(weights_to_int8, matrix, codes, scales)
-        return BlockMatrix("8bit", codes, scales)
-
-    def embedding(self, table: Matrix) -> Embedding:
-        return self.tied(table)[0]
 
     def tied(self, table: Matrix) -> tuple[Embedding, Linear]:
         packed, (outputs, inputs) = pack(table, self.device, self._run), table.shape
@@ -113,7 +92,18 @@ class CudaBackend(TensorBackend):
         return lambda hidden, rows=None: copy_rows(self._device, hidden, rows, own)
 
     def linear(self, matrix: Matrix) -> Linear:
-        return self.tied(matrix)[1]
+        """A matrix with few outputs would leave most of the card idle, so its sums are shared."""
+        if (outputs := matrix.shape[0]) >= matrix.shape[1]:
+            return self.tied(matrix)[1]
+        device, multiplied = self._device, Projections.bind(self._device, [matrix], self._run)
+
+        def project(rows: Tensor, scale: float = 1.0) -> Tensor:
+            out = device.empty(len(rows), outputs).zero_()
+            sums = PartialSums(multiplied(rows.bfloat16().contiguous()), scale=scale)
+            advance(device, out, sums, None, None)
+            return out
+
+        return project
 
     def attention(
         self,
@@ -121,7 +111,7 @@ class CudaBackend(TensorBackend):
         settings: AttentionSettings,
         cache: PagedCache,
         output_scale: float,
-    ) -> Block:
+    ) -> AttentionBlock:
         return Attention(self._device, self._run, weights, settings, cache, output_scale)
 
     def cache_storage(self, attention: Block) -> Sequence[Tensor]:
@@ -139,12 +129,6 @@ class CudaBackend(TensorBackend):
 
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
         return TapBlock(self._device, norm, out)
-
-    def context_writer(
-        self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
-    ) -> ContextWriter:
-        attentions = [layer for layer in layers if isinstance(layer, Attention)]
-        return Context(self._device, self._run, fuse, norm, attentions, through_input_norms)
 
     def chain(self, blocks: Sequence[Block]) -> Block:
         device, own = self._device, list(blocks)
@@ -165,13 +149,3 @@ class CudaBackend(TensorBackend):
         confidence: bool = False,
     ) -> Sequence[Picked]:
         return pick_tokens(self._device, logits, picks, tokens, confidence)
-
-    def _convert(
-        self, kernel: object, matrix: FloatMatrix, codes: Tensor, scales: Tensor, *options: float
-    ) -> None:
-        self._device.launch(
-            kernel,
-            (-(-scales.numel() // _CONVERTED_BLOCKS),),
-            *(matrix.values.to(self.device).contiguous(), codes, scales, scales.numel()),
-            *(*options, _CONVERTED_BLOCKS),
-        )

@@ -1,13 +1,16 @@
 """The cuda back end, as the loader sees it. It imports no Triton."""
 
+from contextlib import suppress
+
 import torch
 
 from leadout.backends.cuda import memory as sizes
-from leadout.backends.cuda.pinning import pinnable_bytes
 from leadout.backends.cuda.requirements import head_fault
 from leadout.backends.description import Description, Needs, SlowTier, host_cache_share
 from leadout.backends.device_memory import DeviceMemory, gibibytes
+from leadout.backends.transfers import pinned_bytes
 from leadout.config.engine import EngineOptions
+from leadout.errors import HostMemoryError
 
 _FREE_SHARE = 32
 
@@ -43,8 +46,12 @@ def _cache_share(
 
 
 def _probe(wanted: int) -> tuple[int, str]:
-    """No interface tells how much a host pins."""
-    pinned = pinnable_bytes(wanted)
+    """No interface tells how much a host pins. PyTorch keeps the slabs for the slow tier."""
+    slabs, pinned = [], 0
+    with suppress(HostMemoryError):
+        while pinned < wanted:
+            slabs.append(pinned_bytes(min(wanted - pinned, sizes.SLAB_BYTES)))
+            pinned += len(slabs[-1])
     return pinned, (
         f"the routed experts need {gibibytes(wanted)} of pinned memory, but this host pins only "
         f"{gibibytes(pinned)}. WSL2 has such a limit, and Linux itself has none; use a smaller "

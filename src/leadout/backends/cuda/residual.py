@@ -88,24 +88,24 @@ def run_blocks(device: Device, blocks: Sequence[Block], hidden: Tensor, spans: T
     tap: TapBlock | None = None
     for block in blocks:
         if isinstance(block, Residual):
-            normed = _advance(device, hidden, update, tap, block)
+            normed = advance(device, hidden, update, tap, block)
             update = tap = None  # the update's memory is free for this block
             update = block.update(normed, spans)
         elif isinstance(block, TapBlock):
             if tap:
-                _advance(device, hidden, update, tap, None)
+                advance(device, hidden, update, tap, None)
                 update = None
             tap = block
         else:
             if update or tap:
-                _advance(device, hidden, update, tap, None)
+                advance(device, hidden, update, tap, None)
             hidden, update, tap = block(hidden, spans), None, None
     if update or tap:
-        _advance(device, hidden, update, tap, None)
+        advance(device, hidden, update, tap, None)
     return hidden
 
 
-def _advance(
+def advance(
     device: Device,
     hidden: Tensor,
     update: PartialSums | None,

@@ -15,7 +15,7 @@ from torch import Tensor
 from leadout.backends.cuda.device import Device, power_of_two
 from leadout.backends.cuda.kernels.moving import BLOCK_WORDS, ON_HOST, swap_experts
 from leadout.backends.cuda.memory import SLAB_BYTES
-from leadout.backends.interface import ExpertUsage, Offload
+from leadout.backends.offload import ExpertUsage, Offload
 from leadout.backends.transfers import pinned_bytes, upload_into
 
 

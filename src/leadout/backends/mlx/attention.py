@@ -73,8 +73,8 @@ class Attention:
             heads = ops.gated(heads, self._gate(normed).reshape(rows, heads.shape[1], -1))
         return ops.add_scaled(hidden, self._output.unscaled(heads.flatten(1)), self._output_factor)
 
-    def write_context(self, context: mx.array, spans: Tensor, *, normalize: bool) -> None:
-        rows = self._normalize(context) if normalize else context
+    def write_context(self, rows: mx.array, spans: Tensor, *, normalize: bool) -> None:
+        rows = self._normalize(rows) if normalize else rows
         self._write(rows.astype(self._dtype), self.passes.of(spans, arranging=False))
 
     def _write(self, normed: mx.array, own: Pass) -> Angles:

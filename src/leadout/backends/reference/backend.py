@@ -1,6 +1,6 @@
 """Binding weights for the reference back end. Quantised ones stay packed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 from torch.backends.cpu import get_cpu_capability
 
+from leadout.backends.converter import Converter
 from leadout.backends.interface import (
+    AttentionBlock,
     AttentionSettings,
     AttentionWeights,
     Block,
-    ContextWriter,
     Embedding,
     Experts,
-    ExpertTiers,
     Linear,
     Mlp,
     Norm,
-    Offload,
     Pick,
     Picked,
     RowNorm,
@@ -27,41 +26,29 @@ from leadout.backends.interface import (
 from leadout.backends.logprobs import finish_pick
 from leadout.backends.paging import PagedCache
 from leadout.backends.reference import ops
-from leadout.backends.reference.blocks import Attention, EagerContext, FeedForward
+from leadout.backends.reference.blocks import Attention, FeedForward
 from leadout.backends.reference.sampling import pick_token, rank_tokens
 from leadout.backends.tensors import TensorBackend
-from leadout.quant import quantize
-from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
+from leadout.quant.matrices import Matrix
 
 Weights = TypeVar("Weights", AttentionWeights, Experts, Mlp, Norm)
 
 
 class ReferenceBackend(TensorBackend):
+    converter = Converter()
+    experts_read = 0
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.description = f"reference back end, PyTorch on {device}"
         on_gpu = device.type == "cuda"
         hardware = torch.cuda.get_device_name(device) if on_gpu else get_cpu_capability()
         self.arithmetic = f"reference, {hardware}"
-        self.uploader = None
         self.is_asynchronous = False  # each block reads its spans or its routing
-        self.experts_read = 0
 
     def wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-
-    def peak_magnitude(self, matrix: FloatMatrix) -> float:
-        return float(matrix.values.detach().abs().max())
-
-    def to_nvfp4(self, matrix: FloatMatrix, global_scale: float) -> BlockMatrix:
-        return quantize.to_nvfp4(matrix, global_scale)
-
-    def to_int8(self, matrix: FloatMatrix) -> BlockMatrix:
-        return quantize.to_int8(matrix)
-
-    def embedding(self, table: Matrix) -> Embedding:
-        return self.tied(table)[0]
 
     def tied(self, table: Matrix) -> tuple[Embedding, Linear]:
         own = table.copy_to(self.device)
@@ -78,24 +65,18 @@ class ReferenceBackend(TensorBackend):
 
         return normalize
 
-    def linear(self, matrix: Matrix) -> Linear:
-        return self.tied(matrix)[1]
-
     def attention(
         self,
         weights: AttentionWeights,
         settings: AttentionSettings,
         cache: PagedCache,
         output_scale: float,
-    ) -> Block:
+    ) -> AttentionBlock:
         return Attention(self._own(weights), settings, cache, output_scale)
 
     def cache_storage(self, attention: Block) -> Sequence[Tensor]:
         assert isinstance(attention, Attention)
         return attention.pages
-
-    def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
-        raise AssertionError("no plan gives the reference back end a slow tier")
 
     def feed_forward(
         self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
@@ -113,22 +94,6 @@ class ReferenceBackend(TensorBackend):
             return hidden
 
         return copy
-
-    def context_writer(
-        self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
-    ) -> ContextWriter:
-        attentions = [layer for layer in layers if isinstance(layer, Attention)]
-        return EagerContext(
-            fuse.copy_to(self.device), self._own(norm), attentions, through_input_norms
-        )
-
-    def chain(self, blocks: Sequence[Block]) -> Block:
-        def run(hidden: Tensor, spans: Tensor) -> Tensor:
-            for block in blocks:
-                hidden = block(hidden, spans)
-            return hidden
-
-        return run
 
     def pick(
         self,

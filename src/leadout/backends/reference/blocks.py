@@ -1,7 +1,6 @@
-"""The two halves of a layer, and a drafter's context."""
+"""The two halves of a layer."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -9,7 +8,6 @@ from torch import Tensor
 from leadout.backends.interface import AttentionSettings, AttentionWeights, Experts, Mlp, Norm, Span
 from leadout.backends.paging import PAGE_TOKENS, PagedCache
 from leadout.backends.reference import ops
-from leadout.quant.matrices import Matrix
 
 
 class Attention:
@@ -68,9 +66,9 @@ class Attention:
             heads = heads * torch.unflatten(gates.float(), 1, (heads.shape[1], -1))
         return hidden + ops.project(heads.flatten(1), weights.output) * self._output_scale
 
-    def write_context(self, context: Tensor, spans: Tensor, *, normalize: bool) -> None:
+    def write_context(self, rows: Tensor, spans: Tensor, *, normalize: bool) -> None:
         norm = self._weights.input_norm if normalize else None
-        list(self._store(ops.normalize(context, norm), spans))
+        list(self._store(ops.normalize(rows, norm), spans))
 
     def _heads(self, rows: Tensor) -> Tensor:
         return torch.unflatten(rows, 1, (-1, self._settings.head_dim))
@@ -110,24 +108,6 @@ class Attention:
             stored = (heads / self._scales[tokens]).clamp(-limit, limit).to(self._cache.dtype)
         self._storage[tokens] = stored
         return stored.float() * self._scales[tokens]
-
-
-@dataclass(frozen=True)
-class EagerContext:
-    fuse: Matrix
-    norm: Norm
-    layers: Sequence[Attention]
-    through_input_norms: bool
-
-    def __call__(self, features: Tensor, spans: Tensor) -> None:
-        fused = ops.project(features, self.fuse)
-        for layer in self.layers:
-            layer.write_context(
-                ops.normalize(fused, self.norm), spans, normalize=self.through_input_norms
-            )
-
-    def flush(self, spans: Tensor) -> None:
-        """Nothing ever waits."""
 
 
 class FeedForward:

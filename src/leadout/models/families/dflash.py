@@ -8,7 +8,7 @@ import torch
 from leadout.backends.interface import AttentionSettings
 from leadout.checkpoints.config import MAX_LAYERS, Config
 from leadout.models.families.laguna import is_gated, layer_rotary
-from leadout.models.layout import DrafterLayout, ModelLayout
+from leadout.models.layout import DFlashLayout, ModelLayout
 from leadout.models.parts import Parts
 from leadout.models.rotary import flat_section
 
@@ -126,7 +126,7 @@ def check_config(config: Config, target: ModelLayout) -> None:
             )
 
 
-def describe(parts: Parts, target: ModelLayout | None) -> DrafterLayout:
+def describe(parts: Parts, target: ModelLayout | None) -> DFlashLayout:
     """Without a target, the drafter's own config says what that is like."""
     config, catalog, hidden = parts.config, parts.catalog, parts.hidden_size
     settings, laguna = own_settings(config), is_laguna(config)
@@ -143,7 +143,7 @@ def describe(parts: Parts, target: ModelLayout | None) -> DrafterLayout:
     own_embedding = catalog.has_matrix("embed_tokens")
     own_head = reduced or catalog.has_matrix("lm_head")
     catalog.discard("t2d")
-    return DrafterLayout(
+    return DFlashLayout(
         taps=taps,
         tap_norms=[
             parts.norm(f"aux_hidden_norms.{i}") if laguna else None for i in range(len(taps))

@@ -3,8 +3,8 @@
 import bisect
 from collections.abc import Sequence
 
-from leadout.backends.batch import BatchBuffer, Segment
-from leadout.backends.interface import NO_TOKEN, Backend, Picked
+from leadout.backends.batch import Batch, BatchBuffer, Segment
+from leadout.backends.interface import NO_TOKEN, Backend, Picked, Span
 from leadout.models.dflash import DFlash
 from leadout.speculation.drafters.interface import Draft, Stream
 from leadout.speculation.stats import Source
@@ -40,6 +40,15 @@ class DFlashDrafter:
         self._max_rows = max(max_rows, model.block_size)
         self._buffer = BatchBuffer(self._max_rows, backend.device)
         self._min_confidence = min_confidence
+
+    def follow(self, batch: Batch) -> None:
+        self._model.context.follow(batch)
+
+    def settle(self, held: Sequence[Span]) -> None:
+        self._model.context.settle(held)
+
+    def warm_up(self, segment: Segment) -> None:
+        self._model(self._buffer.fill([segment]))
 
     def propose(self, streams: Sequence[Stream], depth: int) -> list[Draft]:
         most = self._model.block_size - 1

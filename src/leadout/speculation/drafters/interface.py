@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from leadout.backends.batch import Batch, Segment
+from leadout.backends.interface import Span
 from leadout.sampling.sampler import Sampler
 from leadout.speculation.stats import Source
 
@@ -46,3 +48,19 @@ class Drafter(Protocol):
 
     def propose(self, streams: Sequence[Stream], depth: int) -> list[Draft]:
         """For each stream, up to `depth` tokens to follow its last one."""
+
+
+class ModelDrafter(Drafter, Protocol):
+    """It reads the target's layers, so it hears of every round, whether or not it drafts.
+
+    What it taps and which cache groups it joins are in its `DrafterLayout`.
+    """
+
+    def follow(self, batch: Batch) -> None:
+        """The target's pass over this batch has been queued, and has yet to be waited for."""
+
+    def settle(self, held: Sequence[Span]) -> None:
+        """These rows of that pass held. Each page that they complete must now be written."""
+
+    def warm_up(self, segment: Segment) -> None:
+        """Run each kind of pass once, on the pages of this segment."""

@@ -61,11 +61,11 @@ class QuantizedExpert:
                 if self.format == "fp8":
                     yield from to_fp8(matrix)
                 else:
-                    packed = self.backend.to_nvfp4(matrix, global_scale)
+                    packed = self.backend.converter.to_nvfp4(matrix, global_scale)
                     yield from (packed.codes, packed.block_scales, torch.tensor([global_scale]))
 
     def _peak(self, matrix: FloatMatrix, stored: StoredMatrix) -> float:
-        if math.isfinite(peak := self.backend.peak_magnitude(matrix)):
+        if math.isfinite(peak := self.backend.converter.peak_magnitude(matrix)):
             return peak
         raise CheckpointError(
             f"{stored.values.name} in {stored.values.path} holds a weight that is not finite, "

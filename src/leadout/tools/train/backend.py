@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from leadout.backends.interface import (
+    AttentionBlock,
     AttentionSettings,
     AttentionWeights,
     Block,
-    ContextWriter,
     Embedding,
     Experts,
     Linear,
@@ -24,19 +24,17 @@ from leadout.backends.interface import (
     Norm,
     RowNorm,
     Span,
+    Taps,
 )
 from leadout.backends.paging import PagedCache
 from leadout.backends.reference import ops
 from leadout.backends.reference.backend import ReferenceBackend
+from leadout.backends.taps import keeping_taps
 from leadout.quant.matrices import FloatMatrix, Matrix
 
 
 class TrainingBackend(ReferenceBackend):
     """It uses the tensors that it is given and copies none. They are floats, on its device."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self._tapped: list[Tensor] = []
 
     def tied(self, table: Matrix) -> tuple[Embedding, Linear]:
         assert isinstance(table, FloatMatrix)
@@ -57,7 +55,7 @@ class TrainingBackend(ReferenceBackend):
         settings: AttentionSettings,
         cache: PagedCache,
         output_scale: float,
-    ) -> Block:
+    ) -> AttentionBlock:
         return _Attention(weights, settings, output_scale)
 
     def feed_forward(
@@ -72,20 +70,9 @@ class TrainingBackend(ReferenceBackend):
 
         return block
 
-    def tap(self, norm: Norm | None, out: Tensor) -> Block:
-        """Its rows go to the next context write, and not through `out`, which has no gradient."""
-
-        def keep(hidden: Tensor, spans: Tensor) -> Tensor:
-            self._tapped.append(_normalize(hidden, norm))
-            return hidden
-
-        return keep
-
-    def context_writer(
-        self, fuse: Matrix, norm: Norm, layers: Sequence[Block], *, through_input_norms: bool
-    ) -> ContextWriter:
-        attentions = [layer for layer in layers if isinstance(layer, _Attention)]
-        return _Context(self._tapped, fuse, norm, attentions, through_input_norms)
+    def taps(self, norms: Sequence[Norm | None], max_rows: int, width: int) -> Taps:
+        """The rows are kept as they are, since a copy in a buffer would have no gradient."""
+        return keeping_taps([self.norm(norm) for norm in norms], lambda parts: torch.cat(parts, 1))
 
 
 @dataclass
@@ -96,15 +83,16 @@ class _Attention:
     # By slot: positions, keys and values.
     context: dict[int, tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
 
-    def write_context(self, rows: Tensor, spans: Sequence[Span]) -> None:
-        positions = _positions(spans, rows.device)
-        lengths = [span.rows for span in spans]
+    def write_context(self, rows: Tensor, spans: Tensor, *, normalize: bool) -> None:
+        rows = _normalize(rows, self.weights.input_norm if normalize else None)
+        own = [Span(*row) for row in spans.tolist()]
+        positions, lengths = _positions(own, rows.device), [span.rows for span in own]
         parts = (
             each.split_with_sizes(lengths)
             for each in (positions, *self._keys_values(rows, positions))
         )
         self.context = {
-            span.slot: part for span, part in zip(spans, zip(*parts, strict=True), strict=True)
+            span.slot: part for span, part in zip(own, zip(*parts, strict=True), strict=True)
         }
 
     def __call__(self, hidden: Tensor, spans: Tensor) -> Tensor:
@@ -159,25 +147,6 @@ class _Attention:
 
     def _heads(self, rows: Tensor, matrix: Matrix) -> Tensor:
         return torch.unflatten(_project(rows, matrix), 1, (-1, self.settings.head_dim))
-
-
-@dataclass(frozen=True)
-class _Context:
-    tapped: list[Tensor]
-    fuse: Matrix
-    norm: Norm
-    layers: Sequence[_Attention]
-    through_input_norms: bool
-
-    def __call__(self, features: Tensor, spans: Tensor) -> None:
-        fused = _normalize(_project(torch.cat(self.tapped, dim=1), self.fuse), self.norm)
-        self.tapped.clear()
-        for layer in self.layers:
-            rows = _normalize(fused, layer.weights.input_norm if self.through_input_norms else None)
-            layer.write_context(rows, [Span(*row) for row in spans.tolist()])
-
-    def flush(self, spans: Tensor) -> None:
-        """Nothing ever waits."""
 
 
 def _positions(spans: Sequence[Span], device: torch.device) -> Tensor:

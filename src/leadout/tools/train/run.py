@@ -27,7 +27,7 @@ from leadout.loader.binding import Progress
 from leadout.loader.load import load_engine
 from leadout.loader.resolve import ModelFiles, resolve
 from leadout.models.describe import describe_drafter
-from leadout.models.layout import DrafterLayout, ModelLayout
+from leadout.models.layout import DFlashLayout, ModelLayout
 from leadout.models.precision import matrices
 from leadout.speculation.fingerprint import FINGERPRINT_KEY, fingerprint
 from leadout.tools.convert.destination import RECORD, RECORD_VERSION, Destination, File
@@ -214,7 +214,7 @@ def _shape(settings: TrainingSettings, target: ModelLayout, device: torch.device
     )
 
 
-def _adaptable(start: Checkpoint, target: ModelLayout) -> DrafterLayout:
+def _adaptable(start: Checkpoint, target: ModelLayout) -> DFlashLayout:
     layout = describe_drafter(start, target) if isinstance(start, SafetensorsCheckpoint) else None
     if not layout or any(matrix.is_quantized for matrix, _ in matrices(layout)):
         raise OptionError(f"--from needs a drafter in floating-point safetensors, not {start.name}")

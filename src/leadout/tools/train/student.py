@@ -14,8 +14,9 @@ from leadout.checkpoints.stored import StoredMatrix, read_vector
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder
-from leadout.models.dflash import DFlash, Features
-from leadout.models.layout import DrafterLayout, ModelLayout, NormLayout
+from leadout.models.dflash import DFlash
+from leadout.models.features import Features, Feed
+from leadout.models.layout import DFlashLayout, ModelLayout, NormLayout
 from leadout.quant.matrices import FloatMatrix, Matrix
 from leadout.tools.train.backend import TrainingBackend
 from leadout.tools.train.workspace import RecordedReply
@@ -53,7 +54,7 @@ class _TrainingBinder(Binder):
 
 class Student:
     def __init__(
-        self, layout: DrafterLayout, target: ModelLayout, tap_sizes: Tensor, device: torch.device
+        self, layout: DFlashLayout, target: ModelLayout, tap_sizes: Tensor, device: torch.device
     ) -> None:
         """`tap_sizes` holds the usual magnitude of each tap."""
         self.layout, self.device = layout, device
@@ -79,7 +80,7 @@ class Student:
         ends = Decoder(replace(target, layers=()), binder)
         binder.parameters.clear()  # the target's final norm, which the drafter does not use
         self._features = Features(layout, binder, 0)
-        self._model = DFlash(layout, binder, ends, self._features, target.vocab_size)
+        self._model = DFlash(layout, binder, ends, self._features, Feed)
         self.parameters = binder.parameters
 
         # Late taps can be hundreds of times the early ones. Where no norm evens them out, they are
@@ -170,4 +171,4 @@ class Student:
         table, taps = torch.tensor(spans), self._features.taps
         for tap, columns in zip(taps, features.chunk(len(taps), 1), strict=True):
             tap.block(columns, table)
-        self._model.write_context(Batch(features, table, table[:0]))
+        self._model.context.follow(Batch(features, table, table[:0]))

@@ -16,7 +16,7 @@ An int8 cache also has scales, [page, head, key or value, token], and the key's 
 import triton
 import triton.language as tl
 
-from leadout.backends import interface
+from leadout.backends import paging
 from leadout.backends.cuda.kernels.numbers import (
     as_bits,
     clip,
@@ -28,7 +28,7 @@ from leadout.backends.cuda.kernels.numbers import (
 )
 from leadout.backends.cuda.kernels.rows import sum_segments
 
-PAGE = tl.constexpr(interface.PAGE_TOKENS)
+PAGE = tl.constexpr(paging.PAGE_TOKENS)
 # A tile holds this many pairs of a row and a query head, all with the same key head.
 QUERIES = tl.constexpr(64)
 # Shared lanes are merged for this many queries at once, with this many channels being loaded.

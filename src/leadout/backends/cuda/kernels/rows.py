@@ -104,25 +104,6 @@ def update_rows(
         tl.store(counts + ids, 0, ids < experts)
 
 
-@triton.jit(do_not_specialize=["segments"])
-def context_rows(
-    sums,  # the fused features, [segments, rows, padded width]
-    segments,
-    sums_stride,
-    norms,  # [1 + layers, WIDTH]: the context's, and then each layer's
-    epsilons,
-    out,  # [layers, rows, WIDTH]
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    PADDED: tl.constexpr = (WIDTH + 127) // 128 * 128
-    row, layer, columns = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
-    values = sum_segments(sums + row * PADDED + columns, segments, sums_stride, columns < WIDTH)
-    values = _normalize(values, norms, tl.load(epsilons), WIDTH)
-    values = _normalize(values, norms + (1 + layer) * WIDTH, tl.load(epsilons + 1 + layer), WIDTH)
-    _store_row(out + (layer * tl.num_programs(0) + row) * WIDTH, values, WIDTH)
-
-
 @triton.jit(do_not_specialize=["segments", "rows", "experts", "top_k"])
 def route(
     sums,  # the router's logits, [segments, rows, width]

@@ -29,7 +29,7 @@ from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_lone_drafter, drafter_config
 from leadout.models.families.dflash_gguf_keys import drafter_keys
-from leadout.models.layout import DrafterLayout, NormLayout
+from leadout.models.layout import DFlashLayout, NormLayout
 from leadout.quant.formats import INT8_BLOCK
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ def export(
     return tensors
 
 
-def _contents(layout: DrafterLayout) -> dict[str, _Content | None]:
+def _contents(layout: DFlashLayout) -> dict[str, _Content | None]:
     contents: dict[str, _Content | None] = {
         TAP_NORMS: [norm for norm in layout.tap_norms if norm],
         "fc.weight": layout.fuse,

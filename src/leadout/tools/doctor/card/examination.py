@@ -34,7 +34,7 @@ def _examine_cuda() -> Report:
         raise OptionError(reason + on_a_mac * (sys.platform == "darwin"))
     from leadout.backends.cuda.device import open_device
     from leadout.backends.cuda.products import has_fp4_cores
-    from leadout.backends.cuda.self_check import CheckedBackend
+    from leadout.backends.cuda.trials import checked_backend
 
     make_room_for_cuda(0)
     device = open_device(0)
@@ -44,7 +44,7 @@ def _examine_cuda() -> Report:
         work = workload.Workload().within(memory)
         if memory.kind == "unified":
             make_room(workload.ROOM_FOR_ALL_EXPERTS)
-        backend = CheckedBackend(device)
+        backend = checked_backend(device)
         report["not_bit_equal"] = backend.not_bit_equal
         ceilings = measure_ceilings(backend, work.matrix_side)
         device.release()
@@ -60,7 +60,7 @@ def _examine_cuda() -> Report:
 def _examine_metal() -> Report:
     import mlx.core as mx
 
-    from leadout.backends.mlx.self_check import CheckedBackend
+    from leadout.backends.mlx.trials import checked_backend
     from leadout.tools.doctor.card.mlx_ceilings import measure_mlx_ceilings
 
     memory = apple.mlx_memory()
@@ -69,7 +69,7 @@ def _examine_metal() -> Report:
         work = workload.Workload().within(memory)
         # With the default cache, and one round at a time as in a server.
         work = replace(work, shape=replace(work.shape, cache_dtype=torch.bfloat16), burst=1)
-        backend = CheckedBackend()
+        backend = checked_backend()
         report["not_bit_equal"] = backend.not_bit_equal
         work.run(backend, measure_mlx_ceilings(work.matrix_side), report)
 

@@ -18,10 +18,11 @@ from leadout.checkpoints.stored import StoredMatrix
 from leadout.checkpoints.tensors import MAPPED, Reading, StoredTensor
 from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder, Tap
-from leadout.models.dflash import DFlash, Features
+from leadout.models.dflash import DFlash
+from leadout.models.features import Features, Feed
 from leadout.models.layout import (
     AttentionLayout,
-    DrafterLayout,
+    DFlashLayout,
     ExpertsLayout,
     LayerLayout,
     MlpLayout,
@@ -81,9 +82,7 @@ class RandomLaguna:
         if self.draft_layout:
             features = Features(self.draft_layout, binder, max_rows)
             self._decoder = Decoder(self.layout, binder, features.taps)
-            self._drafter = DFlash(
-                self.draft_layout, binder, self._decoder, features, shape.vocabulary
-            )
+            self._drafter = DFlash(self.draft_layout, binder, self._decoder, features, Feed)
         else:
             # As under a drafter, the last layer is tapped, and so runs whole in every pass.
             [block], _ = binder.taps([None], max_rows, shape.hidden)
@@ -93,7 +92,7 @@ class RandomLaguna:
         batch = self._buffer.fill([Segment(0, position, tokens, outputs)])
         logits = self._decoder(batch)
         if self._drafter:
-            self._drafter.write_context(batch)
+            self._drafter.context.follow(batch)
         return logits
 
     def draft(self, position: int) -> Activations:
@@ -151,9 +150,9 @@ class _Layouts:
             head=self._matrix(shape.vocabulary, shape.hidden),
         )
 
-    def drafter(self) -> DrafterLayout:
+    def drafter(self) -> DFlashLayout:
         shape, taps = self._shape, min(self._shape.taps, self._shape.layers)
-        return DrafterLayout(
+        return DFlashLayout(
             taps=[(index + 1) * shape.layers // taps - 1 for index in range(taps)],
             tap_norms=[self._norm(shape.hidden) for _ in range(taps)],
             fuse=self._matrix(shape.hidden, taps * shape.hidden),
