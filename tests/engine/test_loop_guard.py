@@ -61,6 +61,17 @@ def test_what_each_mode_does_to_a_model_that_never_stops_looping(mode, actions):
     assert forced == (FORCED if mode in ("on", "stop") else [])
 
 
+@pytest.mark.parametrize("mode", ["off", "on"])
+def test_a_reasoning_is_closed_after_the_next_token_when_an_answer_is_wanted(mode):
+    guard = LoopGuard(asked := guarded(mode=mode), 1000)
+    assert [guard.see(9, piece) for piece in FRESH[:5]] == [None] * 5 and guard.forced is None
+    asked.status.wants_answer = True
+    guard.see(9, "more ")
+    events = [guard.see(token, "x") for token in FORCED if guard.forced == token]
+    assert events == [GuardEvent("answer_now", "reasoning", "closed", 6), None, None, None]
+    assert guard.see(9, "The answer") is None and guard.forced is None
+
+
 def test_an_answer_is_not_stopped_before_min_tokens():
     [event], _ = play(LOOP, mode="stop", reasoning=None, min_tokens=500)
     assert event == GuardEvent("cycle", "answer", "reported", 40)

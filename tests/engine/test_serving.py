@@ -145,6 +145,19 @@ def test_the_queue_is_bounded_and_cancelling_frees_everything(tiny_model):
         )
 
 
+def test_a_queue_that_one_key_has_filled_still_takes_anothers_share(tiny_model):
+    with closing(start(tiny_model(), max_queued_requests=4, max_num_seqs=1)) as engine:
+        gate, cancel = held_stream(engine)
+        waits = []
+        for owner, places in ((b"busy", 4), (b"other", 2)):
+            asked = replace(request([5], max_tokens=1), owner=owner)
+            waits += [submit(engine, asked) for _ in range(places)]
+            with pytest.raises(OverloadedError):
+                submit(engine, asked)
+        cancel(), gate.opened.set()
+        assert [len(wait().ids) for wait in waits] == [1] * 6
+
+
 def test_one_requests_failure_harms_no_other(tmp_path):
     poison = 200
     tiny.edit_tensors(

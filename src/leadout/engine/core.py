@@ -4,11 +4,13 @@ import copy
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 import torch
 
+from leadout.engine.fairness import is_over_share
 from leadout.engine.interface import EngineInfo, EngineStats, Listener, Request, Update
 from leadout.engine.job import Job
 from leadout.engine.pacing import Chunk, Pacer
@@ -52,6 +54,7 @@ class EngineCore:
         self._changed = threading.Condition()
         self._stats = stats
         self._arrivals: list[Job] = []
+        self._waiting = Counter[bytes]()  # by owner
         self._all_admitted = True
         self._has_cancelled = False
         self._closing = False
@@ -85,10 +88,12 @@ class EngineCore:
                 raise OverloadedError("the engine has been shut down")
             # Those that have only just arrived do not count while there is room to run them.
             room = self._scheduler.cache.slots - self._stats.running if self._all_admitted else 0
-            if self._stats.waiting - room >= self._max_queued:
+            is_full = self._stats.waiting - room >= self._max_queued
+            if is_full and is_over_share(self._waiting, request.owner, self._max_queued):
                 raise OverloadedError(f"{self._max_queued} requests are waiting; try again later")
             self._arrivals.append(job)
             self._stats.waiting += 1
+            self._waiting[request.owner] += 1
             self._changed.notify()
 
         def cancel() -> None:
@@ -229,7 +234,9 @@ class EngineCore:
 
     def _count_jobs(self) -> None:
         self._stats.running = len(self._scheduler.running)
-        self._stats.waiting = len(self._scheduler.waiting) + len(self._arrivals)
+        self._waiting = self._scheduler.waiting.lengths()
+        self._waiting.update(job.request.owner for job in self._arrivals)
+        self._stats.waiting = self._waiting.total()
         self._stats.cache_usage = self._scheduler.cache.usage
 
 
@@ -245,6 +252,6 @@ def _deliver(job: Job, update: Update | LeadoutError) -> bool:
     try:
         job.listener(update)
     except Exception:
-        log.exception("A request's listener failed, so the request is dropped.")
+        log.exception("%sThe request's listener failed, so it is dropped.", job.request.tag)
         return False
     return True

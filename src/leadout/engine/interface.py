@@ -16,7 +16,7 @@ from leadout.speculation.stats import Source, SpeculationStats
 # `report` changes nothing. `on` closes a looping reasoning and ends an answer's long exact cycle.
 # `stop` ends any looping answer.
 GuardMode = Literal["off", "report", "on", "stop"]
-GuardCause = Loop | Literal["budget", "answer_reserve", "repeated_call"]
+GuardCause = Loop | Literal["budget", "answer_reserve", "answer_now", "repeated_call"]
 Origin = Source | Literal["target", "guard"]
 
 _FINDINGS: Mapping[GuardCause, str] = {
@@ -25,6 +25,7 @@ _FINDINGS: Mapping[GuardCause, str] = {
     "rumination": "the {} kept starting over with little that was new",
     "budget": "the {} reached its budget",
     "answer_reserve": "the {} reached the tokens that are kept for the answer",
+    "answer_now": "the {} was asked to give way to the answer",
     "repeated_call": "the same tool call keeps getting the same result",
 }
 _ACTIONS = {
@@ -83,6 +84,22 @@ class Reasoning:
     closing: Sequence[int]
 
 
+@dataclass(eq=False)
+class Status:
+    """A request as it runs. Any thread may read it, and each field has one writer."""
+
+    # The engine's thread writes these. Times are on the clock of `time.monotonic`.
+    place: Literal["waiting", "restoring", "running"] = "waiting"
+    computed_tokens: int = 0
+    # These two are `None` until it first runs.
+    admitted_at: float | None = None
+    cached_tokens: int | None = None
+    # The token near which its prompt leaves a cached one that goes on otherwise, if it does.
+    parted_at: int | None = None
+    # Its front end sets this, to have the reasoning closed after the next token.
+    wants_answer: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: Sequence[int]
@@ -98,6 +115,13 @@ class Request:
     speculate: bool = True
     # Requests share cached prefixes only with those that have the same salt.
     cache_salt: bytes = b""
+    # It stands for the API key. Owners share the engine equally, and `priority` orders the requests
+    # of one owner, the lowest first.
+    owner: bytes = b""
+    priority: int = 0
+    # What log lines call it.
+    id: str = field(default="", compare=False)
+    status: Status = field(default_factory=Status, compare=False)
     # How many replies its client has asked for at once, and whether it is a later one of them.
     choices: int = 1
     is_extra_choice: bool = False
@@ -106,6 +130,11 @@ class Request:
     guard: GuardSettings = GuardSettings()
     # `None` if the whole reply is an answer. Stop strings apply to the answer alone.
     reasoning: Reasoning | None = None
+
+    @property
+    def tag(self) -> str:
+        """It begins each log line about the request."""
+        return f"[{self.id}] " if self.id else ""
 
 
 @dataclass(frozen=True)

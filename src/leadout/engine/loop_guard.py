@@ -27,6 +27,7 @@ class LoopGuard:
     def __init__(self, request: Request, output_limit: int) -> None:
         self._reasoning = reasoning = request.reasoning
         self._mode = "off" if request.params.ignore_eos else request.guard.mode
+        self._status = request.status
         self._min_tokens = request.params.min_tokens
         self._budget = budget = request.guard.thinking_budget
         if budget is None and request.params.max_tokens is None and self._acts:
@@ -134,6 +135,8 @@ class LoopGuard:
             self._close("budget")
         elif self._tokens == self._deadline:
             self._close("answer_reserve")
+        elif self._status.wants_answer:
+            self._close("answer_now")
 
     def _close(self, cause: GuardCause) -> None:
         assert self._reasoning is not None

@@ -26,7 +26,8 @@ class PrefillProgress:
             self._unreported[job] = rows, seconds
             return
         log.info(
-            "Prefill: %s of %s tokens (%d%%, %s cached), at %.0f tok/s",
+            "%sPrefill: %s of %s tokens (%d%%, %s cached), at %.0f tok/s",
+            job.request.tag,
             f"{done:,}",
             f"{total:,}",
             100 * done // total,

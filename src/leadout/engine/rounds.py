@@ -69,7 +69,7 @@ class JobStep:
         except LeadoutError as error:
             self.error = error
         except Exception as error:
-            log.exception("A request failed.")
+            log.exception("%sThe request failed.", self.job.request.tag)
             self.error = engine_failure(error)
 
     def segment(self) -> Segment:

@@ -2,20 +2,16 @@
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 
 from leadout.cache.lease import Lease
 from leadout.cache.manager import KvCache
+from leadout.engine import fairness
 from leadout.engine.interface import EngineStats
 from leadout.engine.job import Job
 
 log = logging.getLogger(__name__)
-
-# How far down the queue a short prompt may be, to start before the long ones that are waiting.
-_LOOK_AHEAD = 32
 
 
 @dataclass(frozen=True)
@@ -27,16 +23,17 @@ class Schedule:
 
 
 class Scheduler:
-    """First come, first served. When the cache is full the newest request waits again."""
+    """`fairness` says whose turn it is, and which request waits again when the cache is full."""
 
     def __init__(self, cache: KvCache, stats: EngineStats, max_draft_tokens: int) -> None:
         self.cache = cache
-        self.waiting = deque[Job]()
+        self.waiting = fairness.Queue()
         self.running: list[Job] = []
         # Their clients are not reading. They hold no slot, and resume from what is still cached.
         self.paused: list[Job] = []
         self._leases: dict[Job, Lease] = {}
-        self._long_prompt: Job | None = None
+        # Those that are being prefilled over several rounds.
+        self._long_prompts: list[Job] = []
         # It is among the running ones, but has no rows until its pages have come from the disk.
         self._restoring: Job | None = None
         # Looking up a long prompt is costly, so it is not repeated until a request leaves, or
@@ -57,7 +54,8 @@ class Scheduler:
         self._leases[job] = Lease(
             job.tokens, request.branch_points, reuse, request.cache_salt, keep
         )
-        self.waiting.append(job)
+        self.waiting.add(job)
+        self._cache_is_full = False  # it may be the next in turn
 
     def remove(self, job: Job) -> None:
         self._cache_is_full = False
@@ -72,20 +70,20 @@ class Scheduler:
         """Set aside the requests that ask to pause, and queue those that no longer do."""
         for job in [job for job in self.paused if not job.request.is_paused()]:
             self.paused.remove(job)
-            self.waiting.append(job)
+            self.waiting.add(job)
         for job in [job for job in self.running if job.request.is_paused()]:
             self._evict(job)
             self.paused.append(job)
 
     def advance(self, job: Job, computed: int) -> None:
-        job.computed = computed
+        job.computed = job.request.status.computed_tokens = computed
         self.cache.advance(self._leases[job], computed)
 
     def schedule(self, chunk_rows: Callable[[int, bool], int]) -> Schedule:
         """`chunk_rows` takes a position, and whether streams are running."""
         for job in list(self.running):
             while job in self.running and not self._reserve(job, job.computed + 1):
-                self._preempt(self.running[-1])
+                self._preempt(fairness.least_deserving(self.running))
         self._finish_restore()
         # Wherever it resumes, a short turn of a conversation need not wait for a long prompt.
         self._admit(chunk_rows(0, False))
@@ -95,7 +93,7 @@ class Scheduler:
         streams = [job for job in streams if self._reserve(job, len(job.tokens))]
         prompts = [job for job in ready if job.uncomputed > 1]
         deepest = max((job.computed for job in prompts), default=0)
-        chunks = self._share_out(prompts, chunk_rows(deepest, bool(streams))) if prompts else []
+        chunks = fairness.share_out(prompts, chunk_rows(deepest, bool(streams))) if prompts else []
         prefilling = [
             (job, rows) for job, rows in chunks if self._reserve(job, job.computed + rows)
         ]
@@ -112,11 +110,14 @@ class Scheduler:
 
     def _preempt(self, job: Job) -> None:
         self._evict(job)
-        self.waiting.appendleft(job)
+        self.waiting.add(job, first=True)
         self._stats.preemptions += 1
 
     def _evict(self, job: Job) -> None:
         self.running.remove(job)
+        if job in self._long_prompts:
+            self._long_prompts.remove(job)
+        job.request.status.place = "waiting"
         self.cache.close(self._leases[job])
         if job is self._restoring:
             self._restoring = None
@@ -125,38 +126,46 @@ class Scheduler:
     def _admit(self, prefill_rows: int) -> None:
         if not self.waiting or self._cache_is_full:
             return
-        if (long := self._long_prompt) and (long not in self.running or long.uncomputed == 1):
-            self._long_prompt = None
-        if not self.cache.has_slot and not self._long_prompt:
+        self._long_prompts = [job for job in self._long_prompts if job.uncomputed > 1]
+        if not self.cache.has_slot and not self._long_prompts:
             self._make_way()
-        for job in list(islice(self.waiting, _LOOK_AHEAD)):
-            if not self.cache.has_slot:
+        for job in self.waiting.in_turn(self.running):
+            if not (self.cache.has_slot or fairness.rival_of(job, self.running)):
                 return
             if self._still_waits(job, prefill_rows):
                 continue
-            lease = self._leases[job]
-            prefix = self.cache.find_prefix(lease)
+            prefix = self.cache.find_prefix(self._leases[job])
             is_long = len(job.tokens) - prefix.tokens > prefill_rows
-            # A long prompt gains nothing by starting beside another, and may share its prefix.
-            # So it is with two that are read from the disk.
-            if ahead := (is_long and self._long_prompt) or (prefix.needs_disk and self._restoring):
+            # A long prompt gains nothing by starting beside another of its key, and may share its
+            # prefix. So it is with two that are read from the disk.
+            own = next(
+                (each for each in self._long_prompts if fairness.goes_before(each, job)), None
+            )
+            if ahead := (is_long and own) or (prefix.needs_disk and self._restoring):
                 self._waits_behind[job] = ahead
                 continue
-            if not self.cache.open(lease, prefix):
-                self._cache_is_full = True
-                return
-            job.slot, job.computed = lease.slot, prefix.tokens
-            self.waiting.remove(job)
-            self._waits_behind.pop(job, None)
-            self.running.append(job)
+            while not (self.cache.has_slot and self.cache.open(self._leases[job], prefix)):
+                if not (rival := fairness.rival_of(job, self.running)):
+                    self._cache_is_full = True
+                    return
+                self._preempt(rival)
+            self._start(job, prefix.tokens)
             if is_long:
-                self._long_prompt = job
-            if job.cached_tokens is None:
-                job.admitted_at = time.monotonic()
-            if lease.unrestored:
-                self._restoring = job
-            else:
-                self._count_prompt(job)
+                self._long_prompts.append(job)
+
+    def _start(self, job: Job, cached_tokens: int) -> None:
+        lease, status = self._leases[job], job.request.status
+        job.slot = lease.slot
+        job.computed = status.computed_tokens = cached_tokens
+        self.waiting.remove(job, had_turn=True)
+        self._waits_behind.pop(job, None)
+        self.running.append(job)
+        if job.cached_tokens is None:
+            job.admitted_at = status.admitted_at = time.monotonic()
+        if lease.unrestored:
+            self._restoring, status.place = job, "restoring"
+        else:
+            self._set_running(job)
 
     def _still_waits(self, job: Job, prefill_rows: int) -> bool:
         if not (ahead := self._waits_behind.get(job)):
@@ -164,7 +173,7 @@ class Scheduler:
         if ahead is self._restoring:
             return True
         enough = len(job.tokens) - prefill_rows
-        return ahead is self._long_prompt and not self.cache.may_cover(self._leases[job], enough)
+        return ahead in self._long_prompts and not self.cache.may_cover(self._leases[job], enough)
 
     def _finish_restore(self) -> None:
         if not (job := self._restoring) or (is_whole := self.cache.finish_restore()) is None:
@@ -175,15 +184,17 @@ class Scheduler:
             own: ahead for own, ahead in self._waits_behind.items() if ahead is not job
         }
         if is_whole:
-            self._count_prompt(job)
+            self._set_running(job)
         else:
             self._evict(job)
-            self.waiting.appendleft(job)
+            self.waiting.add(job, first=True)
 
-    def _count_prompt(self, job: Job) -> None:
+    def _set_running(self, job: Job) -> None:
+        lease, stats, status = self._leases[job], self._stats, job.request.status
+        status.place = "running"
         if job.cached_tokens is not None:
             return
-        job.cached_tokens, lease, stats = job.computed, self._leases[job], self._stats
+        job.cached_tokens = status.cached_tokens = job.computed
         stats.prompt_tokens += job.prompt_length
         stats.prefix_queried_tokens += job.prompt_length
         stats.prefix_hit_tokens += job.computed
@@ -191,30 +202,22 @@ class Scheduler:
         if (evicted := lease.once_cached_tokens - job.computed) > 0:
             if not stats.prefix_evicted_tokens:
                 log.warning(
-                    "%s tokens of a conversation are prefilled again, because the cache had no "
+                    "%s%s tokens of a conversation are prefilled again, because the cache had no "
                     "room to keep them. To keep more, %s, raise --gpu-memory-utilization or "
                     "--kv-cache-memory-bytes, or use --kv-cache-dtype int8. This is said once.",
+                    job.request.tag,
                     f"{evicted:,}",
                     "raise --kv-cache-dir-bytes" if self.cache.disk else "set --kv-cache-dir",
                 )
             stats.prefix_evicted_tokens += evicted
 
     def _make_way(self) -> None:
-        """Extra choices may fill idle slots, but keep only half of them from other clients."""
+        """Extra choices may fill idle slots, but keep only half from their key's other clients."""
         extras = [job for job in self.running if job.request.is_extra_choice]
         if 2 * len(extras) > self.cache.slots:
             for job in self.waiting:
-                if not job.request.is_extra_choice:
+                if not job.request.is_extra_choice and fairness.goes_before(job, extras[-1]):
                     self.waiting.remove(job)
                     self._preempt(extras[-1])
-                    self.waiting.appendleft(job)
+                    self.waiting.add(job, first=True)
                     return
-
-    def _share_out(self, jobs: list[Job], rows: int) -> list[tuple[Job, int]]:
-        """Short prompts go first, but the oldest keeps half the rows, so that none starves."""
-        chunks = dict.fromkeys(jobs, 0) | {jobs[0]: min(jobs[0].uncomputed, (rows + 1) // 2)}
-        rows -= chunks[jobs[0]]
-        for job in sorted(jobs, key=lambda job: job.uncomputed):
-            more = min(job.uncomputed - chunks[job], rows)
-            chunks[job], rows = chunks[job] + more, rows - more
-        return [(job, count) for job, count in chunks.items() if count]

@@ -23,7 +23,7 @@ _REASONS = ("stop", "length", "abort")
 _GUARD_EVENTS = (
     *product(get_args(Loop), ["reasoning"], ["reported", "closed"]),
     *product(get_args(Loop), ["answer"], ["reported", "stopped"]),
-    *product(["budget", "answer_reserve"], ["reasoning"], ["closed"]),
+    *product(["budget", "answer_reserve", "answer_now"], ["reasoning"], ["closed"]),
     *product(["repeated_call"], ["history"], ["reported", "nudged"]),
 )
 

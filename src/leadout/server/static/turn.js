@@ -14,6 +14,7 @@ const FINDINGS = {
   rumination: "kept starting over",
   budget: "reached its budget",
   answer_reserve: "reached the tokens that are kept for the answer",
+  answer_now: "was asked to give way to the answer",
   repeated_call: "has the same call and result again and again",
 };
 const ACTIONS = {
