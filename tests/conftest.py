@@ -87,3 +87,18 @@ def tiny_drafters(tmp_path_factory):
         "laguna": judges.LagunaDrafter(tmp_path_factory.mktemp("drafter")),
         "generic": judges.GenericDrafter(tmp_path_factory.mktemp("drafter")),
     }
+
+
+@pytest.fixture
+def tokenised(monkeypatch):
+    """The length of each text that goes to the `tokenizers` library."""
+    from leadout.checkpoints.tokenizer import Tokenizer
+
+    lengths, encode = [], Tokenizer._encode
+
+    def noting(self, text, *options):
+        lengths.append(len(text))
+        return encode(self, text, *options)
+
+    monkeypatch.setattr(Tokenizer, "_encode", noting)
+    return lengths

@@ -108,8 +108,7 @@ class Model:
         items: list[Any] = list(prompt)
         if not any(isinstance(item, Mapping) for item in items):
             return Request(prompt=items, params=params)
-        conversation = read_conversation(items)
-        return self._format.prompt(conversation, self._format.render(conversation), params).request
+        return self._format.prompt(read_conversation(items), params, salt=b"").request
 
 
 def _completion(update: Update) -> Completion:

@@ -124,7 +124,7 @@ def test_reasoning_in_the_content_gives_the_same_prompt(source, content, apart, 
     for turn in (Message("assistant", content), apart):
         messages = [HI, turn, HI] if ending == "reply" else [HI, turn]
         conversation = Conversation(messages=messages, tools=TOOLS, ending=ending)
-        prompts.append(chat.prompt(conversation, chat.render(conversation), SamplingParams()))
+        prompts.append(chat.prompt(conversation, SamplingParams()))
     assert prompts[0] == prompts[1]
     assert thinking in (None, prompts[0].syntax.thinking)
 
@@ -149,4 +149,4 @@ def test_each_of_two_templates_gets_the_history_that_it_prints():
     plain, asked = (Conversation(messages=list(history("uct")), tools=t) for t in ((), TOOLS))
     assert "[user]text2" in chat.render(plain)
     assert "The ls tool." in chat.render(asked) and "[tool]text2" in chat.render(asked)
-    assert not chat.prompt(asked, chat.render(asked), SamplingParams()).without_effect
+    assert not chat.prompt(asked, SamplingParams()).without_effect

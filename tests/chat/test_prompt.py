@@ -29,7 +29,7 @@ def chat_format(source, config=None, **options):
 
 def prompt(source, messages=(HI,), grammar=None, **options):
     chat, conversation = chat_format(source), Conversation(messages=messages, **options)
-    return chat.prompt(conversation, chat.render(conversation), SamplingParams(grammar=grammar))
+    return chat.prompt(conversation, SamplingParams(grammar=grammar))
 
 
 def text(result):
@@ -68,7 +68,7 @@ def test_real_laguna_templates_replay_a_generated_turn_exactly(laguna_data, vari
     first = Conversation(messages=[HI], tools=TOOLS)
     opening = chat.render(first)
     assert chat.tool_call_parser == "poolside_v1"
-    assert chat.prompt(first, opening, SamplingParams()).syntax.thinking == thinking
+    assert chat.prompt(first, SamplingParams()).syntax.thinking == thinking
 
     turn = Message("assistant", "Ok.", "hm\n", [ToolCall("1", "ls", {"dir": " é", "xs": [1, 2]})])
     generated = "hm\n</think>" * (thinking == "open") + "Ok." + call("ls", dir=" é", xs="[1, 2]")

@@ -182,7 +182,7 @@ def test_a_templates_complaint_quotes_the_users_own_text():
 def test_a_message_cannot_open_the_reasoning():
     chat = ChatFormat(ChatTemplate(TAGGED), tokenizer(), {})
     asked = Conversation(messages=[Message("assistant", "Use <think>")], ending="continue")
-    assert chat.prompt(asked, chat.render(asked), SamplingParams()).syntax.thinking == "closed"
+    assert chat.prompt(asked, SamplingParams()).syntax.thinking == "closed"
 
 
 def test_laguna_thinks_by_default_without_a_generation_config():
@@ -202,7 +202,7 @@ def reply(*pieces, stop=(), thinking="open"):
     """Through the engine's detokeniser. A list stands for text that is spelt in plain tokens."""
     quoting, chat = Quoting(tokenizer()), ChatFormat(ChatTemplate(TAGGED), tokenizer(), {})
     asked = Conversation(messages=[Message("user")], tools=TOOLS)
-    prompt = chat.prompt(asked, chat.render(asked), SamplingParams(stop=stop))
+    prompt = chat.prompt(asked, SamplingParams(stop=stop))
     text = "".join(quoting.quote(each[0]) if isinstance(each, list) else each for each in pieces)
     job = Job(
         Request(prompt=[5], params=prompt.request.params),

@@ -42,6 +42,24 @@ def test_prefixes_are_shared_only_under_one_key_and_salt(tiny_model, route):
             assert cached(headers, cache_salt=salt or None) >= 96
 
 
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_token_ids_are_reused_only_under_one_key_and_salt(tmp_path, tokenised, route):
+    turns = [{"role": "user", "content": " ".join(map(str, range(9000)))}]
+    body = {"input" if "responses" in route else "messages": turns, "max_tokens": 1}
+
+    def reuses(key, **fields):
+        tokenised.clear()
+        http.post(route, json=body | fields, headers={"x-api-key": key}).raise_for_status()
+        return sum(tokenised) < len(turns[0]["content"])
+
+    with serving(ScriptedEngine(tmp_path, max_model_len=10**5), api_keys=("a", "ab")) as http:
+        assert not reuses("a", cache_prompt=False)
+        for expected in (False, True):
+            found = [reuses("a"), reuses("ab"), reuses("a", cache_salt="b")]
+            assert found == [expected] * 3
+        assert not reuses("a", cache_prompt=False)
+
+
 def test_the_salt_holds_on_a_server_without_keys(http, engine):
     for salt in ("a", "a", "b"):
         http.post("/v1/completions", json={"prompt": "x", "cache_salt": salt})

@@ -31,6 +31,7 @@ from leadout.chat.reasoning import (
 from leadout.chat.template import ChatTemplate
 from leadout.chat.tools.base import Rules
 from leadout.chat.tools.json_calls import HermesFormat
+from leadout.checkpoints.token_cache import TokenCache
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.interface import EngineInfo, GuardEvent, Reasoning, Request, Tag
 from leadout.errors import RequestError
@@ -97,6 +98,7 @@ class ChatFormat:
         }
         tags = (turn_tags(render, _PROBE.name) for render in self._probes.values())
         self._quoting = Quoting(tokenizer, set[str]().union(*tags))
+        self._token_cache = TokenCache()
 
     @classmethod
     def of(cls, info: EngineInfo, template: str | None = None, **options: Any) -> Self:
@@ -117,25 +119,26 @@ class ChatFormat:
 
     def render(self, conversation: Conversation) -> str:
         """The control tokens that the conversation spells are quoted in it, for `encode`."""
-        messages = self._quoted_messages(conversation)
-        if conversation.ending != "continue":
-            return self._render(conversation, messages, reply=conversation.ending == "reply")
-        if self._continues_reasoning(conversation):
-            return self._render_open_reasoning(conversation, messages)
-        messages[-1] = replace(messages[-1], content=messages[-1].content + _MARK)
-        text, found, _ = self._render(conversation, messages, reply=False).rpartition(_MARK)
-        if not found:
-            raise RequestError("the chat template leaves out the message that is to be continued")
-        return text
+        return self._text(conversation, self._quoted_messages(conversation))
 
-    def encode(self, text: str, most: int | None = None) -> list[int]:
-        """`text` is what `render` gave. `most` is as in `Tokenizer.encode`."""
-        return self._quoting.encode(text, most)
+    def encode(self, text: str, most: int | None = None, salt: bytes | None = None) -> list[int]:
+        """`text` is what `render` gave. `most` is as in `Tokenizer.encode`.
+
+        Texts with the same `salt` reuse each other's work. Without one, nothing is used or kept.
+        """
+        reuse = None if salt is None else self._token_cache.within(salt)
+        return self._quoting.encode(text, most, reuse)
 
     def prompt(
-        self, conversation: Conversation, text: str, params: SamplingParams, most: int | None = None
+        self,
+        conversation: Conversation,
+        params: SamplingParams,
+        most: int | None = None,
+        salt: bytes | None = None,
     ) -> Prompt:
-        """`text` is what `render` gave for the conversation. `most` is as in `encode`."""
+        """`most` and `salt` are as in `encode`."""
+        messages = self._quoted_messages(conversation)
+        text = self._text(conversation, messages)
         tools = conversation.callable_tools
         syntax = ReplySyntax(
             thinking=self._thinking(conversation, text),
@@ -156,7 +159,7 @@ class ChatFormat:
             # This model would open its reasoning itself, which the grammar would forbid.
             text += THINK_OPEN
             syntax = replace(syntax, thinking="open")
-        tokens = self.encode(text, most)
+        tokens = self.encode(text, most, salt)
         request = Request(
             prompt=tokens,
             params=replace(
@@ -167,7 +170,7 @@ class ChatFormat:
             grammar_starts_after=self._think_end()
             if grammar and syntax.thinking == "open"
             else None,
-            branch_points=self._branch_points(conversation, text, len(tokens)),
+            branch_points=self._branch_points(conversation, messages, text, len(tokens), salt),
             reasoning=self.reasoning(syntax.thinking, constrained=grammar is not None),
         )
         turns = (with_reasoning_apart(m) for m in conversation.messages if m.role == "assistant")
@@ -247,6 +250,18 @@ class ChatFormat:
             messages = list(map(with_reasoning_apart, messages))
         quoted: list[Message] = self._quoting.quote(with_context_first(messages))
         return quoted
+
+    def _text(self, conversation: Conversation, messages: list[Message]) -> str:
+        """`messages` are quoted already."""
+        if conversation.ending != "continue":
+            return self._render(conversation, messages, reply=conversation.ending == "reply")
+        if self._continues_reasoning(conversation):
+            return self._render_open_reasoning(conversation, messages)
+        marked = [*messages[:-1], replace(messages[-1], content=messages[-1].content + _MARK)]
+        text, found, _ = self._render(conversation, marked, reply=False).rpartition(_MARK)
+        if not found:
+            raise RequestError("the chat template leaves out the message that is to be continued")
+        return text
 
     def _continues_reasoning(self, conversation: Conversation) -> bool:
         return (
@@ -343,14 +358,21 @@ class ChatFormat:
             tags += [THINK_OPEN, THINK_CLOSE]
         return any(self._tokenizer.token_id(tag) in self._tokenizer.special_ids for tag in tags)
 
-    def _branch_points(self, conversation: Conversation, text: str, length: int) -> list[int]:
+    def _branch_points(
+        self,
+        conversation: Conversation,
+        quoted: list[Message],
+        text: str,
+        length: int,
+        salt: bytes | None,
+    ) -> list[int]:
         """Where later prompts most often part from this one.
 
         Those are the end of the system prompt (another task under it), the last user message (an
         edit) and the end of the history (the next turn). The ends of the other messages were the
         last of these for earlier turns.
         """
-        messages = self._quoted_messages(conversation)
+        messages = list(quoted)
         users = [index for index, message in enumerate(messages) if message.role == "user"]
         first = int(messages[0].role == "system")
         for index in {first, users[-1]} if users else ():
@@ -362,7 +384,7 @@ class ChatFormat:
             # Only the shorter side is encoded. The token at the cut may merge with what follows.
             head = place < len(text) // 2
             side = text[:place] if head else text[place:]
-            count = len(self.encode(side))
+            count = len(self.encode(side, salt=salt))
             points.add((count if head else length - count) - 1)
         return sorted(point for point in points if 0 < point < length - 1)
 

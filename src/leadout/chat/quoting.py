@@ -20,6 +20,7 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from leadout.chat.conversation import Message, ToolCall
+from leadout.checkpoints.token_cache import Reuse
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import RequestError
 
@@ -48,15 +49,17 @@ class Quoting:
         self._control = re.compile(_any_of(controls))
         self._initial = re.compile(_initials_of(controls))
         tags = [each for each in controls if _TAG.fullmatch(each)]
-        self._heads = {each[:cut] for each in tags for cut in range(1, len(each))}
-        self._tails = {each[cut:] for each in tags for cut in range(1, len(each))}
+        heads = {each[:cut] for each in tags for cut in range(1, len(each))}
+        tails = {each[cut:] for each in tags for cut in range(1, len(each))}
+        self._head = re.compile(rf"(?:{_any_of(heads)})\Z")
+        self._tail = re.compile(_any_of(tails, longest=False))
         self._longest = max(map(len, controls), default=0)
         plain = [tag for tag in turn_tags if tag not in controls]
         self._plain_tag = re.compile(_any_of(plain))
         # No token spans it, and it becomes none. Of letters alone, it stays within one word.
         self._cut = "q" + "".join(secrets.choice(string.ascii_lowercase) for _ in range(14))
-        self._encoder, self._ids = _with_aliases(tokenizer.inner, self._aliases)
-        self._cutting_encoder, _ = _with_aliases(tokenizer.inner, self._aliases, self._cut)
+        self._encoder = _Aliased(tokenizer.inner, self._aliases, alias)
+        self._cutting_encoder = _Aliased(tokenizer.inner, self._aliases, alias, self._cut)
 
     def quote(self, value: Any) -> Any:
         """Text, or messages and JSON values with text anywhere in them."""
@@ -90,13 +93,15 @@ class Quoting:
     def unquote(self, text: str) -> str:
         return self._with_characters(text).replace(self._cut, "")
 
-    def encode(self, rendered: str, most: int | None = None) -> list[int]:
+    def encode(
+        self, rendered: str, most: int | None = None, reuse: Reuse | None = None
+    ) -> list[int]:
         """Where nothing was quoted, these are the tokenizer's own ids."""
         aliased = self._control.sub(lambda found: self._aliases[found[0]], rendered)
         # Looking for cuts in every word takes time, and few prompts have any.
         encoder = self._cutting_encoder if self._cut in aliased else self._encoder
-        tokens = encoder.encode(self._with_characters(aliased), add_special_tokens=False, most=most)
-        return list(map(self._ids.get, tokens, tokens))
+        text = self._with_characters(aliased)
+        return encoder.encode(text, add_special_tokens=False, most=most, reuse=reuse)
 
     def _with_characters(self, text: str) -> str:
         return self._quoted.sub(lambda found: self._characters[found[0]], text)
@@ -104,23 +109,52 @@ class Quoting:
     def _quote_ends(self, text: str) -> str:
         """Part of a spelling could be completed by what the template puts next to it."""
         end = len(text.rstrip())
-        for place in range(max(end - self._longest, 0), end):
-            if text[place:end] in self._heads:
-                text = self._quote_at(text, place)
-                return self._quote_ends(text)
-        start = len(text) - len(text.lstrip())
-        for place in range(start, min(start + self._longest, len(text))):
-            if text[start : place + 1] in self._tails:
-                return self._quote_at(text, place)
-        return text
+        if head := self._head.search(text, end - self._longest, end):
+            return self._quote_ends(self._quote_at(text, head.start()))
+        tail = self._tail.match(text, len(text) - len(text.lstrip()))
+        return self._quote_at(text, tail.end() - 1) if tail else text
 
     def _quote_at(self, text: str, place: int) -> str:
         return text[:place] + self._quotes[text[place]] + text[place + 1 :]
 
 
-def _any_of(texts: Iterable[str]) -> str:
-    """The longest wins, as in a tokenizer."""
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or _NOTHING
+class _Aliased(Tokenizer):
+    """It encodes as the original does, but knows control tokens only by their aliases."""
+
+    def __init__(
+        self, original: tokenizers.Tokenizer, aliases: Mapping[str, str], start: str, cut: str = ""
+    ) -> None:
+        """Every alias begins with `start`."""
+        twin = tokenizers.Tokenizer(original.model)
+        for stage in ("normalizer", "pre_tokenizer"):
+            if (value := getattr(original, stage)) is not None:
+                setattr(twin, stage, value)
+        if cut:
+            # It comes last, or a tokenizer that puts a space before each word would add some.
+            steps = original.pre_tokenizer, pre_tokenizers.Split(cut, "removed")
+            twin.pre_tokenizer = pre_tokenizers.Sequence([s for s in steps if s is not None])
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        added = {
+            index: tokenizers.AddedToken(
+                aliases.get(token.content, token.content), **{f: getattr(token, f) for f in flags}
+            )
+            for index, token in original.get_added_tokens_decoder().items()
+        }
+        twin.add_tokens(list(added.values()))
+        super().__init__(twin)
+        ids = {token.content: index for index, token in added.items()}
+        self._ids = {own: ids[t.content] for own, t in twin.get_added_tokens_decoder().items()}
+        # SentencePiece marks the start of a text, so it allows a cut only beside an added token.
+        self._landmarks.insert(0, re.compile(start))
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        tokens = super()._encode(text, add_special_tokens)
+        return list(map(self._ids.get, tokens, tokens))
+
+
+def _any_of(texts: Iterable[str], *, longest: bool = True) -> str:
+    """The longest wins, as in a tokenizer, or else the shortest."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=longest))) or _NOTHING
 
 
 def _initials_of(texts: Iterable[str]) -> str:
@@ -130,32 +164,3 @@ def _initials_of(texts: Iterable[str]) -> str:
         rests[text[0]].append(re.escape(text[1:]))
     options = (f"{re.escape(first)}(?={'|'.join(each)})" for first, each in rests.items())
     return "|".join(options) or _NOTHING
-
-
-def _with_aliases(
-    original: tokenizers.Tokenizer, aliases: Mapping[str, str], cut: str = ""
-) -> tuple[Tokenizer, dict[int, int]]:
-    """A tokenizer that shares the vocabulary, but knows control tokens only by their aliases.
-
-    Also the original's id for each of its added tokens.
-    """
-    twin = tokenizers.Tokenizer(original.model)
-    for stage in ("normalizer", "pre_tokenizer"):
-        if (value := getattr(original, stage)) is not None:
-            setattr(twin, stage, value)
-    if cut:
-        # It comes last, or a tokenizer that puts a space before each word would add some.
-        steps = original.pre_tokenizer, pre_tokenizers.Split(cut, "removed")
-        twin.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
-    flags = ("single_word", "lstrip", "rstrip", "normalized")
-    added = {
-        index: tokenizers.AddedToken(
-            aliases.get(token.content, token.content), **{f: getattr(token, f) for f in flags}
-        )
-        for index, token in original.get_added_tokens_decoder().items()
-    }
-    twin.add_tokens(list(added.values()))
-    ids = {token.content: index for index, token in added.items()}
-    return Tokenizer(twin), {
-        own: ids[t.content] for own, t in twin.get_added_tokens_decoder().items()
-    }

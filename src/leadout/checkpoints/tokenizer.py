@@ -10,13 +10,17 @@ from pathlib import Path
 import tokenizers
 
 from leadout.checkpoints.files import refuse_pointer
+from leadout.checkpoints.token_cache import Encode, Reuse
 from leadout.errors import CheckpointError, RequestError
 
 # The library takes over a hundred times a text's size in memory, so a long one goes in pieces.
-_PIECE_CHARACTERS = 2**16
+# They are also what is reused, so each turn of a conversation tokenises its last piece again.
+_PIECE_CHARACTERS = 2**14
+# Less would be a poor sample for the estimate of a text's tokens.
+_ALWAYS_COUNTED = 2**16
 # A run this long with no place to cut it is cut all the same, which may change a token there.
 _LONGEST_PIECE = 2**19
-_WORD_END = re.compile(r"\w(?=\W)")
+_AFTER_WORD = re.compile(r"(?<=\w)\W")
 _CUTS_TRIED, _CUT_CONTEXT = 16, 256
 REPLACEMENT = "\ufffd"
 # Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
@@ -39,6 +43,8 @@ class Tokenizer:
         inner.no_truncation()
         inner.no_padding()
         self.inner = inner
+        # A long text is cut before a match of the first of these that allows it.
+        self._landmarks = [_AFTER_WORD]
         self.size: int = inner.get_vocab_size()
         self.special_ids = frozenset(
             index for index, token in inner.get_added_tokens_decoder().items() if token.special
@@ -56,7 +62,14 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise CheckpointError(f"cannot read {path}: {error}") from None
 
-    def encode(self, text: str, *, add_special_tokens: bool, most: int | None = None) -> list[int]:
+    def encode(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool,
+        most: int | None = None,
+        reuse: Reuse | None = None,
+    ) -> list[int]:
         """Rendered chat prompts already hold their special tokens; raw prompts do not.
 
         It gives up on a long text once more than `most` tokens are certain.
@@ -70,17 +83,18 @@ class Tokenizer:
         if len(text) <= _PIECE_CHARACTERS:
             return self._encode(text, add_special_tokens)
         ids, after = self._special_tokens() if add_special_tokens else ([], [])
-        for start, end in itertools.pairwise(self._cuts(text)):
-            if most is not None and len(ids) > most:
+        encode = reuse(self._encode) if reuse else self._encode
+        for start, end in itertools.pairwise(self._cuts(text, encode)):
+            if most is not None and len(ids) > most and start >= _ALWAYS_COUNTED:
                 raise TooManyTokensError(len(ids) * len(text) // start)
-            ids += self._encode(text[start:end])
+            ids += encode(text[start:end])
         return ids + after
 
     def starts(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """The character at which each token of `encode` begins."""
         before, after = self._special_tokens() if add_special_tokens else ([], [])
         starts = [0] * len(before)
-        for cut, next_cut in itertools.pairwise(self._cuts(text)):
+        for cut, next_cut in itertools.pairwise(self._cuts(text, self._encode)):
             spans = self.inner.encode(text[cut:next_cut], add_special_tokens=False).offsets
             # Some tokenizers trim the spaces off a span, which empties that of an opening space.
             ends = [0, *(max(end, 1) for _, end in spans)]
@@ -131,13 +145,17 @@ class Tokenizer:
         own = [place for place, text in enumerate(encoding.sequence_ids) if text is not None]
         return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
-    def _cuts(self, text: str) -> Iterator[int]:
-        """From 0 to the text's length, at ends of words where a cut changes no token."""
+    def _cuts(self, text: str, encode: Encode) -> Iterator[int]:
+        """From 0 to the text's length, at landmarks where a cut changes no token.
+
+        Each depends only on the text up to a little past it, so a text that grows keeps its pieces.
+        """
         yield (last := 0)
         for place in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
-            ends = _WORD_END.finditer(text, place, place + _PIECE_CHARACTERS // 2)
-            tried = (found.end() for found in itertools.islice(ends, _CUTS_TRIED))
-            if cut := next((each for each in tried if self._is_seam(text, each)), None):
+            end = place + _PIECE_CHARACTERS // 2
+            kinds = (pattern.finditer(text, place, end) for pattern in self._landmarks)
+            tried = (each.start() for kind in kinds for each in itertools.islice(kind, _CUTS_TRIED))
+            if cut := next((each for each in tried if _is_seam(text, each, encode)), None):
                 yield (last := cut)
             elif place - last >= _LONGEST_PIECE:
                 yield (last := self._before_added_token(text, place))
@@ -149,6 +167,9 @@ class Tokenizer:
         starts = (text.find(each, place - len(each) + 1, place + len(each) - 1) for each in added)
         return min((start for start in starts if start >= 0), default=place)
 
-    def _is_seam(self, text: str, place: int) -> bool:
-        before, after = text[place - _CUT_CONTEXT : place], text[place : place + _CUT_CONTEXT]
-        return self._encode(before) + self._encode(after) == self._encode(before + after)
+
+def _is_seam(text: str, place: int, encode: Encode) -> bool:
+    before, after = text[place - _CUT_CONTEXT : place], text[place : place + _CUT_CONTEXT]
+    if before.isspace() or after.isspace():
+        return False  # a tokenizer may strip it or not, by what stands further off
+    return [*encode(before), *encode(after)] == [*encode(before + after)]

@@ -61,7 +61,7 @@ class Dialogue:
         """Passes the reply to `show` as it arrives. A turn that raises is not remembered."""
         question = Message(role="user", content=text)
         conversation = Conversation(messages=[*self._opening, *self._turns, question])
-        prompt = self._format.prompt(conversation, self._format.render(conversation), self._params)
+        prompt = self._format.prompt(conversation, self._params, salt=b"")
         parser = ReplyParser(prompt.syntax)
         parts: list[Part] = []
         # When each round's tokens arrived, and how many they were.

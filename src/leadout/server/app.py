@@ -4,7 +4,6 @@ import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -97,7 +96,7 @@ class _Routes:
         ) -> tuple[GenerationBody, ParsedRequest, PreparedRequest]:
             body = protocol.read(text)
             parsed = body.parse()
-            return body, parsed, _salted(self._preprocessor.prepare(parsed), key, body.cache_salt)
+            return body, parsed, self._preprocessor.prepare(parsed, _salt(key, body.cache_salt))
 
         async def generate(request: Request) -> Response:
             arrived_at = time.monotonic()
@@ -208,15 +207,10 @@ class _Routes:
         }
 
 
-def _salted(prepared: PreparedRequest, key: bytes, cache_salt: str) -> PreparedRequest:
+def _salt(key: bytes, cache_salt: str) -> bytes:
     """A cache hit shows in the usage and in the time, so it would confirm a guessed prompt."""
     # Digests have one length, so no key and salt can spell another pair.
-    salt = hashlib.sha256(key).digest() + hashlib.sha256(cache_salt.encode()).digest()
-    prompts = [
-        replace(prompt, request=replace(prompt.request, cache_salt=salt))
-        for prompt in prepared.prompts
-    ]
-    return replace(prepared, prompts=prompts)
+    return hashlib.sha256(key).digest() + hashlib.sha256(cache_salt.encode()).digest()
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -73,7 +73,7 @@ class Preprocessor:
                 param="model",
             )
 
-    def prepare(self, parsed: ParsedRequest) -> PreparedRequest:
+    def prepare(self, parsed: ParsedRequest, salt: bytes) -> PreparedRequest:
         self.check_model(parsed.model)
         params = self._params(parsed)
         guard = self._guard(parsed)
@@ -82,9 +82,9 @@ class Preprocessor:
             without_effect.append("repeat_penalty")
         if isinstance(parsed.input, Conversation):
             conversation = self._adjusted(parsed.input, parsed)
-            text = self._chat.render(conversation)
+            most, scope = self._info.max_model_len, salt if parsed.reuse_cached_prefix else None
             with self._refusing_oversized():
-                prompts = [self._chat.prompt(conversation, text, params, self._info.max_model_len)]
+                prompts = [self._chat.prompt(conversation, params, most, scope)]
             if guard.mode != "off" and is_stuck(parsed.input):
                 action: Literal["nudged", "reported"] = (
                     "nudged" if self._nudges(parsed) else "reported"
@@ -98,6 +98,7 @@ class Preprocessor:
             request = replace(
                 prompt.request,
                 reuse_cached_prefix=parsed.reuse_cached_prefix,
+                cache_salt=salt,
                 speculate=parsed.speculate,
                 guard=guard,
             )

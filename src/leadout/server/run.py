@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import ipaddress
 import logging
 import socket
@@ -51,6 +52,7 @@ def serve(settings: ServerSettings, load: Callable[[], Engine]) -> None:
             server.running_on(listener) as running,
             closing(load()) as engine,
             server.capture_signals(),
+            frozen_heap(),
         ):
             server.open(engine)
             host = f"[{address}]" if address.version == 6 else address
@@ -58,6 +60,20 @@ def serve(settings: ServerSettings, load: Callable[[], Engine]) -> None:
             # A signal that another thread receives is handled only when this one wakes.
             while not running.done():
                 wait([running], timeout=0.1)
+
+
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """Long requests set off full collections, which hold up every stream while they walk the heap.
+
+    Most of it is the objects of libraries and of the model, which are there to stay.
+    """
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def bind(host: str, port: int) -> socket.socket:

@@ -46,7 +46,7 @@ def vocabulary():
 def forced(parser, tools, choice, answer=None):
     chat = ChatFormat(ChatTemplate("{{ tools }}"), tokenizer(), {}, tool_call_parser=parser)
     conversation = Conversation(messages=[Message("user")], tools=tools, tool_choice=choice)
-    return chat.prompt(conversation, "hi", SamplingParams(grammar=answer))
+    return chat.prompt(conversation, SamplingParams(grammar=answer))
 
 
 def matcher(parser, tools, choice, answer=None):
