@@ -17,9 +17,9 @@ from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 from leadout.chat.conversation import Conversation, Message
 from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
+from leadout.chat.token_cache import TokenCache
 from leadout.checkpoints import tokenizer as module
 from leadout.checkpoints.gguf.vocabulary import SPLITTINGS
-from leadout.checkpoints.token_cache import TokenCache
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.sampling.params import SamplingParams
 from support.chat_models import END, PLAIN, TAGGED

@@ -29,9 +29,9 @@ from leadout.chat.reasoning import (
     with_reasoning_apart,
 )
 from leadout.chat.template import ChatTemplate
+from leadout.chat.token_cache import TokenCache
 from leadout.chat.tools.base import Rules
 from leadout.chat.tools.json_calls import HermesFormat
-from leadout.checkpoints.token_cache import TokenCache
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.interface import EngineInfo, GuardEvent, Reasoning, Request, Tag
 from leadout.errors import RequestError

@@ -20,8 +20,7 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from leadout.chat.conversation import Message, ToolCall
-from leadout.checkpoints.token_cache import Reuse
-from leadout.checkpoints.tokenizer import Tokenizer
+from leadout.checkpoints.tokenizer import Reuse, Tokenizer
 from leadout.errors import RequestError
 
 # Vocabularies also add plain words and runs of white space, which are not markup.
@@ -145,7 +144,7 @@ class _Aliased(Tokenizer):
         ids = {token.content: index for index, token in added.items()}
         self._ids = {own: ids[t.content] for own, t in twin.get_added_tokens_decoder().items()}
         # SentencePiece marks the start of a text, so it allows a cut only beside an added token.
-        self._landmarks.insert(0, re.compile(start))
+        self._landmarks.insert(0, re.compile(f"(?={start})"))
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         tokens = super()._encode(text, add_special_tokens)

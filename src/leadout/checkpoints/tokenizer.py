@@ -3,14 +3,13 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import tokenizers
 
 from leadout.checkpoints.files import refuse_pointer
-from leadout.checkpoints.token_cache import Encode, Reuse
 from leadout.errors import CheckpointError, RequestError
 
 # The library takes over a hundred times a text's size in memory, so a long one goes in pieces.
@@ -20,7 +19,7 @@ _PIECE_CHARACTERS = 2**14
 _ALWAYS_COUNTED = 2**16
 # A run this long with no place to cut it is cut all the same, which may change a token there.
 _LONGEST_PIECE = 2**19
-_AFTER_WORD = re.compile(r"(?<=\w)\W")
+_WORD_END = re.compile(r"\w(?=\W)")
 _CUTS_TRIED, _CUT_CONTEXT = 16, 256
 REPLACEMENT = "\ufffd"
 # Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
@@ -29,6 +28,10 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+Encode = Callable[[str], Sequence[int]]
+# Gives an encoder that remembers.
+Reuse = Callable[[Encode], Encode]
 
 
 class TooManyTokensError(RequestError):
@@ -43,8 +46,8 @@ class Tokenizer:
         inner.no_truncation()
         inner.no_padding()
         self.inner = inner
-        # A long text is cut before a match of the first of these that allows it.
-        self._landmarks = [_AFTER_WORD]
+        # A long text is cut at the end of a match of the first of these that allows it.
+        self._landmarks = [_WORD_END]
         self.size: int = inner.get_vocab_size()
         self.special_ids = frozenset(
             index for index, token in inner.get_added_tokens_decoder().items() if token.special
@@ -154,7 +157,7 @@ class Tokenizer:
         for place in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
             end = place + _PIECE_CHARACTERS // 2
             kinds = (pattern.finditer(text, place, end) for pattern in self._landmarks)
-            tried = (each.start() for kind in kinds for each in itertools.islice(kind, _CUTS_TRIED))
+            tried = (each.end() for kind in kinds for each in itertools.islice(kind, _CUTS_TRIED))
             if cut := next((each for each in tried if _is_seam(text, each, encode)), None):
                 yield (last := cut)
             elif place - last >= _LONGEST_PIECE:

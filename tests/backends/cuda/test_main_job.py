@@ -19,7 +19,7 @@ from support import laguna_files, mock_hub, tiny
 from support.gpu_bare import is_installed
 
 pytestmark = pytest.mark.skipif(
-    not all(map(is_installed, ("pydantic", "fastapi", "uvicorn", "xxhash"))),
+    not all(map(is_installed, ("pydantic", "fastapi", "uvicorn", "xxhash", "cachetools"))),
     reason="the server's packages are not installed",
 )
 

@@ -7,19 +7,17 @@ gave for one whole piece. So the cache cannot change an id, whatever the tokeniz
 import hashlib
 import threading
 from array import array
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 from cachetools import LRUCache, cached
+
+from leadout.checkpoints.tokenizer import Encode, Reuse
 
 # Some 25 conversations of 240,000 tokens.
 TOKEN_CACHE_BYTES = 32 * 2**20
 # More than an entry takes beside its ids: its key, and its places in the cache's tables.
 _ENTRY_BYTES = 768
-
-Encode = Callable[[str], Sequence[int]]
-# Gives an encoder that remembers.
-Reuse = Callable[[Encode], Encode]
 
 
 class TokenCache:
