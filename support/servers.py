@@ -29,3 +29,9 @@ def server(
         finally:
             if process.poll() is None:
                 process.terminate()
+
+
+def peak_bytes(process: psutil.Process) -> int:
+    """The most resident memory that it has had. Linux only."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])

@@ -14,25 +14,27 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 _GPU_TESTS = Path(__file__).parent / "backends" / "cuda"
+_ON_REQUEST = "emulated", "soak", "clients"
 
 
 def pytest_addoption(parser):
     cards = 80, 86, 89, 120, 121
     parser.addoption("--emulated-card", type=int, choices=cards, default=121, help="its sm number")
     parser.addoption("--mma-sync", action="store_true", help="as in benchmarks/gpu.py")
+    parser.addoption("--chat-template", type=Path, help="for the agents, with Laguna's markup")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """The GPU's tests run on a real one if there is one. Emulation runs only when asked for."""
-    asked = "emulated" in config.option.markexpr
-    if asked or not torch.cuda.is_available():
+    """The GPU's tests run on a real one if there is one. Some markers run only when asked for."""
+    unasked = {marker for marker in _ON_REQUEST if marker not in config.option.markexpr}
+    if "emulated" not in unasked or not torch.cuda.is_available():
         for item in items:
             if item.path.is_relative_to(_GPU_TESTS):
                 item.add_marker("emulated")
-    if not asked:
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("emulated")])
-        items[:] = [item for item in items if not item.get_closest_marker("emulated")]
+    left_out = {item: any(map(item.get_closest_marker, unasked)) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if left_out[item]])
+    items[:] = [item for item in items if not left_out[item]]
 
 
 @pytest.fixture(scope="session")

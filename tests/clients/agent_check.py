@@ -1,17 +1,12 @@
-"""Run real coding agents against the server, with a scripted model behind it.
+"""A program that takes one real agent through a conversation with a scripted model.
 
-Each agent on the PATH gets an empty home folder, a cleared environment and a network of loopback
-alone. It must get through an attached image, an image from a tool, its late and custom tools, and a
-compaction, and then use those tools again. It fails on any 4xx or 5xx, and unless every turn but
-the first after the compaction begins with 95% of the previous prompt, counted in whole pages.
+`test_agents.py` starts it in a network namespace, which a running process cannot enter and leave.
 """
 
-import argparse
+import json
 import os
-import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,14 +15,11 @@ from pathlib import Path
 
 import httpx
 
-from agents_clients import AGENTS, CONTEXT_TOKENS, Agent, Invocation, Step
-from agents_conversation import PAGE_TOKENS, Conversation
-from support.chat_models import TAGGED
 from support.scripted import ScriptedEngine, serving
+from tests.clients.agent_conversation import PAGE_TOKENS, Conversation
+from tests.clients.agents import AGENTS, CONTEXT_TOKENS, Agent, Invocation, Step
 
 PATIENCE_SECONDS = 300
-UNSHARE = ("unshare", "--map-root-user", "--net")
-LOOPBACK_UP = ("ip", "link", "set", "lo", "up")
 
 
 class Relay(BaseHTTPRequestHandler):
@@ -113,63 +105,22 @@ def converse(agent: Agent, conversation: Conversation, scratch: Path) -> None:
         ask(agent.resume("Thank you."), [], "You are welcome.", compact=False)
 
 
-def check(name: str, template: str, keep: Path | None) -> Conversation:
-    with tempfile.TemporaryDirectory() as root:
-        folders = [Path(root, part) for part in ("model", "home", "project", "scratch")]
-        for folder in folders:
-            folder.mkdir()
-        model, home, project, scratch = folders
-        engine = ScriptedEngine(
-            model, template, max_model_len=CONTEXT_TOKENS, page_tokens=PAGE_TOKENS
-        )
-        with serving(engine) as server, RelayServer(server.base_url) as relay:
-            agent = AGENTS[name](relay.url, home, project)
-            conversation = Conversation(agent, engine, server, keep and keep / name)
-            with relay.answering(conversation.answer):
-                converse(agent, conversation, scratch)
+def check(name: str, template: str, root: Path) -> Conversation:
+    folders = [root / part for part in ("model", "home", "project", "scratch", "requests")]
+    for folder in folders:
+        folder.mkdir()
+    model, home, project, scratch, requests = folders
+    engine = ScriptedEngine(model, template, max_model_len=CONTEXT_TOKENS, page_tokens=PAGE_TOKENS)
+    with serving(engine) as server, RelayServer(server.base_url) as relay:
+        agent = AGENTS[name](relay.url, home, project)
+        conversation = Conversation(agent, engine, server, requests)
+        with relay.answering(conversation.answer):
+            converse(agent, conversation, scratch)
     return conversation
 
 
-def restart_in_network_namespace() -> None:
-    if missing := [program for program in ("unshare", "ip") if not shutil.which(program)]:
-        raise SystemExit(f"{missing[0]} is not on the PATH; install util-linux and iproute2")
-    if subprocess.run([*UNSHARE, *LOOPBACK_UP]).returncode:
-        raise SystemExit("cannot make a network namespace; allow user namespaces, or run as root")
-    os.execvp(UNSHARE[0], [*UNSHARE, sys.executable, "-u", *sys.argv, "--in-namespace"])
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("agents", nargs="*", help=f"some of {', '.join(AGENTS)}; all by default")
-    parser.add_argument("--chat-template", type=Path, help="a template with Laguna's markup")
-    parser.add_argument("--keep", type=Path, help="a folder for each request, prompt and response")
-    parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    names = options.agents or list(AGENTS)
-    for name in names:
-        if name not in AGENTS:
-            parser.error(f"{name} is not one of {', '.join(AGENTS)}")
-        if not shutil.which(AGENTS[name].program):
-            parser.error(f"{AGENTS[name].program} is not on the PATH; see docs/clients.md")
-    if options.chat_template and not options.chat_template.is_file():
-        parser.error(f"{options.chat_template} is not a file")
-    if not options.in_namespace:
-        restart_in_network_namespace()
-    subprocess.run(LOOPBACK_UP, check=True)
-    template = options.chat_template.read_text() if options.chat_template else TAGGED
-    failed = False
-    for name in names:
-        print(f"\n{name}: ", end="")
-        conversation = check(name, template, options.keep)
-        for fault in conversation.faults:
-            print(f"FAULT: {fault}")
-        if conversation.faults:
-            failed = True
-        else:
-            shares = conversation.judged_shares
-            print(f"passed: {len(shares)} turns judged, the lowest share {min(shares):.2%}")
-    sys.exit(failed)
-
-
 if __name__ == "__main__":
-    main()
+    name, folder = sys.argv[1], Path(sys.argv[2])
+    conversation = check(name, sys.stdin.read(), folder)
+    outcome = {"faults": conversation.faults, "shares": conversation.judged_shares}
+    (folder / "outcome.json").write_text(json.dumps(outcome))

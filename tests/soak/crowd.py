@@ -1,17 +1,14 @@
 """Soak a server with concurrent clients that disconnect, send bad requests and overfill its cache.
 
-It starts `leadout serve` on a tiny random model, runs each seeded case alone, and then runs them
-all in a crowd. It fails unless every finished reply equals its solo run, no 5xx but the overload
-reply appears, requests were preempted, the cache ends up free, and memory stays flat. The same
-cases then meet the servers of `soak_disk.py`. Last come the clients of `soak_heavy.py`.
+It starts `leadout serve`, runs each seeded case alone, and then runs them all in a crowd. It finds
+a fault unless every finished reply equals its solo run, no 5xx but the overload reply appears, the
+cache ends up free, and memory stays flat. With `kills`, the same cases then meet `disk.py`.
 """
 
-import argparse
 import asyncio
 import json
 import random
 import re
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -24,12 +21,10 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-import soak_disk
-import soak_heavy
-from support import tiny
+from support.request_bodies import CHAT, TEXT
 from support.servers import server
+from tests.soak import disk
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 
 # Memory may grow by this much between the end of the first quarter of the run and its end.
@@ -236,37 +231,7 @@ def soak(
             )
         if kills:
             own = [*SERVER_FLAGS, *flags]
-            figures, faults = soak_disk.run(model, own, Path(folder), run.crowd, kills, seed)
+            figures, faults = disk.run(model, own, Path(folder), run.crowd, kills, seed)
             report.disk.update(figures)
             report.faults += faults
     return report
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, epilog="Other flags go to `leadout serve`.", allow_abbrev=False
-    )
-    parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--kills", type=int, default=12, help="of a server with a disk tier")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--unread-seconds", type=float, default=30, help="of the unread stream")
-    options, flags = parser.parse_known_args()
-    if options.requests < 1 or options.clients < 1:
-        parser.error("--requests and --clients must be at least 1")
-    with tempfile.TemporaryDirectory() as folder:
-        model = tiny.write_model(Path(folder))
-        report = soak(model, options.requests, options.clients, options.seed, flags, options.kills)
-        model = tiny.write_model(Path(folder, "long"), max_position_embeddings=soak_heavy.CONTEXT)
-        own_flags = "--tool-call-parser=hermes", "--no-enable-log-requests", *flags
-        with server(model, own_flags, Path(folder, "heavy.log")) as (url, process):
-            heavy, faults = asyncio.run(soak_heavy.run(url, process, options.unread_seconds))
-    report.faults += faults
-    if not report.preemptions:
-        report.faults.append("no request was preempted; send more, or make the cache smaller")
-    print(json.dumps({**vars(report), "heavy": heavy, "faults": report.faults[:10]}, indent=2))
-    sys.exit(bool(report.faults))
-
-
-if __name__ == "__main__":
-    main()

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import httpx
 
-from agents_clients import IMAGE_BASE64, Agent, Step
 from leadout.engine.interface import Request
 from support.scripted import ScriptedEngine
+from tests.clients.agents import IMAGE_BASE64, Agent, Step
 
 PAGE_TOKENS = 32
 MIN_SHARE = 0.95
@@ -42,7 +42,7 @@ def reusable_share(earlier: Request, later: Request) -> float:
 
 class Conversation:
     def __init__(
-        self, agent: Agent, engine: ScriptedEngine, server: httpx.Client, keep: Path | None
+        self, agent: Agent, engine: ScriptedEngine, server: httpx.Client, keep: Path
     ) -> None:
         self.faults: list[str] = []
         self.judged_shares: list[float] = []
@@ -166,6 +166,4 @@ class Conversation:
         self.faults.append(f"request {self._number}: {description}")
 
     def _save(self, name: str, text: str) -> None:
-        if self._keep:
-            self._keep.mkdir(parents=True, exist_ok=True)
-            (self._keep / f"{self._number:02}-{name}").write_text(text)
+        (self._keep / f"{self._number:02}-{name}").write_text(text)

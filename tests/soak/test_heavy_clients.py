@@ -1,4 +1,4 @@
-"""The soak's heavy clients, one kind at a time, each beside a client of small requests.
+"""Heavy clients, one kind at a time, each beside a client of small requests.
 
 The model has a context of 1,048,576 tokens. It fails unless every small request is answered within
 a second, and the server's peak memory stays within 300 MB of what it held at rest.
@@ -11,10 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import pytest
 
+from support import tiny
 from support.request_bodies import CHAT, HI, SMALL, TEXT, properties
+from support.servers import peak_bytes, server
 
-CONTEXT = 2**20
+CONTEXT, UNREAD_SECONDS = 2**20, 30
 SLOWEST_SECONDS, MOST_GROWTH_MB = 1.0, 300
 
 
@@ -60,7 +63,7 @@ def leaving_unread(seconds):
     return client
 
 
-def heavy_clients(unread_seconds):
+def heavy_clients():
     code = Path(json.__file__).read_text()
     code *= 8 * 10**6 // len(code)
     ids, brief = [1] * 8_000_000, SMALL | {"max_tokens": 40}
@@ -81,7 +84,7 @@ def heavy_clients(unread_seconds):
             copies=6,
             patience=0.3,
         ),
-        "a stream that is left unread": leaving_unread(unread_seconds),
+        "a stream that is left unread": leaving_unread(UNREAD_SECONDS),
         "8 million ids to detokenize": posting("/detokenize", {"tokens": ids}, 413),
         "a whole context to detokenize": posting("/detokenize", {"tokens": ids[:CONTEXT]}, 200),
         "8 million stop tokens": posting(TEXT, SMALL | {"stop_token_ids": ids}, 413),
@@ -107,13 +110,7 @@ async def slowest_beside(http, running):
     return slowest
 
 
-def peak_mb(process):
-    text = Path(f"/proc/{process.pid}/status").read_text()
-    status = dict(line.split(":", 1) for line in text.splitlines())
-    return int(status["VmHWM"].split()[0]) * 1024 / 1e6
-
-
-async def run(url, process, unread_seconds):
+async def run(url, process):
     """Returns each kind's figures, and the faults."""
     figures, faults = {}, []
 
@@ -123,12 +120,23 @@ async def run(url, process, unread_seconds):
     async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False) as http:
         (await http.post(TEXT, json=SMALL | {"guided_regex": "a+"})).raise_for_status()
         at_rest = process.memory_info().rss / 1e6
-        for name, client in heavy_clients(unread_seconds).items():
+        for name, client in heavy_clients().items():
             running = asyncio.create_task(timed(client))
-            slowest, growth = await slowest_beside(http, running), peak_mb(process) - at_rest
+            slowest = await slowest_beside(http, running)
+            growth = peak_bytes(process) / 1e6 - at_rest
             figures[name] = {"slowest_seconds": round(slowest, 2), "peak_growth_mb": round(growth)}
             if fault := running.result()[0]:
                 faults.append(f"{name}: {fault}")
             if slowest > SLOWEST_SECONDS or growth > MOST_GROWTH_MB:
                 faults.append(f"{name}: {figures[name]}")
     return figures, faults
+
+
+@pytest.mark.soak
+def test_heavy_clients_neither_delay_others_nor_swell_the_server(tmp_path):
+    model = tiny.write_model(tmp_path / "model", max_position_embeddings=CONTEXT)
+    flags = "--tool-call-parser=hermes", "--no-enable-log-requests"
+    with server(model, flags, tmp_path / "server.log") as (url, process):
+        figures, faults = asyncio.run(run(url, process))
+    print(json.dumps(figures, indent=2))
+    assert faults == []
