@@ -1,9 +1,8 @@
 """The mlx back end: its accuracy on SmolLM2, and the time that Python takes to build a round.
 
-pip install ".[peer]" "mlx[cpu]" && python benchmarks/apple.py [accuracy | graph]
+It needs the `peer` extra, and on Linux `mlx[cpu]`.
 """
 
-import argparse
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -11,17 +10,19 @@ from statistics import median
 import mlx.core as mx
 import torch
 
+from benchmarks.models import SMOLLM, encode
+from benchmarks.tables import parse_with_tables, print_table
+from benchmarks.timing import in_turns, median_ratio, timed
 from leadout.backends.interface import Pick
 from leadout.backends.mlx.backend import MlxBackend
 from leadout.checkpoints.locate import locate
-from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.models.precision import Conversion
 from leadout.tools.doctor.card.random_laguna import LagunaShape, RandomLaguna
-from support.harness import code, median_ratio, print_table, processor, prose, timed
+from support.harness import code, prose
 from support.laguna_files import target_config
 from support.rig import Rig, mean_kl
 
-MODEL, TOKENS_EACH = "HuggingFaceTB/SmolLM2-135M-Instruct", 200
+TOKENS_EACH = 200
 SETUPS = {
     "FP32": ("mlx", Conversion(), torch.bfloat16),
     "BF16, as under Metal": ("mlx-bf16", Conversion(), torch.bfloat16),
@@ -41,10 +42,9 @@ CONTEXT, SAMPLES = 32, 21
 
 
 def accuracy_rows():
-    source = locate(MODEL)
+    source = locate(SMOLLM)
     source.fetch_weights()
-    encode = partial(Tokenizer.load(source.folder).encode, add_special_tokens=False)
-    texts = [encode(text)[:TOKENS_EACH] for text in (prose(), code())]
+    texts = [encode(source.folder, text)[:TOKENS_EACH] for text in (prose(), code())]
 
     def logits(backend, conversion, cache_dtype):
         """A prefill, and then rounds of 8."""
@@ -105,34 +105,28 @@ def graph_rows():
         drafting,
         (lambda rows: outputs.append(peer(rows)), lambda: mx.eval(outputs.pop())),
     )
-    for build, evaluate in sides:
-        build(CONTEXT)
+
+    def building(build, evaluate, rows):
+        seconds = timed(build, rows)
         evaluate()
+        return seconds
+
+    sides = [partial(building, *side) for side in sides]
+    in_turns(sides, [CONTEXT])
     for rows in (1, 8):
-        seconds = [], [], []
-        turns = list(zip(sides, seconds, strict=True))
-        for sample in range(SAMPLES):
-            for (build, evaluate), own in turns[:: 1 if sample % 2 else -1]:
-                own.append(timed(build, rows))
-                evaluate()
+        seconds = in_turns(sides, [rows] * SAMPLES)
         times = (f"{1e3 * median(own):.2f}" for own in seconds)
         yield rows, *times, f"{median_ratio(seconds[0], seconds[2]):.2f}"
 
 
 @torch.inference_mode()
-def main():
+def main(parser, words):
     graph = ["Rows", "Leadout", "With the drafter's context", "mlx-lm", "Leadout / mlx-lm"]
     tables = {
         "accuracy": ("Against the reference back end", ["Products", "Mean KL"], accuracy_rows),
         "graph": ("Milliseconds to build a round of Laguna-S", graph, graph_rows),
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", nargs="?", choices=tables, help="both by default")
-    chosen = parser.parse_args().table
-    print(f"{processor()}, MLX {mx.__version__} on {mx.default_device()}")
-    for title, header, rows in [tables[chosen]] if chosen else tables.values():
+    chosen = parse_with_tables(parser, words, tables).tables
+    print(f"MLX {mx.__version__} on {mx.default_device()}")
+    for title, header, rows in map(tables.get, chosen):
         print_table(title, header, rows())
-
-
-if __name__ == "__main__":
-    main()

@@ -1,32 +1,25 @@
 """The loop guard's false alarms, the real loops that it finds, and its cost.
 
-python benchmarks/loop_guard.py alarms [FILE...]    healthy texts, and any of your own
-python benchmarks/loop_guard.py smollm              greedy replies of SmolLM2-135M-Instruct
-python benchmarks/loop_guard.py cost                beside rounds of Granite in NVFP4
+alarms [FILE...]    healthy texts, and any of your own
+smollm              greedy replies of SmolLM2-135M-Instruct
+cost                beside rounds of Granite in NVFP4
 """
 
-import argparse
 import statistics
 import time
-from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
-from unittest import mock
 
-from leadout.chat.template import ChatTemplate
-from leadout.config.engine import EngineOptions
-from leadout.config.speculative import SpeculativeConfig
+from benchmarks.internals import chat_request, engine_of
+from benchmarks.models import SMOLLM, load, load_granite
+from benchmarks.tables import print_table
+from benchmarks.timing import calls_timed
+from benchmarks.workloads import WORKLOADS
 from leadout.engine.blocking import updates
-from leadout.engine.interface import Request
 from leadout.engine.loop_guard import LoopGuard
 from leadout.engine.repetition import Detector
-from leadout.loader.load import load_engine
-from leadout.sampling.params import SamplingParams
 from support import loop_texts
-from support.harness import granite_folder, print_table
-from support.workloads import WORKLOADS
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_TASKS = (
     "Write a very long story about a lighthouse keeper.",
     "List 100 uses for a paperclip.",
@@ -65,10 +58,7 @@ def alarms(files):
 
 
 def greedy(engine, task, max_tokens):
-    text = ChatTemplate.load(engine.info.folder).render([{"role": "user", "content": task}])
-    prompt = engine.info.tokenizer.encode(text, add_special_tokens=False)
-    params = SamplingParams(temperature=0, max_tokens=max_tokens)
-    return updates(engine, Request(prompt=prompt, params=params))
+    return updates(engine, chat_request(engine, task, temperature=0, max_tokens=max_tokens))
 
 
 def loop_start(ids):
@@ -82,10 +72,11 @@ def loop_start(ids):
 
 def smollm():
     rows = []
-    options = EngineOptions(model=SMOLLM, max_model_len=2048, threads=1)
-    with closing(load_engine(options)) as engine:
+    with load(SMOLLM, threads=1, speculative_config={}) as model:
         for task in LONG_TASKS:
-            tokens = [token for update in greedy(engine, task, 1200) for token in update.tokens]
+            tokens = [
+                token for update in greedy(engine_of(model), task, 1200) for token in update.tokens
+            ]
             event = next((token.event for token in tokens if token.event), None)
             flag = f"{event.cause} at {event.at_token}" if event else ""
             ending = repr("".join(token.text for token in tokens)[-70:])
@@ -96,31 +87,17 @@ def smollm():
 
 def cost():
     """The guard is timed where it runs, with caches that the model has just emptied."""
-    spent, see = [], LoopGuard.see
-
-    def timed_see(*arguments):
-        started = time.perf_counter()
-        event = see(*arguments)
-        spent.append(time.perf_counter() - started)
-        return event
-
     rows = []
     for name, method, tasks, max_tokens in (
         ("plain", "none", LONG_TASKS[:1], 1200),
         ("speculating on edits", "ngram", WORKLOADS["edits"], 400),
     ):
-        options = EngineOptions(
-            model=str(granite_folder()),
-            quantization="nvfp4",
-            max_model_len=2048,
-            speculative=SpeculativeConfig(method=method),
-        )
-        spent.clear()
         rounds = []
         with (
-            closing(load_engine(options)) as engine,
-            mock.patch.object(LoopGuard, "see", timed_see),
+            load_granite(speculative_config={"method": method}) as model,
+            calls_timed(LoopGuard, "see") as spent,
         ):
+            engine = engine_of(model)
             for task in tasks:
                 arrivals = [time.perf_counter() for _ in greedy(engine, task, max_tokens)]
                 rounds += [later - earlier for earlier, later in pairwise(arrivals)]
@@ -136,11 +113,8 @@ def cost():
     print_table("Cost", ["Decoding", "Tokens", "Round, ms", "Guard, µs a token", "Share"], rows)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+def main(parser, words):
     parser.add_argument("what", choices=["alarms", "smollm", "cost"])
     parser.add_argument("files", nargs="*", type=Path)
-    given = parser.parse_args()
+    given = parser.parse_args(words)
     {"alarms": lambda: alarms(given.files), "smollm": smollm, "cost": cost}[given.what]()

@@ -20,17 +20,17 @@ import llama_cpp
 import numpy as np
 from gguf import GGUFReader
 
+from benchmarks.timing import timed
 from support.harness import code, prose
 
 Experts = Literal["nvfp4", "q4_0"]
-Dense = Literal["q8_0", "q4_0", "bf16"]
+Dense = Literal["q8_0", "q4_0"]
 LowBit = Literal["iq4_xs", "iq3_xxs", "iq2_m", "q3_k_m", "q2_k"]
 # The types of the experts and of the rest, or one of llama.cpp's own mixtures.
 Formats = tuple[Experts, Dense] | Literal["q4_k_m"] | LowBit
-CacheType = Literal["f16", "bf16", "q8_0"]
 
 # Identifiers of ggml's tensor types.
-_TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30, "nvfp4": 40}
+_TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8, "nvfp4": 40}
 _LOG_LEVEL_ERROR = 4
 # llama-bench's defaults.
 _BATCH_TOKENS = 2048
@@ -85,7 +85,6 @@ class Peer:
         threads: int,
         context: int,
         flash_attention: bool = True,
-        cache_type: CacheType = "f16",
         repack: bool = True,
     ) -> None:
         llama_cpp.llama_log_set(_log_errors, None)
@@ -106,14 +105,12 @@ class Peer:
             if flash_attention
             else llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         )
-        params.type_k = params.type_v = _TYPES[cache_type]
+        params.type_k = params.type_v = _TYPES["f16"]
         params.swa_full = False
         self._context = llama_cpp.llama_init_from_model(self._model, params)
         if not self._context:
             llama_cpp.llama_model_free(self._model)
-            raise RuntimeError(
-                f"llama.cpp refuses a {cache_type} cache with flash_attention={flash_attention}"
-            )
+            raise RuntimeError(f"llama.cpp refuses flash_attention={flash_attention}")
         self._memory = llama_cpp.llama_get_memory(self._context)
 
     def feed(self, tokens: list[int]) -> None:
@@ -126,11 +123,8 @@ class Peer:
                 raise RuntimeError(f"llama_decode returned {status}; is the context full?")
         llama_cpp.llama_synchronize(self._context)
 
-    def likeliest(self) -> int:
-        """The greedy next token, to check that the peer computes sense. Not for timed loops."""
-        logits = llama_cpp.llama_get_logits_ith(self._context, -1)
-        size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
-        return max(range(size), key=logits.__getitem__)
+    def decode_rate(self, tokens: list[int]) -> float:
+        return len(tokens) / timed(lambda: [self.feed([token]) for token in tokens])
 
     def rewind(self, length: int) -> None:
         """Forget all but the first `length` tokens.
@@ -144,8 +138,9 @@ class Peer:
             raise RuntimeError(f"the window before token {length} is gone; feed the prompt again")
         llama_cpp.llama_memory_seq_rm(self._memory, 0, length, -1)
 
-    def reset(self) -> None:
+    def restart(self, tokens: list[int]) -> None:
         llama_cpp.llama_memory_clear(self._memory, False)
+        self.feed(tokens)
 
     def close(self) -> None:
         if self._context:

@@ -20,7 +20,7 @@ _ON_REQUEST = "emulated", "soak", "clients"
 def pytest_addoption(parser):
     cards = 80, 86, 89, 120, 121
     parser.addoption("--emulated-card", type=int, choices=cards, default=121, help="its sm number")
-    parser.addoption("--mma-sync", action="store_true", help="as in benchmarks/gpu.py")
+    parser.addoption("--mma-sync", action="store_true", help="as in the gpu benchmark")
     parser.addoption("--chat-template", type=Path, help="for the agents, with Laguna's markup")
 
 

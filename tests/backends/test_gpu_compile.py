@@ -28,8 +28,8 @@ def report():
 
     @functools.cache
     def compile_for(card):
-        command = [sys.executable, ROOT / "benchmarks" / "gpu_compile.py", *card.split()]
-        done = subprocess.run(command, capture_output=True, text=True)
+        command = [sys.executable, "-m", "benchmarks", "gpu-compile", *card.split()]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
         return list(map(json.loads, done.stdout.splitlines()))
 

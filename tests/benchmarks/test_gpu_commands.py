@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import gpu as benchmark
+from benchmarks.__main__ import main as run_benchmark
+from benchmarks.gpu import command as benchmark
 from leadout.cli.main import main
 
 pytestmark = pytest.mark.skipif(
@@ -51,7 +52,8 @@ def test_the_engines_test_and_stage_run_in_a_bare_checkout():
 def test_stages_go_on_after_a_failure_and_keep_what_they_measured(tmp_path, monkeypatch, capsys):
     out = tmp_path / "results.jsonl"
     measuring = (
-        f"import gpu, pathlib; gpu.Results(pathlib.Path({str(out)!r}), 'rounds')('a', ms=1.5)"
+        "import benchmarks.gpu.command as gpu, pathlib;"
+        f"gpu.Results(pathlib.Path({str(out)!r}), 'rounds')('a', ms=1.5)"
     )
     commands = {
         "tests": [sys.executable, "-c", "raise SystemExit(1)"],
@@ -59,12 +61,10 @@ def test_stages_go_on_after_a_failure_and_keep_what_they_measured(tmp_path, monk
         "rounds": [sys.executable, "-c", f"{measuring}; raise SystemExit(1)"],
         "engine": [sys.executable, "-c", "pass"],
     }
-    monkeypatch.setenv("PYTHONPATH", str(Path(benchmark.__file__).parent))
     monkeypatch.setattr(benchmark, "command_for", lambda stage, options: (commands[stage], {}))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(sys, "argv", ["gpu.py", *commands, "--out", str(out)])
     with pytest.raises(SystemExit, match="True"):
-        benchmark.main()
+        run_benchmark(["gpu", *commands, "--out", str(out)])
     records = list(map(json.loads, out.read_text().splitlines()))
     assert [each.get("outcome", "")[:7] for each in records] == [
         *("FAILED", "not run", "", "FAILED", "passed")
@@ -85,16 +85,18 @@ def test_the_quick_stages_end_within_ten_minutes_though_each_takes_its_limit(tmp
     )
     monkeypatch.setattr(benchmark, "run_stage", lambda stage, _, s: str(limits.update({stage: s})))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(sys, "argv", ["gpu.py", "--quick", "--out", str(tmp_path / "out")])
     with pytest.raises(SystemExit):
-        benchmark.main()
+        run_benchmark(["gpu", "--quick", "--out", str(tmp_path / "out")])
     assert list(limits) == ["rounds", "engine", "tests"] and sum(limits.values()) < 600
 
 
 def test_a_stage_without_a_gpu_says_so(tmp_path):
-    command = [sys.executable, benchmark.__file__, "--inside", "rounds", "--mma-sync"]
+    options = SimpleNamespace(words=["--mma-sync"], mma_sync=True, out=tmp_path / "out")
+    command, _ = benchmark.command_for("rounds", options)
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=benchmark.ROOT, env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 1 and "sees no NVIDIA GPU" in done.stderr.splitlines()[-1]
 
 

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-import loop_guard as benchmark
+from benchmarks import loop_guard as benchmark
 from support import engines
 
 

@@ -1,10 +1,10 @@
-"""The planner on the simulated clock of `benchmarks/simulation.py`."""
+"""The planner on the simulated clock of the `simulation` benchmark."""
 
 from functools import partial
 
 import pytest
 
-import simulation
+from benchmarks.speculation import simulation
 
 
 def test_the_simulated_planner_matches_the_best_depth_and_wins_the_mix():

@@ -1,4 +1,4 @@
-"""`leadout doctor --gpu` and the stages of `benchmarks/gpu.py`, at a size that can be emulated."""
+"""`leadout doctor --gpu` and the stages of the gpu benchmark, at a size that can be emulated."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-import gpu_stages
+from benchmarks.gpu import stages
 from leadout.backends.cuda import weights
 from leadout.tools.doctor.card import workload
 from leadout.tools.doctor.card.random_laguna import RandomLaguna
@@ -48,7 +48,7 @@ def test_a_failed_self_check_is_still_a_report(doctor, monkeypatch):
 
 @pytest.fixture
 def run_stage(tiny_shape, checkpoints):
-    class TinySetup(gpu_stages.Setup):
+    class TinySetup(stages.Setup):
         def write_checkpoints(self, folder):
             return checkpoints
 
@@ -57,7 +57,7 @@ def run_stage(tiny_shape, checkpoints):
     setup, results = TinySetup(shape=tiny_shape, samples=1, enforce_eager=True, **sizes), {}
 
     def run(stage):
-        gpu_stages.STAGES[stage](setup, lambda name, **figures: results.update({name: figures}))
+        stages.STAGES[stage](setup, lambda name, **figures: results.update({name: figures}))
         return results
 
     return run
@@ -89,7 +89,7 @@ def test_a_logit_error_fails_the_stage(run_stage, monkeypatch, rows, message):
         return logits
 
     monkeypatch.setattr(RandomLaguna, "round", damaged)
-    with pytest.raises(gpu_stages.WrongResultError, match=message):
+    with pytest.raises(stages.WrongResultError, match=message):
         run_stage("rounds")
 
 

@@ -1,0 +1,1 @@
+"""Two builds of Leadout, side by side."""

@@ -1,0 +1,20 @@
+"""Speed on the CPU: against llama.cpp, and against the limits of this machine.
+
+All tables but `rounds` and `overhead` need the `peer` extra. The first run writes about 20 GB of
+models to the work folder.
+"""
+
+from benchmarks.models import Bench
+
+TABLES = {
+    "gguf": "benchmarks.speed.against_peer:gguf_table",
+    "low-bit": "benchmarks.speed.against_peer:low_bit_table",
+    "at-load": "benchmarks.speed.against_peer:at_load_table",
+    "long-context": "benchmarks.speed.against_peer:long_context_table",
+    "rounds": "benchmarks.speed.rounds:table",
+    "overhead": "benchmarks.speed.overhead:table",
+}
+
+
+def main(parser, words):
+    Bench(parser, words, TABLES).print_tables()
