@@ -4,7 +4,6 @@ It is counted from a request's arrival to the engine, which is a scripted one. T
 without `cache_prompt` alternate, and must give the same ids.
 """
 
-import argparse
 import itertools
 import json
 import random
@@ -136,7 +135,3 @@ def main(parser, words):
         engine = TimingEngine(Path(scratch), ChatTemplate.load(folder).source, **info)
         with serving(engine) as http, frozen_heap():
             print_times(http, engine, messages, options.tokens)
-
-
-if __name__ == "__main__":
-    main(argparse.ArgumentParser(description=__doc__), None)
