@@ -306,3 +306,14 @@ def test_a_tag_in_other_tokens_gains_no_spaces(tmp_path, marks_words):
     tokens = chat.encode(chat.render(Conversation(messages=[Message("user", "a</then>b <then>")])))
     assert vocabulary.decode(tokens) == "<then>a</then>b <then></then>"
     assert tokens.count(vocabulary.token_id("h")) == 2
+
+
+@pytest.mark.parametrize("flags", [{"single_word": True}, {"normalized": True}])
+def test_a_control_token_that_the_tokenizer_would_not_match_stays_its_own_spelling(flags):
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.BPE({chr(code): code - 32 for code in range(32, 127)}, [])
+    )
+    inner.normalizer = tokenizers.normalizers.Prepend("_")
+    inner.add_special_tokens([tokenizers.AddedToken("<end>", **{"normalized": False, **flags})])
+    for text in ("a<end>b", "<end> a <end> b<end>"):
+        assert Quoting(Tokenizer(inner)).encode(text) == inner.encode(text).ids

@@ -143,12 +143,30 @@ class _Aliased(Tokenizer):
         super().__init__(twin)
         ids = {token.content: index for index, token in added.items()}
         self._ids = {own: ids[t.content] for own, t in twin.get_added_tokens_decoder().items()}
+        self._spellings = {alias: text for text, alias in aliases.items()}
+        self._alias = re.compile(rf"{start}\d+q")
+        # The library then matches a token only beside certain characters.
+        self._may_miss = any(
+            token.single_word or (token.normalized and original.normalizer is not None)
+            for token in added.values()
+        )
         # SentencePiece marks the start of a text, so it allows a cut only beside an added token.
         self._landmarks.insert(0, re.compile(f"(?={start})"))
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        tokens = super()._encode(text, add_special_tokens)
+        tokens = super()._encode(
+            self._matching(text) if self._may_miss else text, add_special_tokens
+        )
         return list(map(self._ids.get, tokens, tokens))
+
+    def _matching(self, text: str) -> str:
+        """An alias that becomes no token is spelt again. As text, a model could give it away."""
+        [encoding] = self.inner.encode_batch([text], add_special_tokens=False)
+        spans = zip(encoding.ids, encoding.offsets, strict=True)
+        matched = {at for token, span in spans if token in self._ids for at in range(*span)}
+        return self._alias.sub(
+            lambda found: found[0] if found.start() in matched else self._spellings[found[0]], text
+        )
 
 
 def _any_of(texts: Iterable[str], *, longest: bool = True) -> str:
