@@ -22,6 +22,7 @@ def pytest_addoption(parser):
     parser.addoption("--emulated-card", type=int, choices=cards, default=121, help="its sm number")
     parser.addoption("--mma-sync", action="store_true", help="as in the gpu benchmark")
     parser.addoption("--chat-template", type=Path, help="for the agents, with Laguna's markup")
+    parser.addoption("--frameworks", type=Path, help="a venv that also holds their node_modules")
 
 
 @pytest.hookimpl(tryfirst=True)

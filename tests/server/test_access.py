@@ -7,6 +7,7 @@ from leadout.server.app import create_app
 from leadout.server.hosts import OwnNames
 from leadout.server.page import FILES, STATUS_PATH
 from leadout.server.settings import ServerSettings
+from leadout.server.store.shelf import Store
 from support.scripted import MODEL, ScriptedEngine, serving
 
 PROMPT = {"prompt": "hi"}
@@ -14,7 +15,8 @@ PROMPT = {"prompt": "hi"}
 
 def test_a_key_guards_every_route_but_health_and_the_pages_files(tmp_path):
     engine = ScriptedEngine(tmp_path)
-    routes = create_app(ServerSettings(served_model_names=(MODEL,)), engine).routes
+    settings = ServerSettings(served_model_names=(MODEL,))
+    routes = create_app(settings, engine, Store(settings)).routes
     with serving(engine, api_keys=("one", "two")) as http:
         for route in routes:
             response = http.request(min(route.methods), route.path)

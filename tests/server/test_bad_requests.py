@@ -84,7 +84,7 @@ BAD_FIELDS = [
     (TEXT, {"suffix": "x"}, "suffix"),
     (TEXT, {"best_of": 2}, "best_of"),
     (TEXT, {"prompt_logprobs": 1, "stream": True}, "cannot be streamed"),
-    (RESPONSES, {"previous_response_id": "resp_1"}, "stores nothing"),
+    (RESPONSES, {"conversation": "conv_1"}, "conversation is not supported"),
     (RESPONSES, {"input": [{"content": "hi"}]}, "needs a role"),
     (MESSAGES, {"messages": []}, "at least 1 item"),
     (MESSAGES, {"thinking": {"type": "hard"}}, "thinking.type"),

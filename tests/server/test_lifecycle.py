@@ -62,7 +62,12 @@ def test_one_choices_failure_cancels_the_others(engine, http, failure):
 @pytest.mark.parametrize(
     ("path", "body", "sign"),
     [
-        ("/v1/chat/completions", {"messages": HI}, ": keep-alive"),
+        (
+            "/v1/chat/completions",
+            {"messages": HI},
+            '"delta":{},"logprobs":null,"finish_reason":null',
+        ),
+        ("/v1/completions", {"prompt": "hi"}, ": keep-alive"),
         ("/v1/responses", {"input": "hi"}, "event: response.in_progress"),
         ("/v1/messages", {"messages": HI}, "event: ping"),
     ],
@@ -73,7 +78,7 @@ def test_a_silent_stream_is_kept_alive(engine, http, monkeypatch, path, body, si
     signs = 0
     with http.stream("POST", path, json=body | {"stream": True}) as response:
         for line in response.iter_lines():
-            signs += line == sign
+            signs += sign in line
             if signs == 3:
                 gate.set()
     assert signs >= 3

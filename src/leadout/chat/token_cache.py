@@ -13,9 +13,8 @@ from functools import partial
 from cachetools import LRUCache, cached
 
 from leadout.checkpoints.tokenizer import Encode, Reuse
+from leadout.config.caches import TOKEN_CACHE_BYTES
 
-# Some 25 conversations of 240,000 tokens.
-TOKEN_CACHE_BYTES = 32 * 2**20
 # More than an entry takes beside its ids: its key, and its places in the cache's tables.
 _ENTRY_BYTES = 768
 

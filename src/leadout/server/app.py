@@ -1,11 +1,13 @@
 """The routes, and the middleware around them."""
 
+import asyncio
 import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -19,40 +21,52 @@ from leadout.server.failures import Failure
 from leadout.server.generation import Generation
 from leadout.server.intake import Lane, read_body
 from leadout.server.metrics import Metrics
-from leadout.server.notices import DROPPED_REASONING_HEADER, WITHOUT_EFFECT_HEADER, Notices
+from leadout.server.notices import (
+    DROPPED_REASONING_HEADER,
+    RESTORED_HEADER,
+    WITHOUT_EFFECT_HEADER,
+    Notices,
+)
 from leadout.server.page import FILES, STATUS_PATH, Page
 from leadout.server.preprocessing import Preprocessor
-from leadout.server.protocols.base import GenerationBody, json_response
+from leadout.server.protocols.base import GenerationBody, PromptBody, json_response
 from leadout.server.protocols.chat import ChatBody
 from leadout.server.protocols.completions import CompletionBody
+from leadout.server.protocols.encrypted import with_encrypted_content
 from leadout.server.protocols.messages import MessagesBody
 from leadout.server.protocols.responses import ResponsesBody
 from leadout.server.protocols.tokens import DetokenizeBody, TokenizeBody
-from leadout.server.requests import ParsedRequest, PreparedRequest
+from leadout.server.recall import Recall
+from leadout.server.requests import PreparedRequest
 from leadout.server.response import GenerationResponse
 from leadout.server.settings import ServerSettings
+from leadout.server.store.responses import Responses
+from leadout.server.store.shelf import Shelf, Store
 from leadout.version import installed_version
 
 log = logging.getLogger(__name__)
 
 Handler = Callable[[Request], Awaitable[Response]]
+Prompting = TypeVar("Prompting", bound=PromptBody)
 
 # Either takes about a fifth of a second to prepare.
 _LARGE_BODY_BYTES = 2**19
 _LARGE_GRAMMAR_CHARACTERS = 2**15
 
 
-def create_app(settings: ServerSettings, engine: Engine) -> FastAPI:
-    routes = _Routes(settings, engine)
+def create_app(settings: ServerSettings, engine: Engine, store: Store) -> FastAPI:
+    routes = _Routes(settings, engine, store)
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for method, path, handler in (
         ("POST", "/v1/chat/completions", routes.generator(ChatBody)),
         ("POST", "/v1/completions", routes.generator(CompletionBody)),
         ("POST", "/v1/responses", routes.generator(ResponsesBody)),
+        ("GET", "/v1/responses/{id}", routes.stored_response),
+        ("DELETE", "/v1/responses/{id}", routes.delete_response),
         ("POST", "/v1/messages", routes.generator(MessagesBody)),
-        ("POST", "/v1/messages/count_tokens", routes.blocking(routes.count_tokens)),
-        ("POST", "/tokenize", routes.blocking(routes.tokenize)),
-        ("POST", "/detokenize", routes.blocking(routes.detokenize)),
+        ("POST", "/v1/messages/count_tokens", routes.counter(MessagesBody, routes.count_tokens)),
+        ("POST", "/tokenize", routes.counter(TokenizeBody, routes.tokenize)),
+        ("POST", "/detokenize", routes.detokenize),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.model),
         ("GET", "/props", routes.props),
@@ -70,9 +84,9 @@ def create_app(settings: ServerSettings, engine: Engine) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=[WITHOUT_EFFECT_HEADER, DROPPED_REASONING_HEADER],
+            expose_headers=[WITHOUT_EFFECT_HEADER, DROPPED_REASONING_HEADER, RESTORED_HEADER],
         )
     if settings.log_requests:
         app.add_middleware(AccessLog, quiet_paths={STATUS_PATH, *settings.quiet_paths})
@@ -80,9 +94,10 @@ def create_app(settings: ServerSettings, engine: Engine) -> FastAPI:
 
 
 class _Routes:
-    def __init__(self, settings: ServerSettings, engine: Engine) -> None:
+    def __init__(self, settings: ServerSettings, engine: Engine, store: Store) -> None:
         self._names = settings.served_model_names
         self._engine = engine
+        self._store = store
         self._preprocessor = Preprocessor(settings, engine.info)
         self._metrics = Metrics(engine, self._names[0])
         self._notices = Notices()
@@ -92,28 +107,30 @@ class _Routes:
 
     def generator(self, protocol: type[GenerationBody]) -> Handler:
         def prepare(
-            text: bytes, key: bytes
-        ) -> tuple[GenerationBody, ParsedRequest, PreparedRequest]:
+            text: bytes, key: bytes, allowance: float
+        ) -> tuple[GenerationBody, Recall, PreparedRequest]:
             body = protocol.read(text)
-            parsed = body.parse()
-            return body, parsed, self._preprocessor.prepare(parsed, _salt(key, body.cache_salt))
+            recall = self._recall(body, key, allowance)
+            return body, recall, recall.prepare()
 
         async def generate(request: Request) -> Response:
             arrived_at = time.monotonic()
             text = await read_body(request)
             preparing = partial(prepare, text, request.scope[CALLER])
-            body, parsed, prepared = await self._bodies.run(request, text, len(text), preparing)
+            body, recall, prepared = await self._bodies.run_growing(request, text, preparing)
             grammar = prepared.prompts[0].request.params.grammar
             generation = Generation(prepared, self._report)
             try:
                 size = len(grammar.source) if grammar else 0
                 submitting = partial(generation.submit, self._engine)
                 await self._grammars.run(request, text, size, submitting)
+                writer = body.writer(prepared, generation.usage)
                 return GenerationResponse(
                     generation,
-                    body.writer(prepared, generation.usage),
-                    stream=parsed.stream,
-                    headers=self._notices.headers(prepared),
+                    writer,
+                    recall,
+                    stream=body.stream,
+                    headers={**self._notices.headers(prepared), **writer.headers},
                     metrics=self._metrics,
                     arrived_at=arrived_at,
                 )
@@ -123,21 +140,25 @@ class _Routes:
 
         return generate
 
-    def blocking(self, answer: Callable[[bytes], dict[str, Any]]) -> Handler:
+    def counter(
+        self, protocol: type[Prompting], answer: Callable[[Prompting, list[int]], dict[str, Any]]
+    ) -> Handler:
+        def count(text: bytes, key: bytes, allowance: float) -> Response:
+            body = protocol.read(text)
+            return json_response(answer(body, self._recall(body, key, allowance).tokenize()))
+
         async def handle(request: Request) -> Response:
             text = await read_body(request)
-            return await self._bodies.run(
-                request, text, len(text), lambda: json_response(answer(text))
-            )
+            counting = partial(count, text, request.scope[CALLER])
+            return await self._bodies.run_growing(request, text, counting)
 
         return handle
 
-    def count_tokens(self, text: bytes) -> dict[str, Any]:
-        return {"input_tokens": len(self._preprocessor.tokenize(MessagesBody.read(text).parse()))}
+    def count_tokens(self, body: MessagesBody, tokens: list[int]) -> dict[str, Any]:
+        return {"input_tokens": len(tokens)}
 
-    def tokenize(self, text: bytes) -> dict[str, Any]:
-        body, info = TokenizeBody.read(text), self._engine.info
-        tokens = self._preprocessor.tokenize(body.parse())
+    def tokenize(self, body: TokenizeBody, tokens: list[int]) -> dict[str, Any]:
+        info = self._engine.info
         spell = info.tokenizer.inner.id_to_token
         pieces = ({"id": token, "piece": info.tokenizer.piece_text(token)} for token in tokens)
         return {
@@ -147,10 +168,30 @@ class _Routes:
             "token_strs": list(map(spell, tokens)) if body.return_token_strs else None,
         }
 
-    def detokenize(self, text: bytes) -> dict[str, Any]:
-        body = DetokenizeBody.read(text)
-        self._preprocessor.check_model(body.model)
-        return dict.fromkeys(("prompt", "content"), self._preprocessor.detokenize(body.tokens))
+    async def detokenize(self, request: Request) -> Response:
+        def answer() -> Response:
+            body = DetokenizeBody.read(text)
+            self._preprocessor.check_model(body.model)
+            decoded = self._preprocessor.detokenize(body.tokens)
+            return json_response(dict.fromkeys(("prompt", "content"), decoded))
+
+        text = await read_body(request)
+        return await self._bodies.run(request, text, len(text), answer)
+
+    async def stored_response(self, request: Request) -> Response:
+        def answer() -> Response:
+            response = self._responses(request).get(request.path_params["id"])
+            output = list(map(with_encrypted_content, response["output"]))
+            return json_response(response | {"output": output})
+
+        if request.query_params.get("stream") == "true":
+            raise Failure(400, "a stored response cannot be streamed", param="stream")
+        return await asyncio.to_thread(answer)
+
+    async def delete_response(self, request: Request) -> Response:
+        response_id = request.path_params["id"]
+        await asyncio.to_thread(self._responses(request).delete, response_id)
+        return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": list(map(self._card, self._names))})
@@ -185,6 +226,17 @@ class _Routes:
 
     async def version(self, request: Request) -> Response:
         return json_response({"version": installed_version()})
+
+    def _recall(self, body: PromptBody, key: bytes, allowance: float) -> Recall:
+        shelf = Shelf(self._store, key, salt := _salt(key, body.cache_salt), allowance)
+        body.fetch(shelf)
+        parsed = replace(body.parse(), restore_reasoning=body.restore_reasoning, salt=salt)
+        return Recall(shelf, parsed, self._preprocessor)
+
+    def _responses(self, request: Request) -> Responses:
+        """For a request without a body."""
+        key, cache_salt = request.scope[CALLER], request.query_params.get("cache_salt", "")
+        return Responses(Shelf(self._store, key, _salt(key, cache_salt)))
 
     def _report(self, event: GuardEvent) -> None:
         self._metrics.count(event)

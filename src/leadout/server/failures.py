@@ -12,12 +12,20 @@ class Failure(LeadoutError):
     """A failure with its HTTP status. Each protocol has its own shape for one."""
 
     def __init__(
-        self, status: int, message: str, *, code: str | None = None, param: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        kind: str | None = None,
     ) -> None:
+        """`kind` is the error's type, where that does not follow from the status."""
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
+        self.kind = kind
 
     def for_log(self) -> str:
         """A refusal of the body may quote any of it, so only its code and its field are logged."""
@@ -41,11 +49,25 @@ class Failure(LeadoutError):
         return cls(500, "the server failed on this request; its log has the details")
 
 
-def prompt_too_long(length: str, max_model_len: int) -> Failure:
-    # Agents compact their history when they recognise one of these two phrasings, or the code.
-    return Failure(
-        400,
-        f"prompt is too long: {length} tokens > {max_model_len - 1} maximum; this model's "
-        f"maximum context length is {max_model_len} tokens, including the reply",
-        code="context_length_exceeded",
+class PromptTooLong(Failure):
+    def __init__(self, tokens: int, max_model_len: int, *, is_estimate: bool = False) -> None:
+        length = "about " * is_estimate + str(tokens)
+        # Agents compact their history when they recognise one of these two phrasings, or the code.
+        super().__init__(
+            400,
+            f"prompt is too long: {length} tokens > {max_model_len - 1} maximum; this model's "
+            f"maximum context length is {max_model_len} tokens, including the reply",
+            code="context_length_exceeded",
+        )
+        self.tokens = tokens
+
+
+def unknown_id(
+    status: int, subject: str, given: str, *, code: str | None = None, param: str | None = None
+) -> Failure:
+    # Clients match OpenAI's wording, and then send the whole history.
+    message = (
+        f"{subject} with id '{given:.200}' not found. It was not stored, or it has been deleted "
+        "or has expired; send the conversation itself"
     )
+    return Failure(status, message, code=code, param=param, kind="invalid_request_error")

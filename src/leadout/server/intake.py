@@ -1,7 +1,10 @@
 """Reading requests and preparing them on other threads, so that large ones hold up nobody else."""
 
 import asyncio
+import math
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from fastapi import Request
@@ -15,6 +18,10 @@ Result = TypeVar("Result")
 
 # Each request holds its body while it waits.
 _MOST_WAITING_BYTES = 8 * MAX_BODY_BYTES
+
+
+class OutgrownError(Exception):
+    """Work that began as small has turned out to be large."""
 
 
 class Lane:
@@ -43,6 +50,18 @@ class Lane:
                 return await asyncio.to_thread(work)
         finally:
             self._waiting_bytes -= len(body)
+
+    async def run_growing(
+        self, request: Request, body: bytes, work: Callable[[float], Result]
+    ) -> Result:
+        """For a body that may stand for much more than it holds.
+
+        `work` is told how many bytes it may add, and raises `OutgrownError` beyond that.
+        """
+        if (allowance := self._large_size - len(body)) > 0:
+            with suppress(OutgrownError):
+                return await asyncio.to_thread(work, allowance)
+        return await self.run(request, body, self._large_size, partial(work, math.inf))
 
 
 async def read_body(request: Request) -> bytes:

@@ -55,12 +55,18 @@ class Metrics(Collector):
             registry=self._registry,
         )
         self._finished = {r: finished.labels(**self._labels, finished_reason=r) for r in _REASONS}
-        self._bare_turns = Counter(
-            "leadout:turns_without_reasoning",
-            "Earlier assistant turns that arrived without their reasoning.",
-            list(self._labels),
-            registry=self._registry,
-        ).labels(**self._labels)
+        self._bare_turns, self._restored_turns = (
+            Counter(
+                f"leadout:turns_{name}",
+                f"Earlier assistant turns whose reasoning {meaning}.",
+                list(self._labels),
+                registry=self._registry,
+            ).labels(**self._labels)
+            for name, meaning in (
+                ("without_reasoning", "was missing"),
+                ("restored", "was put back"),
+            )
+        )
         events = Counter(
             "leadout:loop_guard_events",
             "Loops that were noticed, and reasonings that were closed.",
@@ -80,6 +86,7 @@ class Metrics(Collector):
         prepared, finishes = generation.prepared, [ending.finish for ending in generation.endings]
         self._finished["abort"].inc(prepared.choices - len(finishes))
         self._bare_turns.inc(sum(prompt.turns_without_reasoning for prompt in prepared.prompts))
+        self._restored_turns.inc(prepared.turns_restored)
         if generation.first_token_at is None:
             return
         for seconds in generation.update_gaps:

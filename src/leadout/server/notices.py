@@ -9,6 +9,7 @@ log = logging.getLogger(__name__)
 
 WITHOUT_EFFECT_HEADER = "x-leadout-without-effect"
 DROPPED_REASONING_HEADER = "x-leadout-turns-without-reasoning"
+RESTORED_HEADER = "x-leadout-turns-restored"
 
 # Clients choose the names, so what is kept and echoed of them is bounded.
 _MAX_NAME_LENGTH = 64
@@ -33,14 +34,16 @@ class Notices:
         if new and len(self._logged) < _MAX_NAMES_LOGGED:
             self._logged.update(new)
             log.warning("Request fields that have no effect: %s", ", ".join(new))
+        if prepared.turns_restored:
+            headers[RESTORED_HEADER] = str(prepared.turns_restored)
         if turns := sum(prompt.turns_without_reasoning for prompt in prepared.prompts):
             headers[DROPPED_REASONING_HEADER] = str(turns)
             if not self._logged_dropped_reasoning:
                 self._logged_dropped_reasoning = True
                 log.warning(
-                    "A request replays earlier assistant turns without their reasoning (%d). "
-                    "If the client drops it, the model tends to stop thinking and the prefix "
-                    "cache misses; have it send back `reasoning` or `reasoning_content`",
+                    "A request replays earlier assistant turns without their reasoning (%d), "
+                    "and it was not restored. The model then tends to stop thinking and the prefix "
+                    "cache misses; have the client send back `reasoning` or `reasoning_content`",
                     turns,
                 )
         return headers

@@ -14,7 +14,7 @@ from leadout.checkpoints.tokenizer import TooManyTokensError
 from leadout.engine.interface import EngineInfo, GuardEvent, GuardSettings, Request
 from leadout.errors import RequestError
 from leadout.sampling.params import SamplingParams, inherited
-from leadout.server.failures import Failure, prompt_too_long
+from leadout.server.failures import Failure, PromptTooLong
 from leadout.server.limits import MAX_CHOICES, MAX_PROMPT_LOGPROBS
 from leadout.server.requests import ParsedRequest, PreparedRequest, RawPrompts
 from leadout.server.settings import GENERATION_KEYS, ServerSettings
@@ -64,6 +64,15 @@ class Preprocessor:
     def chat_template(self) -> str:
         return self._chat.template.source
 
+    @property
+    def max_model_len(self) -> int:
+        return self._info.max_model_len
+
+    def restores(self, wish: bool | None = None) -> bool:
+        """Whether dropped reasoning is put back, given what a request says of that."""
+        wanted = self._settings.restore_reasoning if wish is None else wish
+        return wanted and self._chat.reasoning_parser != "none"
+
     def check_model(self, name: str | None) -> None:
         if name and name not in self._names:
             raise Failure(
@@ -73,7 +82,7 @@ class Preprocessor:
                 param="model",
             )
 
-    def prepare(self, parsed: ParsedRequest, salt: bytes) -> PreparedRequest:
+    def prepare(self, parsed: ParsedRequest) -> PreparedRequest:
         self.check_model(parsed.model)
         params = self._params(parsed)
         guard = self._guard(parsed)
@@ -82,7 +91,7 @@ class Preprocessor:
             without_effect.append("repeat_penalty")
         if isinstance(parsed.input, Conversation):
             conversation = self._adjusted(parsed.input, parsed)
-            most, scope = self._info.max_model_len, salt if parsed.reuse_cached_prefix else None
+            most, scope = self._info.max_model_len, _reuse_scope(parsed)
             with self._refusing_oversized():
                 prompts = [self._chat.prompt(conversation, params, most, scope)]
             if guard.mode != "off" and is_stuck(parsed.input):
@@ -98,7 +107,7 @@ class Preprocessor:
             request = replace(
                 prompt.request,
                 reuse_cached_prefix=parsed.reuse_cached_prefix,
-                cache_salt=salt,
+                cache_salt=parsed.salt,
                 speculate=parsed.speculate,
                 guard=guard,
             )
@@ -125,7 +134,7 @@ class Preprocessor:
             return self._encode(prompt, parsed.input.add_special_tokens, self._most_converted)
         text = self._chat.render(self._adjusted(parsed.input, parsed))
         with self._refusing_oversized():
-            return self._chat.encode(text, self._most_converted)
+            return self._chat.encode(text, self._most_converted, _reuse_scope(parsed))
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         if len(tokens) > (most := max(self._info.max_model_len, _ALWAYS_CONVERTED)):
@@ -220,13 +229,17 @@ class Preprocessor:
         try:
             yield
         except TooManyTokensError as error:
-            raise prompt_too_long(f"about {error.estimate}", self._info.max_model_len) from None
+            raise PromptTooLong(error.estimate, self.max_model_len, is_estimate=True) from None
 
     def _check_length(self, tokens: Sequence[int]) -> None:
         if not tokens:
             raise RequestError("the prompt is empty")
         if len(tokens) >= self._info.max_model_len:
-            raise prompt_too_long(str(len(tokens)), self._info.max_model_len)
+            raise PromptTooLong(len(tokens), self.max_model_len)
+
+
+def _reuse_scope(parsed: ParsedRequest) -> bytes | None:
+    return parsed.salt if parsed.reuse_cached_prefix else None
 
 
 def _check_scores(prompts: Sequence[Prompt], n: int, rivals: int | None) -> None:

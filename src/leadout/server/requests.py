@@ -41,8 +41,12 @@ class ParsedRequest:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     n: int = 1
     stream: bool = False
+    # Of its API key and its `cache_salt`.
+    salt: bytes = b""
     reuse_cached_prefix: bool = True
     speculate: bool = True
+    # `None` leaves the server's setting.
+    restore_reasoning: bool | None = None
     # A hint for templates that take one; for the others it stands for a thinking budget.
     reasoning_effort: str | None = None
     guard: GuardWishes = GuardWishes()
@@ -61,6 +65,8 @@ class PreparedRequest:
     without_effect: Sequence[str]
     max_draft_tokens: int
     force_include_usage: bool
+    # Earlier assistant turns whose reasoning the server has put back.
+    turns_restored: int = 0
 
     @property
     def choices(self) -> int:

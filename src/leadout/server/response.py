@@ -14,6 +14,7 @@ from leadout.server.failures import Failure
 from leadout.server.generation import KEEP_ALIVE_SECONDS, Generation
 from leadout.server.metrics import Metrics
 from leadout.server.protocols.base import Writer, json_response
+from leadout.server.recall import Recall
 from leadout.server.requests import ChoiceStep, whole_choices
 
 Written = TypeVar("Written")
@@ -32,6 +33,7 @@ class GenerationResponse(Response):
         self,
         generation: Generation,
         writer: Writer,
+        recall: Recall,
         *,
         stream: bool,
         headers: Mapping[str, str],
@@ -41,6 +43,7 @@ class GenerationResponse(Response):
         super().__init__()
         self._generation = generation
         self._writer = writer
+        self._recall = recall
         self._stream = stream
         self._notices = headers
         self._metrics = metrics
@@ -70,10 +73,9 @@ class GenerationResponse(Response):
             steps += batch
         if not self._generation.finished:
             return None
-        return await self._written(
-            steps,
-            lambda: json_response(self._writer.whole(whole_choices(steps)), headers=self._notices),
-        )
+        reply = await self._written(steps, lambda: self._writer.whole(whole_choices(steps)))
+        reply |= await self._recall.keep(steps, self._writer)
+        return await self._written(steps, lambda: json_response(reply, headers=self._notices))
 
     async def _send_stream(self, send: Send) -> None:
         writer = self._writer
@@ -90,6 +92,7 @@ class GenerationResponse(Response):
             written_at = time.monotonic()
             async for batch in self._generation.batches():
                 text = await self._written(batch, partial("".join, map(writer.step, batch)))
+                await self._recall.keep(batch, writer)
                 # A parser may hold back a long text, such as the input of a custom tool.
                 if text or not batch or time.monotonic() - written_at > KEEP_ALIVE_SECONDS:
                     await write(text or writer.keep_alive())
@@ -97,6 +100,8 @@ class GenerationResponse(Response):
             last = writer.end() if self._generation.finished else ""
         except Exception as error:  # SDKs take a stream that merely stops for a finished one
             last = writer.fail(Failure.of(error))
+        if not self._generation.finished:
+            await self._recall.keep_unfinished(writer)
         await write(last, more=False)
 
     async def _written(self, steps: list[ChoiceStep], write: Callable[[], Written]) -> Written:
@@ -111,6 +116,8 @@ class GenerationResponse(Response):
         summary = (
             f"{usage.prompt_tokens} prompt tokens{cached}, {usage.completion_tokens} generated"
         )
+        if restored := generation.prepared.turns_restored:
+            summary += f", {restored} turns restored"
         if not generation.finished:
             return summary + ", unfinished"
         # On the engine's clock, since a short reply may reach this thread all at once.

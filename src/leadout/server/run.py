@@ -19,6 +19,7 @@ from leadout.errors import LeadoutError, OptionError
 from leadout.server.app import create_app
 from leadout.server.lobby import Lobby
 from leadout.server.settings import ServerSettings
+from leadout.server.store.shelf import Store
 
 log = logging.getLogger(__name__)
 
@@ -116,6 +117,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._settings = settings
         self._engine: Engine | None = None
+        self._store: Store | None = None
         self._engine_died = False
         self._hurried = False
 
@@ -128,12 +130,15 @@ class Server(uvicorn.Server):
                 yield running
             finally:
                 self.should_exit = self._lobby.is_closed = True
+        if self._store:
+            self._store.close()
         running.result()
         if self._engine_died:
             raise LeadoutError("the engine stopped; the log above has the cause")
 
     def open(self, engine: Engine) -> None:
-        self._lobby.app, self._engine = create_app(self._settings, engine), engine
+        self._store = Store(self._settings)
+        self._lobby.app, self._engine = create_app(self._settings, engine, self._store), engine
 
     async def on_tick(self, counter: int) -> bool:
         self._engine_died = self._engine is not None and not self._engine.alive

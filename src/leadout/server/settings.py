@@ -7,6 +7,7 @@ from typing import Any, get_args
 from leadout.chat.parser_choice import REASONING_PARSERS, TOOL_CALL_PARSERS
 from leadout.chat.prompt import HAND_OVER
 from leadout.chat.reasoning import THINK_CLOSE, THINK_OPEN
+from leadout.config.replies import LEAST_REPLY_BYTES, REPLY_DISK_BYTES, REPLY_MEMORY_BYTES
 from leadout.engine.interface import GuardMode, GuardSettings
 from leadout.errors import OptionError, RequestError
 from leadout.sampling.params import NEUTRAL, WINDOWED, SamplingParams
@@ -46,6 +47,12 @@ class ServerSettings:
     # For requests that set no thinking budget; -1 is none.
     reasoning_budget: int | None = None
     reasoning_budget_message: str = HAND_OVER
+    # For requests that do not say whether dropped reasoning is to be put back.
+    restore_reasoning: bool = True
+    # The engine's option. Replies are stored there too.
+    kv_cache_dir: str | None = None
+    # `None` is the default for where they are stored, and 0 keeps none.
+    reply_store_bytes: int | None = None
     # Whether every stream ends with its usage, asked for or not.
     force_include_usage: bool = False
     log_requests: bool = True
@@ -75,10 +82,21 @@ class ServerSettings:
             raise OptionError("--reasoning-budget must be a number of tokens, or -1 for no limit")
         if any(tag in self.reasoning_budget_message for tag in (THINK_OPEN, THINK_CLOSE)):
             raise OptionError("--reasoning-budget-message must hold no think tag; one is added")
+        if self.reply_store_bytes and self.reply_store_bytes < LEAST_REPLY_BYTES:
+            raise OptionError("--reply-store-bytes must be at least 1M, or 0 to keep no replies")
+        if self.kv_cache_dir is None and self.reply_store_limit > REPLY_MEMORY_BYTES:
+            raise OptionError(
+                f"--reply-store-bytes above {REPLY_MEMORY_BYTES // 2**20}M needs --kv-cache-dir"
+            )
         try:
             SamplingParams(**self.sampling_defaults)
         except RequestError as error:
             raise OptionError(f"override_generation_config: {error}") from None
+
+    @property
+    def reply_store_limit(self) -> int:
+        default = REPLY_MEMORY_BYTES if self.kv_cache_dir is None else REPLY_DISK_BYTES
+        return default if self.reply_store_bytes is None else self.reply_store_bytes
 
     @property
     def guard(self) -> GuardSettings:

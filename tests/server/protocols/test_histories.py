@@ -92,8 +92,7 @@ def test_half_an_emoji_becomes_a_replacement_character(engine, http, path):
     "item",
     [
         {"type": "web_search_call", "id": "ws_1", "action": {"query": "q"}, "status": "completed"},
-        {"type": "item_reference", "id": "msg_1"},
-        {"id": "msg_1"},
+        {"type": "item_reference"},
         {"type": "compaction", "encrypted_content": "gAAAA"},
         {"type": "next_year", "role": 5, "content": 7, "tools": "x"},
     ],
@@ -101,7 +100,7 @@ def test_half_an_emoji_becomes_a_replacement_character(engine, http, path):
 def test_an_item_that_cannot_be_rendered_is_skipped_and_named(served, item):
     prompt, header = served(RESPONSES, user(text("a")), item, user(text("b")))
     assert prompt == served(RESPONSES, user(text("a")), user(text("b")))[0]
-    assert header == f"input.type={item.get('type', 'item_reference')}"
+    assert header == f"input.type={item['type']}"
     assert served(RESPONSES, item)[0] == served(RESPONSES, user())[0]
 
 
@@ -210,7 +209,7 @@ ITEMS = {
     | shaped("custom_tool_call", "input", name=st.just("f"))
     | shaped("tool_search_output additional_tools", "", tools=st.just([{"type": "next_year"}]))
     | shaped("next_call next_call_output", "arguments action output status", call_id=WORDS)
-    | shaped("web_search_call item_reference compaction next_year", "id role content output tools"),
+    | shaped("web_search_call compaction next_year", "id role content output tools"),
 }
 STRICT = """{% for m in messages %}\
 {% if m.role != ["user", "assistant"][loop.index0 % 2] %}{{ raise_exception("no") }}{% endif %}\

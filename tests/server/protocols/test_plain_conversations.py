@@ -33,7 +33,7 @@ def preprocessor(folder, template, vocabulary, **info):
 
 
 def prepare(server, protocol, **body):
-    return server.prepare(protocol.read(json.dumps(body).encode()).parse(), b"")
+    return server.prepare(protocol.read(json.dumps(body).encode()).parse())
 
 
 def judge_of(template, vocabulary):

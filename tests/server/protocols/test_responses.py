@@ -73,9 +73,7 @@ def test_codex_opening_request_and_a_namespaced_call(engine, http):
     [item] = events(response)[-1]["response"]["output"]
     assert (item["namespace"], item["name"], item["arguments"]) == ("files", "ls", '{"dir": "7"}')
     assert "<system>a\nb\n\nc</system><user>d</user>" in engine.prompt()
-    assert response.headers["x-leadout-without-effect"] == (
-        "prompt_cache_key, reasoning.summary, tools.type=web_search"
-    )
+    assert response.headers["x-leadout-without-effect"] == "prompt_cache_key, tools.type=web_search"
 
     http.post("/v1/responses", json=body | {"input": [*body["input"], item]})
     assert call("files.ls", dir="7") in engine.prompt()

@@ -261,6 +261,16 @@ SERVER = (
     Flag("--cors-origins", _origins, into="allowed_origins"),
     Flag("--tool-call-parser", help=f"{', '.join(TOOL_CALL_PARSERS)}; chosen from the checkpoint"),
     Flag("--loop-nudge", values.boolean, "tell the model when it keeps repeating a tool call"),
+    Flag(
+        "--restore-reasoning",
+        values.boolean,
+        "put back reasoning that a client drops; on unless --no-restore-reasoning",
+    ),
+    Flag(
+        "--reply-store-bytes",
+        values.integer,
+        "the room for stored replies: 32M, or 1G under --kv-cache-dir; 0 keeps none",
+    ),
     Flag("--max-queued-requests", values.integer, "requests that may wait"),
     Flag(
         "--enable-force-include-usage",

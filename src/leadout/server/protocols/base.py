@@ -3,6 +3,7 @@
 import json
 import secrets
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -14,6 +15,7 @@ from leadout.chat.json_text import parse_json
 from leadout.errors import RequestError
 from leadout.server.failures import Failure
 from leadout.server.requests import ChoiceStep, ParsedRequest, PreparedRequest, Usage
+from leadout.server.store.shelf import Shelf
 
 # Everything outside ASCII is escaped, because some clients also break lines at U+2028 and U+0085.
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -106,10 +108,25 @@ class Body(Fields):
 class Writer(ABC):
     """Writes one reply: either `whole`, or `start`, each `step`, and then `end` or `fail`."""
 
+    headers: ClassVar[Mapping[str, str]] = {}
+
     def __init__(self, prepared: PreparedRequest, usage: Usage) -> None:
         self.prepared = prepared
         # Kept up to date by the generation.
         self.usage = usage
+        # Those that each choice's calls have been given.
+        self.call_ids: dict[int, list[str]] = defaultdict(list)
+
+    def new_call_id(self, prefix: str, choice: int = 0) -> str:
+        self.call_ids[choice].append(call_id := new_id(prefix))
+        return call_id
+
+    def save(self, replies: list[str]) -> dict[str, Any]:
+        """Store what clients may fetch, off the event loop. Returns the members that this changes.
+
+        `replies` name what the store already holds of this reply.
+        """
+        return {}
 
     @abstractmethod
     def whole(self, choices: Sequence[ChoiceStep]) -> dict[str, Any]: ...
@@ -131,12 +148,19 @@ class Writer(ABC):
     def fail(self, failure: Failure) -> str: ...
 
 
-class GenerationBody(Body):
-    stream: bool = False
+class PromptBody(Body):
     cache_salt: str = ""
+    restore_reasoning: bool | None = None
+
+    def fetch(self, shelf: Shelf) -> None:
+        """Look up what the body refers to, before it is parsed."""
 
     @abstractmethod
     def parse(self) -> ParsedRequest: ...
+
+
+class GenerationBody(PromptBody):
+    stream: bool = False
 
     @abstractmethod
     def writer(self, prepared: PreparedRequest, usage: Usage) -> Writer: ...

@@ -48,6 +48,10 @@ class BlockWriter(Writer):
     def frame(self, event: Event) -> str:
         return f"event: {event['type']}\ndata: {encode(event)}\n\n"
 
+    def abandon(self) -> None:
+        """Close the open block of a reply that will get no further."""
+        self._close(complete=False)
+
     def _events(self, step: ChoiceStep) -> list[Event]:
         events: list[Event] = []
         for kind, text in step.parts:

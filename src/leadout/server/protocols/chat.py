@@ -16,14 +16,16 @@ from leadout.chat.conversation import (
 )
 from leadout.chat.parts import Part
 from leadout.errors import RequestError
-from leadout.server.protocols.base import Fields, Writer, new_id
+from leadout.server.protocols.base import Fields, Writer
 from leadout.server.protocols.choices import ChoicesBody, ChoicesWriter
 from leadout.server.protocols.history import Arguments, Content, History
 from leadout.server.protocols.logprobs import token_logprobs
 from leadout.server.protocols.options import Items, Messages, Pattern, Schema, Tools
+from leadout.server.protocols.thinking import ThinkingFields, gateway_reasoning
 from leadout.server.requests import ChoiceStep, ParsedRequest, PreparedRequest, Usage
 
 _ARGUMENTS_KEYS = {"function": "arguments", "custom": "input"}
+_GATEWAYS = "thinking_blocks", "reasoning_details"
 
 
 def mode_as_object(choice: object) -> object:
@@ -61,13 +63,15 @@ class ChatMessage(Fields):
     content: Content = ()
     reasoning: str | None = None
     reasoning_content: str | None = None
+    thinking_blocks: Content = ()
+    reasoning_details: Content = ()
     tool_calls: Items[Call] = ()
     function_call: Function | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
     def misplaced(self) -> Iterable[str]:
-        of_replies = "reasoning", "reasoning_content", "tool_calls", "function_call"
+        of_replies = "reasoning", "reasoning_content", *_GATEWAYS, "tool_calls", "function_call"
         if self.role == "assistant":
             return ("tool_call_id",)
         return of_replies if self.role in ("tool", "function") else (*of_replies, "tool_call_id")
@@ -88,7 +92,8 @@ class ChatMessage(Fields):
                 history.left_out.add(f"tool_calls.type={each.type}")
         if self.function_call:
             calls.append(ToolCall("", self.function_call.name, self.function_call.arguments))
-        reasoning = self.reasoning or self.reasoning_content or reply.reasoning
+        relayed = gateway_reasoning({name: getattr(self, name) for name in _GATEWAYS}, history)
+        reasoning = self.reasoning or self.reasoning_content or relayed or reply.reasoning
         return [replace(reply, reasoning=reasoning, calls=calls, name=self.name)]
 
 
@@ -139,13 +144,12 @@ class ChatToolChoice(Call):
         return ToolChoice(self.type, parallel=parallel)
 
 
-class ConversationFields(Fields):
+class ConversationFields(ThinkingFields):
     messages: Messages[ChatMessage] = ()
     tools: Tools[ChatTool] = ()
     tool_choice: Annotated[ChatToolChoice, BeforeValidator(mode_as_object)] | None = None
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    enable_thinking: bool | None = None
     documents: Items[dict[str, Any]] = ()
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -159,7 +163,7 @@ class ConversationFields(Fields):
         messages = [each for message in self.messages for each in message.messages(history)]
         choice = self.tool_choice or ChatToolChoice(type="auto")
         documents = {"documents": self.documents} if self.documents else {}
-        switch = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        switch = {} if self.switch is None else {"enable_thinking": self.switch}
         ending: Literal["reply", "closed"] = "reply" if self.add_generation_prompt else "closed"
         return Conversation(
             messages=messages or [Message("user")] * bool(self.messages),
@@ -174,7 +178,6 @@ class ChatBody(ChoicesBody, ConversationFields):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    reasoning_effort: str | None = None
 
     def parse(self) -> ParsedRequest:
         if self.top_logprobs and not self.logprobs:
@@ -193,9 +196,9 @@ class ChatBody(ChoicesBody, ConversationFields):
             stream=self.stream,
             reuse_cached_prefix=self.cache_prompt,
             speculate=self.speculation,
-            reasoning_effort=self.reasoning_effort,
-            guard=self.guard(),
-            without_effect=[*self.unknown(), *history.left_out],
+            reasoning_effort=self.effort,
+            guard=self.guard(self.budgets),
+            without_effect=[*self.unknown(), *self.overruled(), *history.left_out],
         )
 
     def writer(self, prepared: PreparedRequest, usage: Usage) -> Writer:
@@ -209,7 +212,7 @@ class _ChatWriter(ChoicesWriter):
 
     def __init__(self, prepared: PreparedRequest, usage: Usage, body: ChatBody) -> None:
         super().__init__(prepared, usage, body)
-        self._calls_begun = [0] * prepared.choices
+        self._running = set(range(prepared.choices))
         self._custom_tools = {t.custom.name for t in body.tools if t.type == "custom" and t.custom}
         # The type of each choice's latest call.
         self._call_types = ["function"] * prepared.choices
@@ -220,12 +223,13 @@ class _ChatWriter(ChoicesWriter):
     def start(self) -> str:
         delta = {"role": "assistant", "content": ""}
         return "".join(
-            self.chunk(
-                {"index": choice, "delta": delta, "logprobs": None, "finish_reason": None},
-                **(self.prompt_token_ids(0) if choice == 0 else {}),
-            )
+            self._bare_chunk(choice, delta, **(self.prompt_token_ids(0) if choice == 0 else {}))
             for choice in range(self.prepared.choices)
         )
+
+    def keep_alive(self) -> str:
+        # SDKs swallow a comment, so the idle timers of their users would fire.
+        return self._bare_chunk(min(self._running, default=0), {})
 
     def message(self, step: ChoiceStep) -> dict[str, Any]:
         members = self._members(step.choice, step.parts)
@@ -235,12 +239,18 @@ class _ChatWriter(ChoicesWriter):
         return {"message": {"role": "assistant", "content": content, **members}}
 
     def delta(self, step: ChoiceStep) -> dict[str, Any]:
+        if step.ending:
+            self._running.discard(step.choice)
         return {"delta": self._members(step.choice, step.parts)}
 
     def logprobs(self, step: ChoiceStep) -> dict[str, Any]:
         return {
             "content": [token_logprobs(self.prepared.tokenizer, token) for token in step.tokens]
         }
+
+    def _bare_chunk(self, choice: int, delta: dict[str, str], **others: object) -> str:
+        members = {"index": choice, "delta": delta, "logprobs": None, "finish_reason": None}
+        return self.chunk(members, **others)
 
     def _members(self, choice: int, parts: Sequence[Part]) -> dict[str, Any]:
         """Clients join repeated strings, so a call's id, type and name are written only once."""
@@ -255,17 +265,16 @@ class _ChatWriter(ChoicesWriter):
                 call_type = "custom" if text in self._custom_tools else "function"
                 members.setdefault("tool_calls", []).append(
                     {
-                        "index": self._calls_begun[choice],
-                        "id": new_id("call_"),
+                        "index": len(self.call_ids[choice]),
+                        "id": self.new_call_id("call_", choice),
                         "type": call_type,
                         call_type: {"name": text, _ARGUMENTS_KEYS[call_type]: ""},
                     }
                 )
-                self._calls_begun[choice] += 1
                 self._call_types[choice] = call_type
             elif kind == "arguments":
                 call_type = self._call_types[choice]
-                running = {"index": self._calls_begun[choice] - 1, call_type: {}}
+                running = {"index": len(self.call_ids[choice]) - 1, call_type: {}}
                 call = members.setdefault("tool_calls", [running])[-1]
                 call[call_type][_ARGUMENTS_KEYS[call_type]] = text
         return members

@@ -23,4 +23,5 @@ def anthropic_error(failure: Failure) -> dict[str, Any]:
 
 
 def _described(failure: Failure) -> dict[str, Any]:
-    return {"type": _TYPES.get(failure.status, "invalid_request_error"), "message": str(failure)}
+    kind = failure.kind or _TYPES.get(failure.status, "invalid_request_error")
+    return {"type": kind, "message": str(failure)}

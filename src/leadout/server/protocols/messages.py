@@ -192,7 +192,8 @@ class _MessagesWriter(BlockWriter):
 
     def open(self, kind: Kind, name: str) -> list[Event]:
         if kind == "call":
-            self._block = {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": {}}
+            call_id = self.new_call_id("toolu_")
+            self._block = {"type": "tool_use", "id": call_id, "name": name, "input": {}}
         elif kind == "reasoning":
             self._block = {"type": "thinking", "thinking": "", "signature": ""}
         else:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
@@ -11,13 +11,14 @@ from leadout.chat.conversation import FREEFORM_KEY, Message, Tool, ToolCall
 from leadout.errors import RequestError
 from leadout.server.limits import MAX_TOOLS
 from leadout.server.protocols.base import Fields
+from leadout.server.protocols.encrypted import decrypted
 from leadout.server.protocols.history import Arguments, Content, History
 from leadout.server.protocols.options import Pattern, Schema, Tools
 
 # The types of item that are read as they are, each with the fields that it has.
 _FIELDS: Mapping[str, set[str]] = {
     "message": {"role", "content"},
-    "reasoning": {"content", "summary"},
+    "reasoning": {"content", "summary", "encrypted_content"},
     "function_call": {"call_id", "name", "namespace", "arguments"},
     "function_call_output": {"call_id", "name", "namespace", "output"},
     "tool_search_output": {"call_id", "execution", "tools"},
@@ -71,6 +72,7 @@ class Item(Named):
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = ()
     summary: Content = ()
+    encrypted_content: Any = None
     call_id: str = ""
     arguments: Arguments = Field(default_factory=dict)
     output: Content = ()
@@ -168,7 +170,10 @@ class Input:
                 role: Literal["user", "system"] = "user" if item.role == "user" else "system"
                 self.messages += history.messages(role, item.content)
             case "reasoning":
-                reasoning = history.text(item.content or item.summary, "assistant")
+                shown, hidden = history.text(item.content, "assistant"), item.encrypted_content
+                if hidden and decrypted(hidden) is None:
+                    history.left_out.add("input.encrypted_content")
+                reasoning = shown or decrypted(hidden) or history.text(item.summary, "assistant")
                 add(Message("assistant", reasoning=reasoning or None))
             case "function_call" if not item.name:
                 raise RequestError("a function_call item needs a name")

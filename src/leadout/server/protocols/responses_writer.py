@@ -1,15 +1,16 @@
 """Replies of OpenAI's Responses API."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
-from typing import Any
+from typing import Any, ClassVar
 
 from leadout.chat.conversation import decode_arguments
 from leadout.chat.parts import Kind
 from leadout.server.failures import Failure
 from leadout.server.protocols.base import new_id
 from leadout.server.protocols.blocks import BlockWriter, Event
+from leadout.server.protocols.encrypted import with_encrypted_content
 from leadout.server.protocols.errors import openai_error
 from leadout.server.protocols.figures import guard_report, speculation_metrics
 from leadout.server.protocols.responses_input import ResponsesTool
@@ -25,24 +26,32 @@ _STEMS = {
 
 
 class ResponsesWriter(BlockWriter):
+    # Or Codex would add its estimate of each `encrypted_content` to the usage, and compact early.
+    headers: ClassVar[Mapping[str, str]] = {"x-reasoning-included": "true"}
+
     def __init__(
         self,
         prepared: PreparedRequest,
         usage: Usage,
         echoed: Mapping[str, Any],
         tools: Mapping[str, ResponsesTool],
+        *,
+        summarise: bool,
+        put: Callable[[dict[str, Any], list[str]], bool] | None,
     ) -> None:
-        """`tools` are the client's, by the model's names for them."""
+        """`tools` are the client's, by the model's names for them. `put` stores the response."""
         super().__init__(prepared, usage)
         self._head = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": prepared.model,
-            "store": False,
+            "store": put is not None,
             **echoed,
         }
         self._tools = tools
+        self._summarise = summarise
+        self._put = put
         self._output: list[dict[str, Any]] = []
         self._item: dict[str, Any] = {}
         # The members by which an event names the open item.
@@ -67,6 +76,14 @@ class ResponsesWriter(BlockWriter):
         event = {"type": "error", **error, "param": failure.param, **openai_error(failure)}
         return self._snapshot("failed", status="failed", error=error) + self.frame(event)
 
+    def save(self, replies: list[str]) -> dict[str, Any]:
+        if self._put:
+            self.abandon()
+            status = self._status() if self.ending else "cancelled"
+            response = self.result() | {"status": status, "output": self._output}
+            self._head["store"] = self._put(response, replies)
+        return {"store": self._head["store"]}
+
     def frame(self, event: Event) -> str:
         event["sequence_number"] = next(self._sequence)
         return super().frame(event)
@@ -80,7 +97,7 @@ class ResponsesWriter(BlockWriter):
             "incomplete_details": {"reason": "max_output_tokens"}
             if status == "incomplete"
             else None,
-            "output": self._output,
+            "output": list(map(with_encrypted_content, self._output)),
             "usage": None,
         }
         if self.ending:
@@ -100,7 +117,7 @@ class ResponsesWriter(BlockWriter):
     def open(self, kind: Kind, name: str) -> list[Event]:
         item: dict[str, Any]
         if kind == "call":
-            item = {**_call(name, self._tools.get(name)), "call_id": new_id("call_")}
+            item = {**_call(name, self._tools.get(name)), "call_id": self.new_call_id("call_")}
         elif kind == "reasoning":
             item = {"id": new_id("rs_"), "type": "reasoning", "summary": [], "content": []}
         else:
@@ -111,10 +128,13 @@ class ResponsesWriter(BlockWriter):
         if kind != "call":
             self._place["content_index"] = 0
             events.append(self._event("response.content_part.added", part=_part(kind, "")))
+        events += self._summary_events("part.added", part=_summary(""))
         return events
 
     def extend(self, kind: Kind, text: str) -> list[Event]:
-        return self._text_events("delta", delta=text)
+        return self._text_events("delta", delta=text) + self._summary_events(
+            "text.delta", delta=text
+        )
 
     def close(self, kind: Kind, text: str, *, complete: bool) -> list[Event]:
         self._item = self._item | {"status": "completed" if complete else "incomplete"}
@@ -130,7 +150,11 @@ class ResponsesWriter(BlockWriter):
             events = [
                 *self._text_events("done", text=text),
                 self._event("response.content_part.done", part=_part(kind, text)),
+                *self._summary_events("text.done", text=text),
+                *self._summary_events("part.done", part=_summary(text)),
             ]
+            if kind == "reasoning" and self._summarise:
+                self._item["summary"] = [_summary(text)]
         events.append(self._item_event("done"))
         self._output.append(self._item)
         return events
@@ -145,7 +169,16 @@ class ResponsesWriter(BlockWriter):
 
     def _item_event(self, stage: str) -> Event:
         index = self._place["output_index"]
-        return {"type": f"response.output_item.{stage}", "output_index": index, "item": self._item}
+        item = with_encrypted_content(self._item) if stage == "done" else self._item
+        return {"type": f"response.output_item.{stage}", "output_index": index, "item": item}
+
+    def _summary_events(self, stage: str, **members: object) -> list[Event]:
+        """The summary is the whole reasoning, since a client may send it back in its place."""
+        if self._item["type"] != "reasoning" or not self._summarise:
+            return []
+        event = self._event(f"response.reasoning_summary_{stage}", **members)
+        event["summary_index"] = event.pop("content_index")
+        return [event]
 
     def _text_events(self, stage: str, **members: object) -> list[Event]:
         if self._item["type"] == "message":
@@ -170,6 +203,10 @@ def _call(name: str, tool: ResponsesTool | None) -> dict[str, Any]:
     if tool and tool.type == "custom":
         return {"id": new_id("ctc_"), "type": "custom_tool_call", **named, "input": ""}
     return {"id": new_id("fc_"), "type": "function_call", **named, "arguments": ""}
+
+
+def _summary(text: str) -> dict[str, Any]:
+    return {"type": "summary_text", "text": text}
 
 
 def _part(kind: Kind, text: str) -> dict[str, Any]:

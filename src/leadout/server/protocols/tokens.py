@@ -3,13 +3,13 @@
 from pydantic import StrictInt
 
 from leadout.errors import RequestError
-from leadout.server.protocols.base import Body
+from leadout.server.protocols.base import Body, PromptBody
 from leadout.server.protocols.chat import ConversationFields
 from leadout.server.protocols.options import Items
 from leadout.server.requests import ParsedRequest, RawPrompts
 
 
-class TokenizeBody(Body, ConversationFields):
+class TokenizeBody(PromptBody, ConversationFields):
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
@@ -29,7 +29,8 @@ class TokenizeBody(Body, ConversationFields):
             return ParsedRequest(
                 model=self.model, input=RawPrompts([self.content], self.add_special)
             )
-        return ParsedRequest(model=self.model, input=self.conversation(self.history()))
+        conversation = self.conversation(self.history())
+        return ParsedRequest(model=self.model, input=conversation, reasoning_effort=self.effort)
 
 
 class DetokenizeBody(Body):

@@ -1,0 +1,4 @@
+"""The sizes of the caches in the host's memory that the plan counts beside the KV cache."""
+
+# Token ids of some 25 conversations of 240,000 tokens.
+TOKEN_CACHE_BYTES = 32 * 2**20

@@ -1,0 +1,1 @@
+"""What the server keeps of conversations: its replies, and the Responses API's state."""
