@@ -52,6 +52,13 @@ nanobind_add_module(_native csrc/module.cpp)
 target_link_libraries(_native PRIVATE leadout_cpu)
 install(TARGETS _native LIBRARY DESTINATION leadout/backends/cpu)
 
+# A wheel records its commit. An editable install asks its checkout, which moves on.
+if(NOT SKBUILD_STATE STREQUAL "editable")
+  execute_process(COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/src/leadout/version.py"
+    OUTPUT_FILE "${PROJECT_BINARY_DIR}/commit.txt")
+  install(FILES "${PROJECT_BINARY_DIR}/commit.txt" DESTINATION leadout)
+endif()
+
 # mypy reads the source tree, which any other build leaves untouched.
 if(LEADOUT_STUB OR SKBUILD_STATE STREQUAL "editable")
   nanobind_add_stub(_native_stub MODULE _native DEPENDS _native

@@ -12,7 +12,7 @@ from types import ModuleType
 from leadout.cli.limits import allow_many_connections, keep_pytorch_within_quota
 from leadout.cli.terminal import logging_to_stderr
 from leadout.errors import GPU_MEMORY_REMEDY, LeadoutError, OptionError, is_out_of_gpu_memory
-from leadout.version import installed_version
+from leadout.version import full_version
 
 # Each is a module of `commands` with a `SUMMARY`, a `parser()` and a `run(words)`, which may
 # return an exit status. They import torch late, so that help comes at once.
@@ -61,7 +61,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     length = 2 if group else 1
     name, words = " ".join(argv[:length]), argv[length:]
     if name == "--version":
-        print(f"leadout {installed_version()}")
+        print(f"leadout {full_version()}")
     elif name.rpartition(" ")[2] in _HELP:
         print(_overview(group or _COMMANDS))
     elif name not in _COMMANDS:

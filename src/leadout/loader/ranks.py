@@ -8,7 +8,7 @@ from leadout.backends.interface import Backend
 from leadout.config.engine import EngineOptions
 from leadout.distributed.processes import RankProcesses
 from leadout.loader.resolve import ModelFiles
-from leadout.version import installed_version
+from leadout.version import VERSION, commit
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ def run_node(options: EngineOptions) -> None:
 def identity(options: EngineOptions, backend: Backend, files: ModelFiles) -> dict[str, object]:
     """By the names under which a difference is reported. Folders may lie at different paths."""
     return {
-        "Leadout's version": installed_version(),
+        "Leadout's version": VERSION,
+        "Leadout's commit": commit(),
         "--tensor-parallel-size": options.tensor_parallel_size,
         "ranks on each machine": options.local_ranks,
         "the kind of device": backend.device.type,

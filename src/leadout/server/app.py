@@ -42,7 +42,7 @@ from leadout.server.response import GenerationResponse
 from leadout.server.settings import ServerSettings
 from leadout.server.store.responses import Responses
 from leadout.server.store.shelf import Shelf, Store
-from leadout.version import installed_version
+from leadout.version import VERSION, commit, full_version
 
 log = logging.getLogger(__name__)
 
@@ -104,6 +104,7 @@ class _Routes:
         self._bodies, self._grammars = Lane(_LARGE_BODY_BYTES), Lane(_LARGE_GRAMMAR_CHARACTERS)
         self.page = Page(engine, self._names[0])
         self._created = int(time.time())
+        self._commit = commit()
 
     def generator(self, protocol: type[GenerationBody]) -> Handler:
         def prepare(
@@ -212,7 +213,7 @@ class _Routes:
                 "model_path": self._card(self._names[0])["root"],
                 "chat_template": self._preprocessor.chat_template,
                 "modalities": {"vision": False, "audio": False},
-                "build_info": f"leadout {installed_version()}",
+                "build_info": f"leadout {full_version()}",
             }
         )
 
@@ -225,7 +226,7 @@ class _Routes:
         return Response(self._metrics.exposition(), media_type="text/plain; version=0.0.4")
 
     async def version(self, request: Request) -> Response:
-        return json_response({"version": installed_version()})
+        return json_response({"version": VERSION, "commit": self._commit})
 
     def _recall(self, body: PromptBody, key: bytes, allowance: float) -> Recall:
         shelf = Shelf(self._store, key, salt := _salt(key, body.cache_salt), allowance)

@@ -18,7 +18,7 @@ from leadout.backends.page_cache import make_room, make_room_for_cuda
 from leadout.errors import OptionError
 from leadout.tools.doctor.card import workload
 from leadout.tools.doctor.card.timing import measure_ceilings
-from leadout.version import installed_version
+from leadout.version import full_version, installed_version
 
 Report = dict[str, Any]
 
@@ -89,7 +89,8 @@ def _report(
         "unified_memory": memory.kind != "gpu",
         "working_set_bytes": memory.working_set_bytes,
         "software": {
-            **{name: installed_version(name) for name in ("leadout", "torch")},
+            "leadout": full_version(),
+            "torch": installed_version("torch"),
             **software,
             "Python": f"{platform.python_version()} on {platform.machine()}",
         },
