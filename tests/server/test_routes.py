@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from leadout.errors import OptionError
 from leadout.server.settings import ServerSettings
+from leadout.version import VERSION, commit
 from support.scripted import MODEL, ScriptedEngine, events, serving
 
 HI = [{"role": "user", "content": "hi"}]
@@ -35,7 +36,7 @@ def test_every_served_name_is_listed_and_answered_under_the_first(tmp_path):
             http.post("/v1/completions", json={"model": "b", "prompt": "x"}).json()["model"]
             == "org/a"
         )
-        assert http.get("/version").json()["version"]
+        assert http.get("/version").json() == {"version": VERSION, "commit": commit()}
 
 
 def test_tokenize_and_detokenize(engine, http):
