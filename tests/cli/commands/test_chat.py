@@ -54,6 +54,14 @@ def test_turns_build_on_each_other_until_cleared(engine, capsys, monkeypatch):
     assert "first" not in engine.prompt(2)
 
 
+def test_help_names_the_commands_and_does_not_reach_the_model(engine, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("/help\n/helpers/a.py is gone\n"))
+    assert main(["chat", "m"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == "ok\n" and all(name in printed.err for name in ("/clear", "/exit"))
+    assert len(engine.requests) == 1 and "<user>/helpers/a.py" in engine.prompt()
+
+
 @pytest.mark.parametrize(("stream", "status", "asked"), [(Keyboard, 0, 1), (io.StringIO, 1, 0)])
 def test_a_failed_turn_stops_a_script_but_not_a_person(
     engine, capsys, monkeypatch, stream, status, asked

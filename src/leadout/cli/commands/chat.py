@@ -30,6 +30,11 @@ _OWN_FLAGS = (
     ),
     Flag("--trust-remote-code", values.boolean, has_effect=False),
 )
+_HELP = """\
+/clear   forget the conversation, and keep the system message
+/exit    leave, as Ctrl-D does
+/help    show this list
+Ctrl-C stops a reply. Any other line goes to the model."""
 
 
 def parser() -> Parser:
@@ -62,7 +67,7 @@ def _converse(dialogue: Dialogue) -> None:
     if person:
         with suppress(ImportError):
             import readline  # noqa: F401 (importing it gives `input` line editing and history)
-        log.info("/clear forgets the conversation, Ctrl-C stops a reply, /exit or Ctrl-D leaves.")
+        log.info("Type a message, or /help for the commands. Ctrl-D leaves.")
     while True:
         try:
             line = input("> " if person else "").strip()
@@ -73,6 +78,8 @@ def _converse(dialogue: Dialogue) -> None:
         try:
             if line == "/clear":
                 dialogue.clear()
+            elif line == "/help":
+                print(_HELP, file=sys.stderr)
             elif line:
                 _answer(dialogue, line)
         except (KeyboardInterrupt, RequestError) as error:
