@@ -60,6 +60,14 @@ def unrouted_model(tmp_path_factory, tiny_model):
     )
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_register(tmp_path_factory):
+    """The tests' folders stay out of the user's `leadout cache`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("leadout.cache.disk.register._FOLDER", tmp_path_factory.mktemp("register"))
+        yield
+
+
 @pytest.fixture
 def expert_copies(tmp_path, monkeypatch):
     """The folder that copies of experts go to, in place of the user's."""

@@ -29,7 +29,15 @@ def snapshot_at(folder: Path) -> Snapshot | None:
     repository = folder.parent.parent.name
     if folder.parent.name != "snapshots" or not repository.startswith(_PREFIX):
         return None
-    return Snapshot(repository.removeprefix(_PREFIX).replace("--", "/"), folder.name)
+    return Snapshot(_name(repository), folder.name)
+
+
+def cached_repositories(cache: Path) -> dict[str, Path]:
+    return {_name(folder.name): folder for folder in cache.glob(f"{_PREFIX}*")}
+
+
+def _name(folder: str) -> str:
+    return folder.removeprefix(_PREFIX).replace("--", "/")
 
 
 def hub_cache() -> Path:

@@ -20,6 +20,7 @@ _COMMANDS = (
     "serve",
     "chat",
     "fit",
+    "cache",
     "doctor",
     "quantize",
     "diff",

@@ -8,6 +8,7 @@ from leadout.backends.device_memory import gibibytes
 from leadout.backends.interface import Backend, Block
 from leadout.backends.paging import CacheGroup
 from leadout.cache.disk.folder import PageFolder
+from leadout.cache.disk.register import remember
 from leadout.cache.disk.tier import DiskTier
 from leadout.config.engine import EngineOptions
 from leadout.loader.identity import pages_identity
@@ -20,6 +21,7 @@ def open_folder(options: EngineOptions) -> PageFolder | None:
     if options.kv_cache_dir is None:
         return None
     folder = PageFolder(Path(options.kv_cache_dir).expanduser(), options.kv_cache_dir_bytes)
+    remember(folder.path.parent)
     held, limit = gibibytes(folder.held_bytes), gibibytes(folder.limit_bytes)
     log.info("KV cache on disk: %s holds %s, of at most %s", folder.path, held, limit)
     return folder

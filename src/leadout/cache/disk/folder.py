@@ -27,11 +27,11 @@ from leadout.errors import OptionError
 VERSION = 1
 # Direct reads and writes need their lengths and addresses to be multiples of this.
 BLOCK_BYTES = 4096
+PAGE_FILE = re.compile(r"[0-9a-f]{32}")
 
 _TRAILER = struct.Struct("<12sI16s")
 _MAGIC = b"leadout page"
 _USAGE = struct.Struct("<QQ")  # the bytes, and their complement
-_PAGE_FILE = re.compile(r"[0-9a-f]{32}")
 _MOST_DEFAULT_BYTES = 100 * 2**30
 # Counting the files is slow, so each time room is made for many more.
 _SHARE_KEPT = 0.9
@@ -44,11 +44,21 @@ def record_bytes(page_bytes: int) -> int:
     return -(-(page_bytes + _TRAILER.size) // BLOCK_BYTES) * BLOCK_BYTES
 
 
+def pages_path(kv_cache_dir: Path) -> Path:
+    return kv_cache_dir / "leadout-pages"
+
+
+def is_page(descriptor: int) -> bool:
+    """Of any version."""
+    start = max(os.fstat(descriptor).st_size - _TRAILER.size, 0)
+    return os.pread(descriptor, len(_MAGIC), start) == _MAGIC
+
+
 class PageFolder:
     """Any thread may read. One at a time may call the other methods, which raise `OSError`."""
 
     def __init__(self, parent: Path, limit_bytes: int | None) -> None:
-        self.path = parent / "leadout-pages"
+        self.path = pages_path(parent)
         try:
             parent.mkdir(0o700, parents=True, exist_ok=True)
             self.path.mkdir(0o700, exist_ok=True)
@@ -125,7 +135,7 @@ class PageFolder:
         with os.scandir(self.path) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
-                    if _PAGE_FILE.fullmatch(entry.name) and entry.is_file():
+                    if PAGE_FILE.fullmatch(entry.name) and entry.is_file():
                         yield (status := entry.stat()).st_mtime_ns, status.st_size, entry.name
 
     def _make_room(self, usage: int, size: int) -> bool:

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from leadout.config.replies import damaged_folder
 from leadout.server.store.database import Database, OtherVersionError
 
 log = logging.getLogger(__name__)
@@ -25,11 +26,6 @@ _DAMAGE = (
     sqlite3.SQLITE_CONSTRAINT,
     sqlite3.SQLITE_MISMATCH,
 )
-
-
-def store_path(kv_cache_dir: str) -> Path:
-    """The folder of this file holds nothing else but SQLite's own files beside it."""
-    return Path(kv_cache_dir).expanduser() / "leadout-replies" / "replies.sqlite3"
 
 
 class DatabaseFile:
@@ -97,7 +93,7 @@ class DatabaseFile:
     def _set_aside(self) -> None:
         """The folder moves as one, so that no server pairs a new file with the old log."""
         self.close()
-        aside = self._path.parent.with_suffix(".damaged")
+        aside = damaged_folder(self._path)
         with suppress(OSError):
             if self._inode == self._present_inode():
                 shutil.rmtree(aside, ignore_errors=True)

@@ -10,11 +10,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from leadout.config.replies import REPLY_MEMORY_BYTES
+from leadout.config.replies import REPLY_MEMORY_BYTES, store_path
 from leadout.server.intake import OutgrownError
 from leadout.server.settings import ServerSettings
 from leadout.server.store.database import DISPUTED, Database, Row
-from leadout.server.store.file import DatabaseFile, store_path
+from leadout.server.store.file import DatabaseFile
 
 _KEY_BYTES = 16
 

@@ -1,0 +1,1 @@
+"""What models and servers have left on the disk, for `leadout cache`. Nothing imports torch."""
