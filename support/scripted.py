@@ -114,6 +114,7 @@ class ScriptedEngine:
         body, last = (tokens[:-1], [tokens[-1:]]) if held else (tokens, [])
         rounds = [body[at : at + script.burst] for at in range(0, len(body), script.burst)] + last
         speculation = SpeculationStats()
+        request.status.place = "running"
         for index, committed in enumerate(rounds, 1):
             finish = None
             if index == len(rounds):

@@ -19,6 +19,7 @@ from leadout.version import installed_version
 _COMMANDS = (
     "serve",
     "chat",
+    "ps",
     "fit",
     "doctor",
     "quantize",

@@ -7,6 +7,9 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from leadout.server.keys import ANYONE, CALLER
+from leadout.server.request_id import REQUEST_ID
+
 log = logging.getLogger(__name__)
 
 # The key of the ASGI scope under which a handler may leave the rest of its line.
@@ -34,11 +37,14 @@ class AccessLog:
         try:
             await self._app(scope, receive, send_and_note)
         finally:
+            key = scope.get(CALLER, ANYONE)
             log.info(
-                "%s %s %d in %.2f s%s",
+                "[%s] %s %s %d in %.2f s%s%s",
+                scope[REQUEST_ID],
                 scope["method"],
                 quote(scope["path"][:200]),
                 status,
                 time.monotonic() - started,
+                "" if key is ANYONE else f", key {key.name}",
                 f": {scope[NOTE]}" if NOTE in scope else "",
             )

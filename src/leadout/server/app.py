@@ -16,10 +16,11 @@ from starlette.exceptions import HTTPException
 from leadout.checkpoints.hub_cache import snapshot_at
 from leadout.engine.interface import Engine, GuardEvent
 from leadout.server.access_log import AccessLog
-from leadout.server.auth import CALLER, Authentication
+from leadout.server.auth import Authentication
 from leadout.server.failures import Failure
 from leadout.server.generation import Generation
 from leadout.server.intake import Lane, read_body
+from leadout.server.keys import CALLER
 from leadout.server.metrics import Metrics
 from leadout.server.notices import (
     DROPPED_REASONING_HEADER,
@@ -37,8 +38,10 @@ from leadout.server.protocols.messages import MessagesBody
 from leadout.server.protocols.responses import ResponsesBody
 from leadout.server.protocols.tokens import DetokenizeBody, TokenizeBody
 from leadout.server.recall import Recall
-from leadout.server.requests import PreparedRequest
+from leadout.server.request_id import ID_HEADERS, REQUEST_ID, RequestIds
+from leadout.server.requests import Origin, PreparedRequest
 from leadout.server.response import GenerationResponse
+from leadout.server.running import REQUESTS_PATH, Running
 from leadout.server.settings import ServerSettings
 from leadout.server.store.responses import Responses
 from leadout.server.store.shelf import Shelf, Store
@@ -67,6 +70,9 @@ def create_app(settings: ServerSettings, engine: Engine, store: Store) -> FastAP
         ("POST", "/v1/messages/count_tokens", routes.counter(MessagesBody, routes.count_tokens)),
         ("POST", "/tokenize", routes.counter(TokenizeBody, routes.tokenize)),
         ("POST", "/detokenize", routes.detokenize),
+        ("GET", REQUESTS_PATH, routes.running.listing),
+        ("DELETE", REQUESTS_PATH + "/{id}", routes.running.end),
+        ("POST", REQUESTS_PATH + "/{id}/answer", routes.running.answer),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.model),
         ("GET", "/props", routes.props),
@@ -86,10 +92,18 @@ def create_app(settings: ServerSettings, engine: Engine, store: Store) -> FastAP
             allow_origins=settings.allowed_origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=[WITHOUT_EFFECT_HEADER, DROPPED_REASONING_HEADER, RESTORED_HEADER],
+            expose_headers=[
+                WITHOUT_EFFECT_HEADER,
+                DROPPED_REASONING_HEADER,
+                RESTORED_HEADER,
+                *ID_HEADERS,
+            ],
         )
     if settings.log_requests:
-        app.add_middleware(AccessLog, quiet_paths={STATUS_PATH, *settings.quiet_paths})
+        app.add_middleware(
+            AccessLog, quiet_paths={STATUS_PATH, REQUESTS_PATH, *settings.quiet_paths}
+        )
+    app.add_middleware(RequestIds)
     return app
 
 
@@ -99,10 +113,11 @@ class _Routes:
         self._engine = engine
         self._store = store
         self._preprocessor = Preprocessor(settings, engine.info)
-        self._metrics = Metrics(engine, self._names[0])
+        self._metrics = Metrics(engine, self._names[0], settings.keys)
         self._notices = Notices()
         self._bodies, self._grammars = Lane(_LARGE_BODY_BYTES), Lane(_LARGE_GRAMMAR_CHARACTERS)
         self.page = Page(engine, self._names[0])
+        self.running = Running()
         self._created = int(time.time())
 
     def generator(self, protocol: type[GenerationBody]) -> Handler:
@@ -114,15 +129,16 @@ class _Routes:
             return body, recall, recall.prepare()
 
         async def generate(request: Request) -> Response:
-            arrived_at = time.monotonic()
+            origin = Origin(request.scope[REQUEST_ID], request.scope[CALLER], time.monotonic())
             text = await read_body(request)
-            preparing = partial(prepare, text, request.scope[CALLER])
+            preparing = partial(prepare, text, request.scope[CALLER].secret.encode())
             body, recall, prepared = await self._bodies.run_growing(request, text, preparing)
             grammar = prepared.prompts[0].request.params.grammar
-            generation = Generation(prepared, self._report)
+            generation = Generation(prepared, origin, partial(self._report, origin.id))
+            self.running.add(generation)
             try:
                 size = len(grammar.source) if grammar else 0
-                submitting = partial(generation.submit, self._engine)
+                submitting = partial(generation.submit, self._engine, body.priority)
                 await self._grammars.run(request, text, size, submitting)
                 writer = body.writer(prepared, generation.usage)
                 return GenerationResponse(
@@ -130,12 +146,12 @@ class _Routes:
                     writer,
                     recall,
                     stream=body.stream,
-                    headers={**self._notices.headers(prepared), **writer.headers},
-                    metrics=self._metrics,
-                    arrived_at=arrived_at,
+                    headers={**self._notices.headers(prepared, origin.id), **writer.headers},
+                    on_end=self._ended,
                 )
             except BaseException:
                 generation.close()
+                self.running.remove(generation)
                 raise
 
         return generate
@@ -149,7 +165,7 @@ class _Routes:
 
         async def handle(request: Request) -> Response:
             text = await read_body(request)
-            counting = partial(count, text, request.scope[CALLER])
+            counting = partial(count, text, request.scope[CALLER].secret.encode())
             return await self._bodies.run_growing(request, text, counting)
 
         return handle
@@ -222,7 +238,8 @@ class _Routes:
         return Response()
 
     async def metrics(self, request: Request) -> Response:
-        return Response(self._metrics.exposition(), media_type="text/plain; version=0.0.4")
+        text = self._metrics.exposition(request.scope[CALLER])
+        return Response(text, media_type="text/plain; version=0.0.4")
 
     async def version(self, request: Request) -> Response:
         return json_response({"version": installed_version()})
@@ -235,15 +252,22 @@ class _Routes:
 
     def _responses(self, request: Request) -> Responses:
         """For a request without a body."""
-        key, cache_salt = request.scope[CALLER], request.query_params.get("cache_salt", "")
+        key, cache_salt = (
+            request.scope[CALLER].secret.encode(),
+            request.query_params.get("cache_salt", ""),
+        )
         return Responses(Shelf(self._store, key, _salt(key, cache_salt)))
 
-    def _report(self, event: GuardEvent) -> None:
+    def _ended(self, generation: Generation) -> None:
+        self.running.remove(generation)
+        self._metrics.record(generation)
+
+    def _report(self, request_id: str, event: GuardEvent) -> None:
         self._metrics.count(event)
-        if event.cause == "budget":  # someone asked for it, so it is no cause for alarm
-            log.info("%s", event)
+        if event.cause in ("budget", "answer_now"):  # someone asked, so it is no cause for alarm
+            log.info("[%s] %s", request_id, event)
         else:
-            log.warning("%s", event)
+            log.warning("[%s] %s", request_id, event)
             self.page.note(event)
 
     def _card(self, name: str) -> dict[str, Any]:

@@ -10,13 +10,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from leadout.server.access_log import NOTE
 from leadout.server.failures import Failure
 from leadout.server.hosts import OwnNames
+from leadout.server.keys import ANYONE, CALLER, Key
 from leadout.server.page import FILES
 from leadout.server.protocols.base import json_response
 from leadout.server.protocols.errors import anthropic_error, openai_error
+from leadout.server.request_id import REQUEST_ID
 from leadout.server.settings import ServerSettings
-
-# The key of the ASGI scope that holds the API key which matched. It is empty on an open server.
-CALLER = "leadout.caller"
 
 _OPEN_PATHS = frozenset({"/health", *FILES})
 _FAILURE_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
@@ -25,7 +24,7 @@ _FAILURE_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1
 class Authentication:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
-        self._keys = [key.encode() for key in settings.api_keys]
+        self._keys = settings.keys
         self._origins = settings.allowed_origins
         self._own_names = OwnNames(settings)
 
@@ -42,21 +41,21 @@ class Authentication:
         except ClientDisconnect:
             return
         except Exception as error:
-            failure = Failure.of(error)
+            failure = Failure.of(error, scope[REQUEST_ID])
             scope[NOTE] = failure.for_log()
             anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in headers
             body = anthropic_error(failure) if anthropic else openai_error(failure)
             response = json_response(body, failure.status, _FAILURE_HEADERS.get(failure.status))
             await response(scope, receive, send)
 
-    def _matching_key(self, headers: Headers) -> bytes:
+    def _matching_key(self, headers: Headers) -> Key:
         if not self._keys:
-            return b""
+            return ANYONE
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [headers.get("x-api-key", ""), token if scheme.lower() == "bearer" else ""]
         for offer in offered:
             for key in self._keys:
-                if hmac.compare_digest(offer.strip().encode("latin-1"), key):
+                if hmac.compare_digest(offer.strip().encode("latin-1"), key.secret.encode()):
                     return key
         raise Failure(
             401,

@@ -7,6 +7,16 @@ from leadout.errors import LeadoutError, OverloadedError, RequestError
 
 log = logging.getLogger(__name__)
 
+# The words by which messages speak of a field, besides names that hold an underscore.
+_SUBJECTS = {
+    **{name: name for name in ("temperature", "seed", "stop", "suffix", "logprobs", "input")},
+    **dict.fromkeys(("prompt", "prompts", "token", "tokens"), "prompt"),
+    **dict.fromkeys(("message", "messages", "conversation", "template", "text"), "messages"),
+    **dict.fromkeys(("tool", "tools", "namespaces"), "tools"),
+    **dict.fromkeys(("grammar", "schema", "format"), "the output format"),
+    "body": "the body",
+}
+
 
 class Failure(LeadoutError):
     """A failure with its HTTP status. Each protocol has its own shape for one."""
@@ -32,11 +42,12 @@ class Failure(LeadoutError):
         if self.status != 400 and self.param is None:
             return repr(str(self)[:300])
         # The client may have chosen the names further down the path.
-        field = re.match(r"\w+", self.param or "")
-        return (self.code or "invalid_request") + (f" in {field[0]}" if field else "")
+        named = re.match(r"\w+", self.param or "")
+        field = named[0] if named else _subject(str(self))
+        return (self.code or "invalid_request") + (f" in {field}" if field else "")
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
+    def of(cls, error: Exception, request_id: str) -> "Failure":
         if isinstance(error, Failure):
             return error
         if isinstance(error, RequestError):
@@ -45,7 +56,7 @@ class Failure(LeadoutError):
             return cls(503, str(error), code="overloaded")
         if isinstance(error, LeadoutError):
             return cls(500, str(error))
-        log.error("A request failed unexpectedly", exc_info=error)
+        log.error("[%s] The request failed unexpectedly", request_id, exc_info=error)
         return cls(500, "the server failed on this request; its log has the details")
 
 
@@ -60,6 +71,12 @@ class PromptTooLong(Failure):
             code="context_length_exceeded",
         )
         self.tokens = tokens
+
+
+def _subject(message: str) -> str | None:
+    """The first field that a message speaks of. What it quotes of the request comes after these."""
+    own_words = re.findall(r"\w+", re.split(r"""[:"]|\B'""", message, maxsplit=1)[0])
+    return next((_SUBJECTS.get(w, w) for w in own_words if w in _SUBJECTS or "_" in w), None)
 
 
 def unknown_id(

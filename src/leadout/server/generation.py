@@ -8,12 +8,13 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from leadout.chat.parser import ReplyParser
 from leadout.chat.parts import Part, joined
-from leadout.engine.interface import Engine, Finish, GuardEvent, Update
+from leadout.engine.interface import Engine, Finish, GuardEvent, Status, Update
 from leadout.errors import LeadoutError, OverloadedError
-from leadout.server.requests import ChoiceStep, Ending, PreparedRequest, Round, Usage
+from leadout.server.requests import ChoiceStep, Ending, Origin, PreparedRequest, Round, Usage
 
 # Proxies and clients drop a silent connection, and a long prefill is silent for minutes.
 KEEP_ALIVE_SECONDS = 5.0
@@ -28,9 +29,14 @@ _BATCH_TOKENS = 256
 class Generation:
     """Made and used on the event loop, except for `submit`. Its owner must `close` it."""
 
-    def __init__(self, prepared: PreparedRequest, report: Callable[[GuardEvent], None]) -> None:
+    def __init__(
+        self, prepared: PreparedRequest, origin: Origin, report: Callable[[GuardEvent], None]
+    ) -> None:
         """`report` hears of each event at once, as clients tend to hang up on a loop."""
-        self.prepared = prepared
+        self.prepared, self.origin = prepared, origin
+        # Those of the choices that have not ended are also in `_unfinished`.
+        self.statuses = [Status() for _ in range(prepared.choices)]
+        self._unfinished = dict(enumerate(self.statuses))
         self.usage = Usage(prepared.prompt_tokens)
         self.endings: list[Ending] = []
         # On the clock of `time.monotonic`.
@@ -59,17 +65,58 @@ class Generation:
         self._cancels: list[Callable[[], None]] = []
         self._timer = self._loop.call_later(KEEP_ALIVE_SECONDS, self._tick)
         self._closed = False
+        # What ended it before its choices had, unless its client left.
+        self.error: LeadoutError | None = None
 
     @property
     def finished(self) -> bool:
-        return len(self.endings) == self.prepared.choices
+        return not self._unfinished
 
-    def submit(self, engine: Engine) -> None:
+    @property
+    def phase(self) -> Literal["waiting", "restoring", "prefill", "reasoning", "answer"]:
+        """Of the first choice that has not ended."""
+        choice, status = next(iter(self._unfinished.items()))
+        if choice not in self._updated_at or status.place != "running":
+            return "prefill" if status.place == "running" else status.place
+        return "reasoning" if self._parsers[choice].thinking else "answer"
+
+    @property
+    def admitted_at(self) -> float | None:
+        return min(filter(None, (status.admitted_at for status in self.statuses)), default=None)
+
+    @property
+    def prompt_statuses(self) -> list[tuple[Status, int]]:
+        """For each prompt, that of its first choice, and its length."""
+        firsts = range(0, self.prepared.choices, self.prepared.n)
+        return [(self.statuses[first], len(self.prepared.prompt_of(first))) for first in firsts]
+
+    def ask_for_answer(self) -> bool:
+        """Whether any choice is reasoning, or may yet begin to."""
+        asked = False
+        for choice, status in self._unfinished.items():
+            may_think = self.prepared.prompts[choice // self.prepared.n].request.reasoning
+            if may_think and (choice not in self._updated_at or self._parsers[choice].thinking):
+                asked = status.wants_answer = True
+        return asked
+
+    def end(self, error: LeadoutError) -> None:
+        """Its client gets what it has not read yet, and then the error."""
+        self._cancel()
+        self._receive(0, error)
+
+    def submit(self, engine: Engine, priority: int) -> None:
         """Queue one engine request for each choice. Compiling a grammar makes this slow."""
         for choice in range(self.prepared.choices):
-            request = self.prepared.prompts[choice // self.prepared.n].request
-            request = replace(request, choices=self.prepared.choices, is_extra_choice=choice > 0)
-            request = replace(request, is_paused=self._is_paused)
+            request = replace(
+                self.prepared.prompts[choice // self.prepared.n].request,
+                owner=self.origin.key.name.encode(),
+                priority=priority,
+                id=self.origin.id,
+                status=self.statuses[choice],
+                choices=self.prepared.choices,
+                is_extra_choice=choice > 0,
+                is_paused=self._is_paused,
+            )
             seed, offset = request.params.seed, choice % self.prepared.n
             if seed is not None and offset:
                 params = replace(request.params, seed=(seed + offset) % 2**64)
@@ -96,6 +143,7 @@ class Generation:
             while self._inbox and self.usage.completion_tokens < enough:
                 choice, update = self._inbox.popleft()
                 if isinstance(update, LeadoutError):
+                    self.error = update
                     if steps:
                         yield steps
                     raise update
@@ -131,10 +179,8 @@ class Generation:
         if not self._inbox:
             self._last_read_at = time.monotonic()
         elif time.monotonic() - self._last_read_at > _STALL_SECONDS:
-            self._cancel()
             self._inbox.clear()
-            stalled = OverloadedError(f"the client read nothing for {_STALL_SECONDS} seconds")
-            self._inbox.append((0, stalled))
+            self.end(OverloadedError(f"the client read nothing for {_STALL_SECONDS} seconds"))
 
     def _step(self, choice: int, update: Update) -> ChoiceStep:
         if self.first_token_at is None:
@@ -165,5 +211,6 @@ class Generation:
         called = finish.reason == "stop" and self._parsers[choice].called_tools
         ending = Ending("tool_calls" if called else finish.reason, finish, self._events[choice])
         self.endings.append(ending)
-        self.usage.add_speculation(finish.speculation)
+        del self._unfinished[choice]
+        self.usage.add(finish)
         return ending

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from leadout.engine.interface import Engine, Finish, GuardEvent
 from leadout.engine.repetition import Loop
 from leadout.server.generation import Generation
+from leadout.server.keys import Key
 from leadout.speculation.stats import CONTEXT_BANDS, SpeculationStats
 
 # Parsed and not multiplied, which would give a bucket the label 0.15000000000000002.
@@ -26,14 +27,24 @@ _GUARD_EVENTS = (
     *product(["budget", "answer_reserve", "answer_now"], ["reasoning"], ["closed"]),
     *product(["repeated_call"], ["history"], ["reported", "nudged"]),
 )
+_KEY_TOKENS = ("prompt", "cached", "generation")
+
+
+class _Collected(Collector):
+    def __init__(self, metrics: Sequence[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> Sequence[Metric]:
+        return self._metrics
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine, model: str) -> None:
+    def __init__(self, engine: Engine, model: str, keys: Sequence[Key]) -> None:
         self._engine = engine
         self._labels = {"model_name": model, "engine": "0"}
         self._registry = CollectorRegistry()
         self._registry.register(self)
+        self._by_key = {key: dict.fromkeys(_KEY_TOKENS, 0) for key in keys}
         self._first_token = self._seconds("time_to_first_token", "Time to the first token.")
         self._per_token = self._seconds(
             "request_time_per_output_token", "A request's mean time for each later token."
@@ -78,10 +89,20 @@ class Metrics(Collector):
     def count(self, event: GuardEvent) -> None:
         self._events[event.cause, event.where, event.action].inc()
 
-    def exposition(self) -> bytes:
-        return generate_latest(self._registry)
+    def exposition(self, caller: Key) -> bytes:
+        """A key's counts would show others when it asks and how much, so they are its own."""
+        visible = {key: tokens for key, tokens in self._by_key.items() if caller.sees(key)}
+        own = [
+            self._counter(
+                f"leadout:key_{kind}_tokens",
+                f"{kind.capitalize()} tokens of the requests that have ended, by API key.",
+                [({"key": key.name}, tokens[kind]) for key, tokens in visible.items()],
+            )
+            for kind in (_KEY_TOKENS if visible else ())
+        ]
+        return generate_latest(self._registry) + generate_latest(_Collected(own))
 
-    def record(self, generation: Generation, arrived_at: float) -> None:
+    def record(self, generation: Generation) -> None:
         """As in vLLM, each choice counts as a request."""
         prepared, finishes = generation.prepared, [ending.finish for ending in generation.endings]
         self._finished["abort"].inc(prepared.choices - len(finishes))
@@ -89,9 +110,13 @@ class Metrics(Collector):
         self._restored_turns.inc(prepared.turns_restored)
         if generation.first_token_at is None:
             return
+        if tokens := self._by_key.get(generation.origin.key):
+            tokens["prompt"] += generation.usage.prompt_tokens
+            tokens["cached"] += generation.usage.cached_tokens
+            tokens["generation"] += generation.usage.completion_tokens
         for seconds in generation.update_gaps:
             self._gap.observe(seconds)
-        first_token_seconds = generation.first_token_at - arrived_at
+        first_token_seconds = generation.first_token_at - generation.origin.arrived_at
         if not finishes:
             self._first_token.observe(first_token_seconds)
         # The server times only the earliest first token. The engine knows how far each lay behind.

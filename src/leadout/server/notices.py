@@ -22,7 +22,7 @@ class Notices:
         self._logged: set[str] = set()
         self._logged_dropped_reasoning = False
 
-    def headers(self, prepared: PreparedRequest) -> dict[str, str]:
+    def headers(self, prepared: PreparedRequest, request_id: str) -> dict[str, str]:
         headers = {}
         names = [
             quote(name, safe="=")[:_MAX_NAME_LENGTH]
@@ -33,7 +33,7 @@ class Notices:
         new = [name for name in names if name not in self._logged]
         if new and len(self._logged) < _MAX_NAMES_LOGGED:
             self._logged.update(new)
-            log.warning("Request fields that have no effect: %s", ", ".join(new))
+            log.warning("[%s] Request fields that have no effect: %s", request_id, ", ".join(new))
         if prepared.turns_restored:
             headers[RESTORED_HEADER] = str(prepared.turns_restored)
         if turns := sum(prompt.turns_without_reasoning for prompt in prepared.prompts):
@@ -41,9 +41,10 @@ class Notices:
             if not self._logged_dropped_reasoning:
                 self._logged_dropped_reasoning = True
                 log.warning(
-                    "A request replays earlier assistant turns without their reasoning (%d), "
+                    "[%s] A request replays earlier assistant turns without their reasoning (%d), "
                     "and it was not restored. The model then tends to stop thinking and the prefix "
                     "cache misses; have the client send back `reasoning` or `reasoning_content`",
+                    request_id,
                     turns,
                 )
         return headers

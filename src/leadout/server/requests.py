@@ -10,7 +10,16 @@ from leadout.chat.parts import Part, joined
 from leadout.chat.prompt import Prompt
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.interface import Finish, GuardEvent, GuardMode, Token
+from leadout.server.keys import Key
 from leadout.speculation.stats import DraftCounts, SpeculationStats
+
+
+@dataclass(frozen=True)
+class Origin:
+    id: str
+    key: Key
+    # On the clock of `time.monotonic`.
+    arrived_at: float
 
 
 @dataclass(frozen=True)
@@ -115,15 +124,41 @@ class Usage:
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    # Of the choices that have ended. A choice's first token belongs to its prefill.
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    decoded_tokens: int = 0
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
 
     @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
-    def add_speculation(self, stats: SpeculationStats) -> None:
-        for key, counts in stats.counts.items():
+    def add(self, finish: Finish) -> None:
+        """Choices run side by side, so the times are those of the slowest."""
+        self.prefill_seconds = max(self.prefill_seconds, finish.prefill_seconds)
+        self.decode_seconds = max(self.decode_seconds, finish.decode_seconds)
+        self.decoded_tokens += finish.completion_tokens - 1
+        for key, counts in finish.speculation.counts.items():
             self.speculation.counts.setdefault(key, DraftCounts()).outcomes.update(counts.outcomes)
+
+    def timings(self) -> dict[str, float]:
+        """As llama.cpp's replies have them."""
+        prefilled, drafts = self.prompt_tokens - self.cached_tokens, self.speculation.total()
+        figures: dict[str, float] = {"cache_n": self.cached_tokens}
+        for name, count, timed, seconds in (
+            ("prompt", prefilled, prefilled, self.prefill_seconds),
+            ("predicted", self.completion_tokens, self.decoded_tokens, self.decode_seconds),
+        ):
+            figures |= {
+                f"{name}_n": count,
+                f"{name}_ms": 1000 * seconds,
+                f"{name}_per_token_ms": 1000 * seconds / timed if timed else 0.0,
+                f"{name}_per_second": timed / seconds if seconds else 0.0,
+            }
+        if drafts.drafted:
+            figures |= {"draft_n": drafts.drafted, "draft_n_accepted": drafts.accepted}
+        return figures
 
 
 def whole_choices(steps: Iterable[ChoiceStep]) -> list[ChoiceStep]:

@@ -12,10 +12,10 @@ from starlette.types import Receive, Scope, Send
 from leadout.server.access_log import NOTE
 from leadout.server.failures import Failure
 from leadout.server.generation import KEEP_ALIVE_SECONDS, Generation
-from leadout.server.metrics import Metrics
 from leadout.server.protocols.base import Writer, json_response
 from leadout.server.recall import Recall
 from leadout.server.requests import ChoiceStep, whole_choices
+from leadout.server.summary import summary
 
 Written = TypeVar("Written")
 
@@ -37,8 +37,7 @@ class GenerationResponse(Response):
         *,
         stream: bool,
         headers: Mapping[str, str],
-        metrics: Metrics,
-        arrived_at: float,
+        on_end: Callable[[Generation], None],
     ) -> None:
         super().__init__()
         self._generation = generation
@@ -46,8 +45,7 @@ class GenerationResponse(Response):
         self._recall = recall
         self._stream = stream
         self._notices = headers
-        self._metrics = metrics
-        self._arrived_at = arrived_at
+        self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._close_on_disconnect(receive))
@@ -59,8 +57,8 @@ class GenerationResponse(Response):
         finally:
             watcher.cancel()
             self._generation.close()
-            self._metrics.record(self._generation, self._arrived_at)
-            scope[NOTE] = self._summary()
+            self._on_end(self._generation)
+            scope[NOTE] = summary(self._generation)
 
     async def _close_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -99,7 +97,7 @@ class GenerationResponse(Response):
                     written_at = time.monotonic()
             last = writer.end() if self._generation.finished else ""
         except Exception as error:  # SDKs take a stream that merely stops for a finished one
-            last = writer.fail(Failure.of(error))
+            last = writer.fail(Failure.of(error, self._generation.origin.id))
         if not self._generation.finished:
             await self._recall.keep_unfinished(writer)
         await write(last, more=False)
@@ -108,23 +106,3 @@ class GenerationResponse(Response):
         """Writing out the scores of a long prompt would hold up every other connection."""
         is_slow = any(step.prompt_logprobs for step in steps)
         return await asyncio.to_thread(write) if is_slow else write()
-
-    def _summary(self) -> str:
-        generation, usage = self._generation, self._generation.usage
-        # The engine tells what was cached with the first token.
-        cached = "" if generation.first_token_at is None else f" ({usage.cached_tokens} cached)"
-        summary = (
-            f"{usage.prompt_tokens} prompt tokens{cached}, {usage.completion_tokens} generated"
-        )
-        if restored := generation.prepared.turns_restored:
-            summary += f", {restored} turns restored"
-        if not generation.finished:
-            return summary + ", unfinished"
-        # On the engine's clock, since a short reply may reach this thread all at once.
-        finishes = [ending.finish for ending in generation.endings]
-        later_tokens = sum(finish.completion_tokens - 1 for finish in finishes)
-        if later_tokens and (seconds := sum(finish.decode_seconds for finish in finishes)):
-            summary += f" at {later_tokens / seconds:.1f} tok/s"
-        if (drafts := usage.speculation.total()).drafted:
-            summary += f", {drafts.accepted} of {drafts.drafted} drafts accepted"
-        return summary

@@ -37,8 +37,8 @@ def serve(settings: ServerSettings, load: Callable[[], Engine]) -> None:
         ChatTemplate.check(settings.chat_template)  # its fault should not wait for the weights
     with bind(settings.host, settings.port) as listener:
         address = ipaddress.ip_address(listener.getsockname()[0])
-        if settings.api_keys:
-            log.info("API keys: on (%d)", len(set(settings.api_keys)))
+        if settings.keys:
+            log.info("API keys: on (%d)", len(settings.keys))
         elif address.is_loopback:
             log.info("API keys: off, so any program on this machine can use the server")
         else:

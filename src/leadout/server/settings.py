@@ -11,6 +11,7 @@ from leadout.config.replies import LEAST_REPLY_BYTES, REPLY_DISK_BYTES, REPLY_ME
 from leadout.engine.interface import GuardMode, GuardSettings
 from leadout.errors import OptionError, RequestError
 from leadout.sampling.params import NEUTRAL, WINDOWED, SamplingParams
+from leadout.server.keys import Key, all_keys
 
 # The keys of a generation config that set a default, with the sampling option that each sets.
 GENERATION_KEYS: Mapping[str, str] = {
@@ -33,6 +34,7 @@ class ServerSettings:
     # 0 takes any free port.
     port: int = 8000
     api_keys: tuple[str, ...] = field(default=(), repr=False)
+    named_keys: tuple[Key, ...] = ()
     allowed_origins: tuple[str, ...] = ()
     # `None` chooses a parser from the checkpoint.
     tool_call_parser: str | None = None
@@ -64,8 +66,7 @@ class ServerSettings:
             raise OptionError("served_model_name must not be empty")
         if not 0 <= self.port <= 65535:
             raise OptionError(f"port must be from 0 to 65535, not {self.port}")
-        if not all(key and key == key.strip() for key in self.api_keys):
-            raise OptionError("an API key must not be empty, nor begin or end with white space")
+        all_keys(self.api_keys, self.named_keys)
         for kind, name, known in (
             ("tool-call", self.tool_call_parser, TOOL_CALL_PARSERS),
             ("reasoning", self.reasoning_parser, REASONING_PARSERS),
@@ -97,6 +98,11 @@ class ServerSettings:
     def reply_store_limit(self) -> int:
         default = REPLY_MEMORY_BYTES if self.kv_cache_dir is None else REPLY_DISK_BYTES
         return default if self.reply_store_bytes is None else self.reply_store_bytes
+
+    @property
+    def keys(self) -> list[Key]:
+        """Empty on an open server."""
+        return all_keys(self.api_keys, self.named_keys)
 
     @property
     def guard(self) -> GuardSettings:

@@ -132,3 +132,42 @@ def test_the_documented_unit_does_not_start_without_a_key(refusal, monkeypatch):
     for name, value in re.findall(r"^Environment=(\w+)=(.*)", page, re.MULTILINE):
         monkeypatch.setenv(name, value)
     assert "is set but blank" in refusal("m")
+
+
+TEAM = '[alice]\nkey = "secret-a"\nadmin = true\n\n["bob.b"]\nkey = "secret-b"\n'
+
+
+def test_named_keys_join_those_of_flags_and_are_never_shown(dry_run, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "of-the-environment")
+    Path("team.toml").write_text(TEAM)
+    server = dry_run("a/model", "--named-keys", "team.toml")["server"]
+    assert server["api_keys"] == [] and server["named_keys"] == [
+        {"name": "alice", "secret": "***", "admin": True},
+        {"name": "bob.b", "secret": "***", "admin": False},
+    ]
+    assert dry_run("a/model", "--named-keys=team.toml", "--api-key=c")["server"]["api_keys"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no key"),
+        ("[alice]\nkey = secret-a", "not valid TOML in line 2"),
+        ('alice = "secret-a"', "entry 1 of team.toml must be a table"),
+        ('[alice]\nkey = "secret-a"\nadmin = "no"', "entry 1"),
+        ('[alice]\nkey = "secret-a"\nadmim = true', "entry 1"),
+        ('[alice]\nkey = ""', "must not be empty"),
+        ('[alice]\nkey = "${KEY}"', "only the name of a variable"),
+        ('["secret-a\\n"]\nkey = "a"', "a key's name needs"),
+        (TEAM.replace("secret-b", "secret-a"), "its own name and secret, unlike alice and bob.b"),
+    ],
+)
+def test_a_bad_file_of_named_keys_is_refused_without_quoting_one(refusal, text, message):
+    Path("team.toml").write_text(text)
+    line = refusal("a/model", "--named-keys", "team.toml")
+    assert message in line and "secret-" not in line
+
+
+def test_a_blank_file_name_for_named_keys_does_not_leave_the_server_open(refusal):
+    Path("c.yaml").write_text("named-keys:\n")
+    assert "named-keys" in refusal("a/model", "--config", "c.yaml")

@@ -39,11 +39,12 @@ def _temperature(text: str) -> float:
 
 
 URL = Flag("URL", help="the server, such as http://localhost:8000, with or without /v1")
+API_KEY = Flag("--api-key", help=f"the server's key; on loopback, {' or '.join(KEY_VARIABLES)}")
 TEMPERATURE = Flag("--temperature", _temperature, "for every request (default 0)")
 SHARED = {
     "server": (
         Flag("--model", help="the served name (default: the first that the server lists)"),
-        Flag("--api-key", help=f"the server's key; on loopback, {' or '.join(KEY_VARIABLES)}"),
+        API_KEY,
         Flag("--extra-body", values.json_object, "fields to add to each request; null removes one"),
         Flag("--timeout", between(1, 10**6), "seconds of silence to wait (default 1800)"),
     ),
@@ -70,6 +71,10 @@ def read_flags(parser: Parser, words: Sequence[str]) -> dict[str, Any]:
         # Some servers refuse any temperature, so that one may be taken out.
         if name in _OWN_FIELDS and (name, value) != ("temperature", None):
             raise OptionError(f"--extra-body cannot set {name}, which the benchmark decides")
+    return with_exported_key(given)
+
+
+def with_exported_key(given: dict[str, Any]) -> dict[str, Any]:
     if "api_key" not in given:
         given["api_key"] = _exported_key() if Endpoint.parse(given["url"]).is_loopback else None
     return given

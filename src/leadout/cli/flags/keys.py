@@ -2,10 +2,12 @@
 
 import csv
 import re
+import tomllib
 from collections.abc import Iterable, Mapping
 
 from leadout.cli.flags import values
 from leadout.errors import OptionError
+from leadout.server.keys import Key
 
 VLLM_VARIABLE = "VLLM_API_KEY"
 LLAMA_VARIABLE = "LLAMA_API_KEY"
@@ -26,6 +28,28 @@ def split(text: str, source: str) -> list[str]:
     if keys := [item.strip() for item in items if item.strip()]:
         return keys
     raise OptionError(f"{source} must hold one or more keys, with commas between")
+
+
+def named_file(path: str) -> list[Key]:
+    """A TOML table for each name, with its `key` and perhaps `admin = true`."""
+    try:
+        tables = tomllib.loads(values.file_text(path))
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"line \d+", str(error))
+        raise ValueError(f"{path} is not valid TOML{f' in {place[0]}' if place else ''}") from None
+    keys = []
+    for number, (name, table) in enumerate(tables.items(), 1):
+        match {"admin": False} | table if isinstance(table, dict) else None:
+            case {"key": str(secret), "admin": bool(admin), **others} if not others:
+                keys.append(Key(name, secret, admin))
+            case _:
+                raise ValueError(
+                    f'entry {number} of {path} must be a table [NAME] with key = "...", '
+                    "and at most admin = true besides"
+                )
+    if not keys:
+        raise ValueError(f"{path} holds no key")
+    return keys
 
 
 def of_variables(variables: Mapping[str, str]) -> list[str]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from leadout.cli.flags import values, yaml_file
+from leadout.cli.flags import keys, values, yaml_file
 from leadout.errors import OptionError
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)
@@ -152,7 +152,8 @@ class Parser:
         for key, value in mapping.items():
             use = self._find(key if key.startswith("-") else f"--{key}")
             # An empty value leaves the default, which for a key would be an open server.
-            if value is None and use.flag.takes != "many" and use.flag.read is not values.key_file:
+            gives_keys = use.flag.read in (values.key_file, keys.named_file)
+            if value is None and use.flag.takes != "many" and not gives_keys:
                 continue
             takes_json = use.keys or use.flag.read in (values.json_object, values.json_strings)
             items = value if use.flag.takes == "many" and isinstance(value, list) else [value]

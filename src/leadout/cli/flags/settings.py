@@ -38,7 +38,10 @@ class Launch:
 
     def describe(self) -> dict[str, Any]:
         """The launch as JSON values, without its secrets."""
-        server = asdict(self.server) | {"api_keys": ["***" for _ in self.server.api_keys]}
+        server: dict[str, Any] = asdict(self.server) | {
+            "api_keys": ["***" for _ in self.server.api_keys]
+        }
+        server["named_keys"] = [vars(key) | {"secret": "***"} for key in self.server.named_keys]
         return asdict(self) | {"server": server}
 
 
@@ -71,8 +74,10 @@ def _speculation(given: Mapping[str, Any]) -> SpeculativeConfig:
 
 def _api_keys(given: Mapping[str, Any], environment: Mapping[str, str]) -> tuple[str, ...]:
     found = [*given.get("api_key", ()), *given.get("api_key_file", ())]
-    found = found or keys.of_variables(given.get("key_variables", environment))
-    keys.refuse_placeholders(found)
+    named = [key.secret for key in given.get("named_keys", ())]
+    if not (found or named):
+        found = keys.of_variables(given.get("key_variables", environment))
+    keys.refuse_placeholders([*found, *named])
     return tuple(found)
 
 
@@ -84,6 +89,7 @@ def _server(given: Mapping[str, Any], environment: Mapping[str, str]) -> ServerS
     derived: dict[str, Any] = {
         "served_model_names": tuple(given.get("served_model_name", [given["model"]])),
         "api_keys": _api_keys(given, environment),
+        "named_keys": tuple(given.get("named_keys", ())),
         "allowed_origins": tuple(given.get("allowed_origins", ())),
         "override_generation_config": generation,
         "default_chat_template_kwargs": _stated(given.get("default_chat_template_kwargs", {})),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import fields
 
 from leadout.chat.parser_choice import REASONING_PARSERS, TOOL_CALL_PARSERS
-from leadout.cli.flags import values
+from leadout.cli.flags import keys, values
 from leadout.cli.flags.parser import Flag
 from leadout.config.choices import choices, in_words
 from leadout.config.engine import BackendName, DensePrecision, ExpertPrecision, KVCacheDtype
@@ -257,6 +257,9 @@ SERVER = (
         takes="many",
     ),
     Flag("--api-key-file", values.key_file, "more keys, one a line"),
+    Flag(
+        "--named-keys", keys.named_file, "a TOML file of more keys, with names and administrators"
+    ),
     Flag("--allowed-origins", values.json_strings, "sites whose pages may call the server"),
     Flag("--cors-origins", _origins, into="allowed_origins"),
     Flag("--tool-call-parser", help=f"{', '.join(TOOL_CALL_PARSERS)}; chosen from the checkpoint"),

@@ -161,6 +161,7 @@ class PromptBody(Body):
 
 class GenerationBody(PromptBody):
     stream: bool = False
+    priority: int = 0
 
     @abstractmethod
     def writer(self, prepared: PreparedRequest, usage: Usage) -> Writer: ...

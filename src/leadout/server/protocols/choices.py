@@ -12,7 +12,7 @@ from leadout.server.failures import Failure
 from leadout.server.limits import MAX_CHOICES
 from leadout.server.protocols.base import Fields, GenerationBody, Writer, encode, new_id
 from leadout.server.protocols.errors import openai_error
-from leadout.server.protocols.figures import guard_report, round_figures, speculation_metrics
+from leadout.server.protocols.figures import guard_report, round_figures, speed_figures
 from leadout.server.protocols.logprobs import ranked_prompt_logprobs
 from leadout.server.protocols.options import OutputFormat, SamplingFields
 from leadout.server.requests import ChoiceStep, PreparedRequest, Usage, whole_choices
@@ -60,6 +60,7 @@ class ChoicesWriter(Writer):
     def __init__(self, prepared: PreparedRequest, usage: Usage, body: ChoicesBody) -> None:
         super().__init__(prepared, usage)
         self.return_token_ids = body.return_token_ids
+        self._ends_with_usage = body.stream_options.include_usage or prepared.force_include_usage
         self._return_rounds = body.return_rounds
         self._options = body.stream_options
         self._prompt_rivals = body.prompt_logprobs
@@ -100,13 +101,16 @@ class ChoicesWriter(Writer):
             return ""
         self._waiting[step.choice] = []
         choice = self._choice(whole_choices(steps)[0] if steps[1:] else step, self.delta(step))
-        return self.chunk(choice, **guard_report({step.choice: step.ending}))
+        others = guard_report({step.choice: step.ending})
+        if step.ending and not self._ends_with_usage:
+            others["timings"] = self.usage.timings()
+        return self.chunk(choice, **others)
 
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
 
     def end(self) -> str:
-        if not (self._options.include_usage or self.prepared.force_include_usage):
+        if not self._ends_with_usage:
             return _DONE
         return self._frame({"choices": [], **self._totals()}) + _DONE
 
@@ -151,7 +155,7 @@ class ChoicesWriter(Writer):
         return choice
 
     def _totals(self) -> dict[str, Any]:
-        return {"usage": self._usage(), **speculation_metrics(self.prepared, self.usage)}
+        return {"usage": self._usage(), **speed_figures(self.prepared, self.usage)}
 
     def _usage(self) -> dict[str, Any]:
         usage = self.usage

@@ -1,4 +1,4 @@
-"""Speculation figures and the loop guard's events, as replies carry them."""
+"""Timings, speculation figures and the loop guard's events, as replies carry them."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,10 +8,11 @@ from typing import Any
 from leadout.server.requests import Ending, PreparedRequest, Round, Usage
 
 
-def speculation_metrics(prepared: PreparedRequest, usage: Usage) -> dict[str, Any]:
-    """The `metrics` member of a reply, with vLLM's names; nothing without speculation."""
+def speed_figures(prepared: PreparedRequest, usage: Usage) -> dict[str, Any]:
+    """A reply's `timings` in llama.cpp's names, and with speculation its `metrics` in vLLM's."""
+    timings = {"timings": usage.timings()}
     if not prepared.max_draft_tokens:
-        return {}
+        return timings
     total = usage.speculation.total()
     positions = range(prepared.max_draft_tokens)
     rounds_by_accepted: Counter[int] = Counter()
@@ -41,7 +42,7 @@ def speculation_metrics(prepared: PreparedRequest, usage: Usage) -> dict[str, An
             for (source, band), counts in sorted(usage.speculation.counts.items())
         ],
     }
-    return {"metrics": {"speculative_decoding": figures}}
+    return {**timings, "metrics": {"speculative_decoding": figures}}
 
 
 def round_figures(verified: Round) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from leadout.server.failures import Failure
 from leadout.server.protocols.base import Fields, GenerationBody, Writer, new_id
 from leadout.server.protocols.blocks import BlockWriter, Event
 from leadout.server.protocols.errors import anthropic_error
-from leadout.server.protocols.figures import guard_report, speculation_metrics
+from leadout.server.protocols.figures import guard_report, speed_figures
 from leadout.server.protocols.history import Content, History
 from leadout.server.protocols.options import (
     Budget,
@@ -239,4 +239,4 @@ class _MessagesWriter(BlockWriter):
         if not self.ending:
             return {"usage": counts}
         report = guard_report({0: self.ending})
-        return {"usage": counts, **speculation_metrics(self.prepared, usage), **report}
+        return {"usage": counts, **speed_figures(self.prepared, usage), **report}

@@ -12,7 +12,7 @@ from leadout.server.protocols.base import new_id
 from leadout.server.protocols.blocks import BlockWriter, Event
 from leadout.server.protocols.encrypted import with_encrypted_content
 from leadout.server.protocols.errors import openai_error
-from leadout.server.protocols.figures import guard_report, speculation_metrics
+from leadout.server.protocols.figures import guard_report, speed_figures
 from leadout.server.protocols.responses_input import ResponsesTool
 from leadout.server.requests import PreparedRequest, Usage
 
@@ -111,7 +111,7 @@ class ResponsesWriter(BlockWriter):
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.total_tokens,
             }
-            response |= speculation_metrics(self.prepared, usage) | guard_report({0: self.ending})
+            response |= speed_figures(self.prepared, usage) | guard_report({0: self.ending})
         return response
 
     def open(self, kind: Kind, name: str) -> list[Event]:

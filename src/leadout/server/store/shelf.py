@@ -12,6 +12,7 @@ from typing import Any
 
 from leadout.config.replies import REPLY_MEMORY_BYTES
 from leadout.server.intake import OutgrownError
+from leadout.server.keys import ANYONE
 from leadout.server.settings import ServerSettings
 from leadout.server.store.database import DISPUTED, Database, Row
 from leadout.server.store.file import DatabaseFile, store_path
@@ -34,7 +35,7 @@ class Store:
     """Any thread may use it, but not the event loop's. What the disk refuses stays in memory."""
 
     def __init__(self, settings: ServerSettings) -> None:
-        owners = {_owner(key.encode()) for key in settings.api_keys or [""]}
+        owners = {_owner(key.secret.encode()) for key in settings.keys or [ANYONE]}
         limit = settings.reply_store_limit
         self.is_on = limit > 0
         self._lock = threading.Lock()

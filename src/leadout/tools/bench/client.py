@@ -50,9 +50,11 @@ class Client:
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def fetch(self, url: str, body: Mapping[str, Any] | None = None) -> bytes:
+    async def fetch(
+        self, url: str, body: Mapping[str, Any] | None = None, method: str = ""
+    ) -> bytes:
         seconds = min(self._timeout_seconds, _SIDE_ROUTE_SECONDS)
-        async with self._open(url, body, seconds) as response:
+        async with self._open(url, body, seconds, method) as response:
             return await _read(response)
 
     async def optional(self, path: str, body: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -103,9 +105,10 @@ class Client:
 
     @asynccontextmanager
     async def _open(
-        self, url: str, body: Mapping[str, Any] | None, seconds: float
+        self, url: str, body: Mapping[str, Any] | None, seconds: float, method: str = ""
     ) -> AsyncIterator[httpx.Response]:
-        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+        usual, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+        method = method or usual
         timeout = httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
         try:
             async with self._http.stream(method, url, content=content, timeout=timeout) as response:
