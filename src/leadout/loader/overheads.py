@@ -13,7 +13,7 @@ from leadout.loader import pytorch_size
 from leadout.models.layout import DrafterLayout, ModelLayout
 
 _HUGE_PAGE_BYTES = 2 * 2**20
-# Leadout's modules and the HTTP server; benchmarks/memory_peak.py checks these three.
+# Leadout's modules and the HTTP server; `benchmarks memory-peak` checks these three.
 _SERVER_BYTES = 48 * 2**20
 _TOKEN_BYTES = 700
 _TENSOR_BYTES = 500

@@ -1,6 +1,6 @@
 """What the cuda back end needs for its weights and its buffers. It imports no Triton.
 
-The `engine` stage of benchmarks/gpu.py sets these estimates beside a card's peak.
+The `engine` stage of `python -m benchmarks gpu` sets these estimates beside a card's peak.
 """
 
 from leadout.backends import paging
