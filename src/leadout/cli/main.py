@@ -19,6 +19,7 @@ from leadout.version import full_version
 _COMMANDS = (
     "serve",
     "chat",
+    "ps",
     "fit",
     "cache",
     "doctor",
