@@ -7,6 +7,8 @@ from playwright.sync_api import expect
 from support.chat_models import FUNCTIONS
 
 PHONE = {"width": 360, "height": 700}
+# A name for the loopback address, under which a page is not a secure context.
+INSECURE_HOST = "leadout.test"
 
 
 def box(page):
@@ -28,6 +30,13 @@ def ask(page, text="hi"):
     send(page, text)
     expect(reply).to_have_attribute("aria-busy", "false")
     return reply
+
+
+def unlock(page, key):
+    page.get_by_label("API key", exact=True).fill(key)
+    page.keyboard.press("Enter")
+    expect(page.locator("#model")).to_contain_text("context")
+    return page
 
 
 def offer_tools(page):

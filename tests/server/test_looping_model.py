@@ -1,15 +1,20 @@
 """From `leadout bench loops` down to the weights, on a model that was trained to loop."""
 
 import json
+import shutil
 from contextlib import closing
 
 import pytest
+from playwright.sync_api import expect
 
 import leadout
 from leadout.chat.prompt import HAND_OVER
 from leadout.cli.main import main
 from support import engines, looping
+from support.page_steps import press, send, unlock
 from support.scripted import serving
+
+pytest_plugins = ["support.page_fixtures"]
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +45,38 @@ def test_it_answers_only_with_the_guard_and_speculation_changes_nothing(model, t
     _, speculating, accepted = bench(model, copying, tmp_path / "speculating.json")
     assert accepted > 5000
     assert speculating["samples"] == plain["samples"]
+
+
+def test_a_second_viewer_with_the_same_key_ends_the_loop_and_another_key_cannot(
+    model, visit, tmp_path
+):
+    # The loop must outlast the viewers' steps on any machine.
+    model = shutil.copytree(model, tmp_path / "long")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2**18}))
+    with (
+        closing(engines.start(model, max_model_len=2**18)) as engine,
+        serving(engine, api_keys=("ours", "theirs")) as http,
+    ):
+        first, second, other = (unlock(visit(http), key) for key in ("ours", "ours", "theirs"))
+        press(first, "Settings")
+        first.get_by_label("Loop guard").select_option("off")
+        first.get_by_label("Temperature").fill("0")
+        press(first, "Done")
+        send(first, looping.CACHE_RACE.messages[0]["content"])
+        row = second.locator("#requests li")
+        expect(row).to_contain_text("Reasoning")
+
+        expect(other.locator("#running")).to_have_text("1")
+        expect(other.locator("#requests li")).to_have_count(0)
+        path = f"/requests/{row.get_attribute('aria-label').split()[-1]}"
+        for method, target in (("DELETE", path), ("POST", f"{path}/answer")):
+            assert http.request(method, target, headers={"x-api-key": "theirs"}).status_code == 404
+        expect(first.locator(".reply")).to_have_attribute("aria-busy", "true")
+
+        row.get_by_role("button", name="Answer now").click()
+        expect(first.locator(".reply .markdown")).to_have_text(looping.ANSWER)
+        expect(first.locator(".reply .notice")).to_contain_text("was asked to give way")
 
 
 def test_the_terminal_chat_is_guarded_too(model, capsys):

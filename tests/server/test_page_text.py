@@ -148,8 +148,8 @@ def test_markdown(page, engine):
         "ol ul pre": ["ls\n"],
         "blockquote": ["quoted"],
         "td": [" a | b ", ""],
-        "hr + pre": ['def f():\n    return "**"\n'],
-        "pre + p": ["End \U0001f6b2"],
+        "hr + .listing pre": ['def f():\n    return "**"\n'],
+        ".listing + p": ["End \U0001f6b2"],
     }
     assert {each: body.locator(each).all_text_contents() for each in expected} == expected
 

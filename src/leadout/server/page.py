@@ -13,7 +13,7 @@ from leadout.server.protocols.base import json_response
 STATUS_PATH = "/page/status"
 
 _SCRIPTS = (
-    *("api", "composer", "dom", "figures", "inline", "main", "markdown"),
+    *("api", "composer", "copy", "dom", "figures", "inline", "main", "markdown", "requests"),
     *("results", "scroller", "settings", "storage", "turn", "warnings"),
 )
 # By path, each file's name and type.

@@ -2,6 +2,16 @@
 
 import { tabItem } from "./storage.js";
 
+const PATIENCE_MILLISECONDS = 10_000;
+// A request may get there by itself while the click is on its way.
+const ALREADY_SO = ["request_not_found", "not_reasoning"];
+
+/** `randomUUID` exists only in a secure context. */
+export function newRequestId() {
+  const bytes = [...crypto.getRandomValues(new Uint8Array(6))];
+  return `page-${bytes.map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;
+}
+
 export class KeyNeeded extends Error {}
 
 export class Api {
@@ -13,16 +23,29 @@ export class Api {
     this.#storedKey.write(key);
   }
 
-  async status() {
-    return (await this.#fetch("page/status", { signal: AbortSignal.timeout(10_000) })).json();
+  status() {
+    return this.#get("page/status");
+  }
+
+  async requests() {
+    return (await this.#get("requests")).requests;
+  }
+
+  answerNow(id, key) {
+    return this.#steer("POST", `requests/${encodeURIComponent(id)}/answer`, key);
+  }
+
+  end(id, key) {
+    return this.#steer("DELETE", `requests/${encodeURIComponent(id)}`, key);
   }
 
   /** Yields the chunks of a chat completion. */
-  async *chat(body, signal) {
+  async *chat(id, body, signal) {
     // With the usage in every chunk, a reply that is stopped has it too.
     const usage = { include_usage: true, continuous_usage_stats: true };
     const response = await this.#fetch("v1/chat/completions", {
       method: "POST",
+      headers: { "x-request-id": id },
       body: JSON.stringify({ ...body, stream: true, stream_options: usage, return_rounds: true }),
       signal,
     });
@@ -45,10 +68,22 @@ export class Api {
     }
   }
 
+  async #get(path) {
+    return (await this.#fetch(path, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) })).json();
+  }
+
+  async #steer(method, path, key) {
+    const query = key ? `?${new URLSearchParams({ key })}` : "";
+    const signal = AbortSignal.timeout(PATIENCE_MILLISECONDS);
+    await this.#fetch(path + query, { method, signal }).catch((error) => {
+      if (!ALREADY_SO.includes(error.cause)) throw error;
+    });
+  }
+
   async #fetch(path, options) {
     // A header holds bytes, and the server compares them with its key's UTF-8.
     const key = String.fromCharCode(...new TextEncoder().encode(this.key));
-    const headers = { "content-type": "application/json" };
+    const headers = { "content-type": "application/json", ...options.headers };
     if (key) headers.authorization = `Bearer ${key}`;
     const response = await fetch(path, { ...options, headers }).catch((error) => {
       throw error.name === "AbortError" ? error : new Error("The server does not answer.");
@@ -56,6 +91,7 @@ export class Api {
     if (response.ok) return response;
     if (response.status === 401) throw new KeyNeeded("The server needs an API key.");
     const body = await response.json().catch(() => null);
-    throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+    const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+    throw new Error(message, { cause: body?.error?.code });
   }
 }

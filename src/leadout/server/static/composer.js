@@ -3,6 +3,9 @@
 import { byId } from "./dom.js";
 import { tabItem } from "./storage.js";
 
+// A keyboard on the screen has no Shift+Enter, so there Enter adds a line and the button sends.
+const TOUCH_ONLY = "(hover: none) and (pointer: coarse)";
+
 export class Composer {
   #input = byId("message");
   #draft = tabItem("draft");
@@ -25,6 +28,7 @@ export class Composer {
     });
     this.#input.addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      if (matchMedia(TOUCH_ONLY).matches && !event.ctrlKey && !event.metaKey) return;
       event.preventDefault();
       submit();
     });

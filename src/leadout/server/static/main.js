@@ -1,15 +1,18 @@
 // The conversation, and the wiring of the page's controls.
 
-import { Api, KeyNeeded } from "./api.js";
+import { Api, KeyNeeded, newRequestId } from "./api.js";
 import { Composer } from "./composer.js";
 import { byId, dismissible, notice, write } from "./dom.js";
 import { Figures } from "./figures.js";
+import { Requests } from "./requests.js";
 import { ResultsForm } from "./results.js";
 import { Scroller } from "./scroller.js";
 import { Settings } from "./settings.js";
 import { Reply, userTurn } from "./turn.js";
 
 const POLL_MILLISECONDS = 1000;
+// A new request is in the server's list by then.
+const FIRST_LOOK_MILLISECONDS = 200;
 // The engine may share this machine's cores, so the page is not redrawn for every round.
 const REDRAW_MILLISECONDS = 60;
 
@@ -17,11 +20,13 @@ class Chat {
   #api = new Api();
   #composer = new Composer({ send: (text) => this.#say(text), stop: () => this.#abort.abort() });
   #figures = new Figures();
+  #requests = new Requests(this.#api);
   #scroller = new Scroller();
   #settings = new Settings();
   #messages = [];
   // Set while a reply runs.
   #abort = null;
+  #reply = null;
   // Set while the last reply's calls have no results.
   #results = null;
   #statusFailed = false;
@@ -53,21 +58,30 @@ class Chat {
 
   async #refresh() {
     try {
-      const status = await this.#api.status();
+      const [status, requests] = await Promise.all([this.#api.status(), this.#api.requests()]);
       this.#context = status.max_model_len;
       this.#figures.showStatus(status);
+      this.#showRequests(requests);
       showTrouble("");
       if (this.#statusFailed) removeFailure();
       this.#statusFailed = false;
     } catch (error) {
       this.#statusFailed = true;
       this.#figures.showNoStatus();
+      this.#showRequests([]);
       showTrouble(error instanceof KeyNeeded ? "" : error.message);
       if (error instanceof KeyNeeded) {
         byId("wrong-key").hidden = !this.#api.key;
         byId("unlock").showModal();
       }
     }
+  }
+
+  #showRequests(requests) {
+    const reply = this.#reply;
+    this.#requests.show(requests, reply?.id);
+    const own = requests.find(({ id }) => id === reply?.id);
+    if (reply) this.#scroller.across(() => reply.showPlace(own));
   }
 
   #say(text) {
@@ -77,7 +91,8 @@ class Chat {
 
   /** Each turn has a message and a node. Those that get no token are taken back. */
   async #ask(turns) {
-    const [messages, reply] = [this.#messages, new Reply()];
+    const id = newRequestId();
+    const [messages, reply] = [this.#messages, new Reply(id, () => this.#api.answerNow(id))];
     const [added, nodes] = [turns.map(({ message }) => message), turns.map(({ node }) => node)];
     removeFailure();
     byId("turns").append(...nodes, reply.node);
@@ -118,7 +133,9 @@ class Chat {
   /** The message of what went wrong, if anything did. */
   async #stream(messages, reply) {
     const { signal } = (this.#abort = new AbortController());
+    this.#reply = reply;
     this.#composer.replying = true;
+    const firstLook = setTimeout(() => this.#refresh(), FIRST_LOOK_MILLISECONDS);
     let shownRounds = -1;
     const redraw = setInterval(() => {
       if (shownRounds === reply.rounds.length) return;
@@ -127,7 +144,7 @@ class Chat {
       this.#figures.showReply(reply);
     }, REDRAW_MILLISECONDS);
     try {
-      for await (const chunk of this.#api.chat(this.#settings.body(messages), signal)) {
+      for await (const chunk of this.#api.chat(reply.id, this.#settings.body(messages), signal)) {
         const wasUnanswered = !reply.rounds.length;
         reply.take(chunk);
         if (wasUnanswered && reply.rounds.length) this.#composer.forgetUnanswered();
@@ -137,7 +154,8 @@ class Chat {
       return signal.aborted ? null : error.message;
     } finally {
       clearInterval(redraw);
-      this.#abort = null;
+      clearTimeout(firstLook);
+      this.#abort = this.#reply = null;
       this.#composer.replying = false;
     }
   }

@@ -3,7 +3,8 @@
 // Each piece of text keeps its offset in the source, so that it can be coloured by its token.
 // A line is {text, at}, and `paint(text, at)` gives the node for a piece.
 
-import { element } from "./dom.js";
+import { copyButton } from "./copy.js";
+import { element, update } from "./dom.js";
 import { inline, masked, part } from "./inline.js";
 
 const DEEPEST = 12;
@@ -41,9 +42,8 @@ export class Markdown {
       return line;
     });
     const blocks = this.#blocks(lines, 0);
-    for (const { node } of this.#open) node.remove();
-    for (const { node } of blocks) this.node.append(node);
-    this.#open = blocks.slice(-2);
+    const nodes = update(this.node, nodesOf(this.#open), nodesOf(blocks));
+    this.#open = blocks.map(({ at }, index) => ({ at, node: nodes[index] })).slice(-2);
   }
 
   #blocks(lines, depth) {
@@ -73,8 +73,9 @@ export class Markdown {
       const end = closingFence(lines, start);
       const [, indent, fence, info] = FENCE_PARTS.exec(first.text);
       const code = outdented(lines.slice(start + 1, end), columns(indent));
-      if (!LANGUAGE.test(info)) code.unshift(after(first, indent.length + fence.length));
-      return [this.#code(code), end + 1];
+      const isLanguage = LANGUAGE.test(info);
+      if (!isLanguage) code.unshift(after(first, indent.length + fence.length));
+      return [this.#code(code, isLanguage ? info.trim() : ""), end + 1];
     }
     if (isIndented(first)) {
       let end = until((line) => !isBlank(line) && !isIndented(line));
@@ -133,10 +134,14 @@ export class Markdown {
     return [paragraph, end];
   }
 
-  #code(lines) {
+  #code(lines, language = "") {
     const code = element("code");
     for (const { text, at } of lines) code.append(this.#paint(text, at), "\n");
-    return element("pre", {}, code);
+    // With its last line break, a command would run as soon as it is pasted.
+    const button = copyButton("Copy code", () => code.textContent.trimEnd());
+    const bar = element("div", { className: "bar" }, button);
+    bar.dataset.language = language;
+    return element("div", { className: "listing" }, bar, element("pre", {}, code));
   }
 
   #nest(parent, lines, depth) {
@@ -154,6 +159,7 @@ export class Markdown {
   }
 }
 
+const nodesOf = (blocks) => blocks.map(({ node }) => node);
 const isBlank = (line) => !line.text.trim();
 const indentOf = (line) => /^[ \t]*/.exec(line.text)[0];
 const columns = (indent) => indent.replaceAll("\t", " ".repeat(CODE_INDENT)).length;

@@ -1,4 +1,4 @@
-// Keeps the end of the conversation in view, unless its reader has scrolled up.
+// Keeps the end of the conversation in view, unless its reader has scrolled up or selected text.
 
 import { byId } from "./dom.js";
 
@@ -15,6 +15,10 @@ export class Scroller {
 
   constructor() {
     this.#view.addEventListener("scroll", () => this.#noticeReader());
+    document.addEventListener("selectionchange", () => {
+      const { isCollapsed, anchorNode } = getSelection();
+      if (!isCollapsed && this.#view.contains(anchorNode)) this.#following = false;
+    });
     new ResizeObserver(() => this.#settle()).observe(this.#view);
   }
 

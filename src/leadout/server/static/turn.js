@@ -1,12 +1,18 @@
 // One reply: what has arrived of it, and how that is shown.
 
-import { element, notice } from "./dom.js";
+import { copyButton } from "./copy.js";
+import { actionButton, counted, element, notice } from "./dom.js";
 import { Markdown } from "./markdown.js";
+import { read } from "./requests.js";
 import { callTitle } from "./results.js";
 
 // Rounds that were held up on their way arrive together, which says nothing of the model's speed.
 const BUNCH_MILLISECONDS = 50;
 const SHORTEST_TIMED_MILLISECONDS = 250;
+
+const UNLISTED = "Waiting for the server…";
+const QUEUED = "Waiting for other requests to make room…";
+const RESTORING = "Restoring the conversation from disk…";
 
 const FINDINGS = {
   cycle: "repeated itself word for word",
@@ -96,12 +102,35 @@ export class Reply {
   #content = new TracedText();
   #markdown = new Markdown((text, at) => this.#content.paint(text, at));
   #calls = [];
-  #footer = element("footer", {}, "Reading the prompt…");
+  #footer = element("footer", {}, UNLISTED);
+  #progress = element("progress", { ariaLabel: "Prompt read", hidden: true });
+  #answerNow;
+  #lastLine = element("div", { className: "last-line" }, this.#footer, this.#progress);
   node = element("article", { className: "reply", ariaLabel: "Reply", ariaBusy: "true" });
 
-  constructor() {
-    this.#reasoning.node.hidden = true;
-    this.node.append(this.#reasoning.node, this.#markdown.node, this.#footer);
+  constructor(id, answerNow) {
+    this.id = id;
+    this.#answerNow = actionButton("Answer now", answerNow);
+    this.#reasoning.node.hidden = this.#answerNow.hidden = true;
+    // The figures change their width, and would move a button behind them.
+    this.#lastLine.prepend(this.#answerNow);
+    this.node.append(this.#reasoning.node, this.#markdown.node, this.#lastLine);
+  }
+
+  /** `request` is this reply in the server's list, if it is there. */
+  showPlace(request) {
+    const phase = request?.phase;
+    if (this.rounds.length) {
+      this.#writeFooter(phase === "waiting" && "paused for other requests");
+      return;
+    }
+    this.#progress.hidden = !request || phase === "waiting" || phase === "restoring";
+    if (this.#progress.hidden) {
+      this.#footer.textContent = { waiting: QUEUED, restoring: RESTORING }[phase] ?? UNLISTED;
+    } else {
+      this.#footer.textContent = `Reading the prompt · ${read(request)}`;
+      this.#progress.value = request.computed_tokens / request.prompt_tokens;
+    }
   }
 
   take(chunk) {
@@ -133,7 +162,7 @@ export class Reply {
     for (const { index, id, function: { name, arguments: text = "" } } of deltas) {
       if (id) {
         const fold = new Fold("call", "pre");
-        this.#footer.before(fold.node);
+        this.#lastLine.before(fold.node);
         this.#calls[index] = { id, name, fold };
       }
       for (let left = text.length; left > 0; ) {
@@ -184,6 +213,8 @@ export class Reply {
       fold.summary.replaceChildren(callTitle(`Call ${index + 1}`, name, fold.text));
       fold.show();
     });
+    const isAnswering = this.#content.text !== "" || this.#calls.length > 0;
+    this.#answerNow.hidden = this.#reasoning.node.hidden || isAnswering;
     if (this.rounds.length) this.#writeFooter();
   }
 
@@ -191,19 +222,23 @@ export class Reply {
     const speed = this.speed();
     const figures = [counted(this.tokens), speed && `${speed.toFixed(1)} tok/s`, ...remarks];
     this.#footer.textContent = figures.filter(Boolean).join(" · ");
+    this.#progress.hidden = true;
   }
 
   /** `context` is the server's, in tokens, or null if it has not yet said. */
   end(context) {
     this.show();
     for (const { cause, where, action } of this.#events) {
-      this.#footer.before(notice(`The ${where} ${FINDINGS[cause]}${ACTIONS[action]}`));
+      this.#lastLine.before(notice(`The ${where} ${FINDINGS[cause]}${ACTIONS[action]}`));
     }
     const guardStopped = this.#events.some(({ action }) => action === "stopped");
     this.#writeFooter(
       this.finishReason === "length" && !guardStopped && this.#limit(context),
       !this.finishReason && "unfinished",
     );
+    this.#lastLine.replaceChildren(this.#footer);
+    const text = this.#content.text;
+    if (text.trim()) this.#lastLine.prepend(copyButton("Copy reply", () => text));
     this.node.ariaBusy = "false";
   }
 
@@ -213,9 +248,8 @@ export class Reply {
   }
 
   attach(node) {
-    this.#footer.before(node);
+    this.#lastLine.before(node);
   }
 }
 
 const tokensOf = (rounds) => rounds.reduce((sum, round) => sum + round.tokens, 0);
-const counted = (tokens) => `${tokens.toLocaleString("en")} token${tokens === 1 ? "" : "s"}`;
