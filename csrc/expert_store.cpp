@@ -173,7 +173,7 @@ void ExpertStore::start_reads(SizeClass& size_class) {
       experts_[index].slot = int(oldest - size_class.slots.data());
       experts_[index].state = State::kReading;
       queue_.push_back(index);
-      if (unfinished_++ == 0) busy_since_ = std::chrono::steady_clock::now();
+      ++unfinished_;
     }
     queued_.notify_one();
   }
@@ -198,10 +198,7 @@ void ExpertStore::read_forever() {
     expert.error = error;
     expert.state = is_sound ? State::kPresent : State::kFailed;
     expert.is_checked = is_sound && !is_deferred;
-    if (--unfinished_ == 0) {
-      const auto busy = std::chrono::steady_clock::now() - busy_since_;
-      reading_seconds += std::chrono::duration<double>(busy).count();
-    }
+    --unfinished_;
     finished_.notify_one();
   }
 }

@@ -6,7 +6,6 @@
 // Whatever is read must give its checksum, and the owner restores an expert that does not.
 #pragma once
 
-#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -61,9 +60,8 @@ class ExpertStore {
   // slots.
   std::vector<uint8_t> kept;
   std::vector<int32_t> routed_rows;
-  // Totals. The time is that in which any read was under way.
+  // Totals.
   int64_t misses = 0, missed_bytes = 0;
-  double reading_seconds = 0;
   // The benchmark clears this between rounds, to measure what the checksums cost.
   bool checks = true;
 
@@ -114,7 +112,6 @@ class ExpertStore {
   mutable std::condition_variable queued_, finished_;
   std::deque<int> queue_;
   int unfinished_ = 0;
-  std::chrono::steady_clock::time_point busy_since_;
   bool stopping_ = false;
   std::vector<std::thread> readers_;
 };

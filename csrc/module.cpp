@@ -171,7 +171,6 @@ void bind_blocks(nb::module_& module) {
                    [](ExpertStore& self) { return view(self.routed_rows.data(), self.size()); })
       .def_ro("misses", &ExpertStore::misses)
       .def_ro("missed_bytes", &ExpertStore::missed_bytes)
-      .def_ro("reading_seconds", &ExpertStore::reading_seconds)
       .def_rw("checks", &ExpertStore::checks);
   nb::class_<Block>(module, "Block");
   nb::class_<FeedForward, Block>(module, "FeedForward")

@@ -11,9 +11,11 @@ from torch import Tensor
 from leadout.backends.cuda.device import Device, power_of_two
 from leadout.backends.cuda.kernels import attention as kernels
 from leadout.backends.cuda.products import Projections
+from leadout.backends.cuda.requirements import head_fault
 from leadout.backends.cuda.residual import PartialSums, Residual, advance
 from leadout.backends.interface import AttentionSettings, AttentionWeights
 from leadout.backends.paging import PAGE_TOKENS, PagedCache
+from leadout.errors import OptionError
 
 # With 8 key heads, that is 256 programs at one row.
 _MOST_LANES = 32
@@ -46,7 +48,8 @@ class Attention(Residual):
         output_scale: float,
     ) -> None:
         super().__init__(device, weights.input_norm)
-        dim = settings.head_dim
+        if reason := head_fault(dim := settings.head_dim):  # tools bind layers without a plan
+            raise OptionError(f"the cuda back end cannot run this: {reason}; use --backend cpu")
         self._settings, self._cache, self._output_scale = settings, cache, output_scale
         self._heads, self._kv_heads = weights.query.shape[0] // dim, weights.key.shape[0] // dim
         self._gates = weights.gate.shape[0] // self._heads if weights.gate else 0
