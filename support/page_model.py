@@ -1,7 +1,20 @@
 """The scheduler and the cache without a model: a page holds the prefix that was written to it."""
 
+import itertools
+
+import torch
+
+from leadout.backends.page_copy import TensorCopier
 from leadout.backends.paging import FULL, PAGE_TOKENS, CacheGroup
-from leadout.engine.interface import Request
+from leadout.cache.disk.folder import BLOCK_BYTES, PageFolder
+from leadout.cache.disk.tier import DiskTier
+from leadout.cache.manager import KvCache
+from leadout.cache.sizing import CachePlan
+from leadout.cache.tier import Entry
+from leadout.engine.interface import EngineStats, Request
+from leadout.engine.scheduler import Scheduler
+
+CHUNK, REPLY, RESULT = 2048, 2, 94
 
 
 def group_of(window):
@@ -9,14 +22,74 @@ def group_of(window):
 
 
 class FakeJob:
-    def __init__(self, tokens, max_length, branch_points=()):
+    def __init__(self, tokens, max_length, branch_points=(), reasoning=None):
         self.tokens, self.prompt_length, self.max_length = tokens, len(tokens), max_length
-        self.request = Request(prompt=tokens, branch_points=branch_points)
+        self.request = Request(prompt=tokens, branch_points=branch_points, reasoning=reasoning)
         self.computed, self.cached_tokens = 0, None
 
     @property
     def uncomputed(self):
         return len(self.tokens) - self.computed
+
+
+class Server:
+    """It has so many `pages` of each group. Its `folder` holds `files` pages, whose bytes are 0."""
+
+    def __init__(self, pages, folder=None, files=10**5):
+        self.plan = CachePlan(pages=pages, max_running=4, pages_per_slot=10**4, nbytes=0)
+        self.fresh, self.folder, self.files = itertools.count(), folder, files
+        self.start()
+
+    def start(self):
+        disk = None
+        if self.folder:
+            pages = self.plan.pages.items()
+            storage = {group: [torch.zeros(count, 8, dtype=torch.uint8)] for group, count in pages}
+            copier = TensorCopier(storage, torch.device("cpu"))
+            disk = DiskTier(PageFolder(self.folder, self.files * BLOCK_BYTES), copier, b"")
+        self.cache = KvCache(self.plan, lambda *table: None, keep_prefixes=True, disk=disk)
+        self.stats = EngineStats()
+        self.scheduler = Scheduler(self.cache, self.stats, 0)
+
+    def restart(self):
+        self.cache.shut_down()
+        self.start()
+
+    def text(self, length):
+        return list(itertools.islice(self.fresh, length))
+
+    def serve(self, texts):
+        """Runs jobs together. Each writes the rest of its text, as if 15 drafts held each round."""
+        for job in texts:
+            self.scheduler.add(job)
+        while self.scheduler.jobs:
+            schedule = self.scheduler.schedule(lambda *_: CHUNK)
+            for job, rows in [*schedule.prefilling, *((job, 16) for job, _ in schedule.decoding)]:
+                end = min(job.computed + rows, job.max_length - 1)
+                if not self.cache.reserve(self.scheduler._leases[job], end):
+                    end = job.computed + 1
+                job.tokens += texts[job][len(job.tokens) : end + 1]
+                self.scheduler.advance(job, end)
+                if len(job.tokens) == job.max_length:
+                    self.scheduler.remove(job)
+            while self.cache.disk and self.cache.disk.is_busy:
+                self.cache.disk.advance(wait=True)
+
+    def ask(self, prompt, reply=None, **request):
+        """Gives the tokens that hit."""
+        text = [*prompt, *(reply or self.text(REPLY))]
+        self.serve({(job := FakeJob(list(prompt), len(text), **request)): text})
+        return job.cached_tokens
+
+    def turn(self, history, **request):
+        """Extends the history by a reply and a tool's result, and gives the tokens that hit."""
+        cached = self.ask(history, reply := self.text(REPLY), **request)
+        history += reply + self.text(RESULT)
+        return cached
+
+    def hit_share(self, turns):
+        lengths, hits = zip(*((len(each), self.turn(each)) for each in turns), strict=True)
+        return sum(hits) / sum(lengths)
 
 
 class Memory:
@@ -57,7 +130,7 @@ class FlakyDisk:
         taken = self.rng.randint(0, len(pages))
         for entry, page in pages[:taken]:
             cells = ((entry.group, page, place) for place in range(PAGE_TOKENS))
-            self.entries[entry] = [self.memory.cells[cell] for cell in cells]
+            self.entries[Entry(*entry[:3])] = [self.memory.cells[cell] for cell in cells]
         return taken
 
     def refresh(self, entries):

@@ -1,54 +1,21 @@
 """Agents in front of the real scheduler and cache, with no model behind them."""
 
-import itertools
 import random
 
 import pytest
 
 from leadout.backends.paging import FULL, PAGE_TOKENS
 from leadout.cache.eviction import EvictionPolicy
-from leadout.cache.manager import KvCache
-from leadout.cache.sizing import CachePlan
-from leadout.engine.interface import EngineStats
-from leadout.engine.scheduler import Scheduler
-from support.page_model import FakeJob, group_of
-
-CHUNK, REPLY, RESULT = 2048, 2, 94
+from support.page_model import CHUNK, REPLY, RESULT, FakeJob, Server, group_of
 
 
-class Server:
-    def __init__(self, tokens, window):
-        pages = {FULL: tokens // PAGE_TOKENS} | ({group_of(window): 96 * 18} if window else {})
-        plan = CachePlan(pages=pages, max_running=4, pages_per_slot=10**4, nbytes=0)
-        self.stats, self.fresh = EngineStats(), itertools.count()
-        self.scheduler = Scheduler(
-            KvCache(plan, lambda *table: None, keep_prefixes=True), self.stats, 0
-        )
-
-    def text(self, length):
-        return list(itertools.islice(self.fresh, length))
-
-    def turn(self, history):
-        """Extends the history by a reply and a tool's result, and gives the tokens that hit."""
-        self.scheduler.add(job := FakeJob(history, len(history) + REPLY))
-        while len(history) < job.max_length:
-            schedule = self.scheduler.schedule(lambda *_: CHUNK)
-            rows = schedule.prefilling[0][1] if schedule.prefilling else 1
-            if job.computed + rows == len(history):
-                history += self.text(1)
-            self.scheduler.advance(job, job.computed + rows)
-        self.scheduler.remove(job)
-        history += self.text(RESULT)
-        return job.cached_tokens
-
-    def hit_share(self, turns):
-        lengths, hits = zip(*((len(each), self.turn(each)) for each in turns), strict=True)
-        return sum(hits) / sum(lengths)
+def holding(tokens, window=None):
+    return Server({FULL: tokens // PAGE_TOKENS} | ({group_of(window): 96 * 18} if window else {}))
 
 
 @pytest.fixture(params=[None, 512], ids=["full layers", "window layers too"])
 def server(request):
-    return lambda tokens: Server(tokens, request.param)
+    return lambda tokens: holding(tokens, request.param)
 
 
 def agents(served, count=16, length=6000, system=()):
@@ -127,14 +94,14 @@ def documents(served):
 
 @pytest.mark.parametrize("workload", [teams, subagents, compactions, documents])
 def test_it_stays_near_plain_lru_where_that_is_best(workload, monkeypatch):
-    workload(ours := Server(30_000, None))
+    workload(ours := holding(30_000))
     monkeypatch.setattr(EvictionPolicy, "victims", lambda policy, visits: visits)
-    workload(plain := Server(30_000, None))
+    workload(plain := holding(30_000))
     assert ours.stats.prefix_hit_tokens > 0.85 * plain.stats.prefix_hit_tokens
 
 
 def test_a_waiting_prompt_is_looked_up_again_only_when_that_could_admit_it(monkeypatch):
-    served, looked_up = Server(200_000, None), []
+    served, looked_up = holding(200_000), []
     scheduler, document = served.scheduler, served.text(40_000)
     find = scheduler.cache.find_prefix
     monkeypatch.setattr(scheduler.cache, "find_prefix", lambda at: looked_up.append(at) or find(at))

@@ -21,10 +21,10 @@ def page(number):
     return random.Random(number).randbytes(PAGE_BYTES)
 
 
-def write(folder, number, age=0):
+def write(folder, number, age=0, is_spare=False):
     record = memoryview(mmap.mmap(-1, RECORD_BYTES))
     record[:PAGE_BYTES] = page(number)
-    folder.write(key(number), record, PAGE_BYTES, age)
+    folder.write(key(number), record, PAGE_BYTES, age, is_spare=is_spare)
 
 
 def read(folder, number):
@@ -128,3 +128,16 @@ def test_a_folder_that_cannot_be_trusted_or_made_is_refused(tmp_path, monkeypatc
     monkeypatch.setattr(os, "geteuid", lambda: 54321)
     with pytest.raises(OptionError, match="another user"):
         PageFolder(tmp_path, None)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_spare_pages_never_change_which_others_are_kept(tmp_path, seed):
+    rng, limit, most_spare = random.Random(seed), 40 * RECORD_BYTES, 0
+    plain, mixed = PageFolder(tmp_path / "plain", limit), PageFolder(tmp_path / "mixed", limit)
+    for number in range(100):
+        write(plain, number), write(mixed, number)
+        write(mixed, rng.choice([number, 1000 + number]), is_spare=True)
+        kept = [[folder.has(key(each)) for each in range(100)] for folder in (plain, mixed)]
+        assert kept[0] == kept[1] and size(mixed) <= limit
+        most_spare = max(most_spare, (size(mixed) - size(plain)) // RECORD_BYTES)
+    assert most_spare > 5

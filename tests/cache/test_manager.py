@@ -3,6 +3,7 @@ import random
 import pytest
 
 from leadout.backends.paging import FULL, PAGE_TOKENS
+from leadout.cache import snapshots
 from leadout.cache.manager import KvCache
 from leadout.cache.sizing import CacheDemand
 from leadout.engine.interface import EngineStats
@@ -15,7 +16,9 @@ MAX_LENGTH, DEPTH, CHUNK = 300, 9, 70
 @pytest.mark.parametrize("windows", [[None], [None, 40], [33], [None, 1, 64]])
 @pytest.mark.parametrize("spare_pages", [0, 25, 400])
 @pytest.mark.parametrize("has_disk", [False, True])
-def test_every_row_sees_its_own_past_and_no_page_leaks(windows, spare_pages, has_disk):
+def test_every_row_sees_its_own_past_and_no_page_leaks(windows, spare_pages, has_disk, monkeypatch):
+    # Replies this short then have snapshots, and thin them out.
+    monkeypatch.setattr(snapshots, "_STEPS", [1, 4])
     groups = list(map(group_of, windows))
     rng, memory, stats = random.Random(spare_pages), Memory(groups), EngineStats()
     demand = CacheDemand(
@@ -36,7 +39,7 @@ def test_every_row_sees_its_own_past_and_no_page_leaks(windows, spare_pages, has
             left, earlier = left - 1, rng.choice(texts[-3:])
             prompt = earlier[: rng.choice([rng.randrange(250), 250])] + rng.choices(range(9), k=40)
             texts.append(prompt)
-            length = min(len(prompt) + rng.randrange(1, 120), MAX_LENGTH)
+            length = min(len(prompt) + rng.randrange(1, rng.choice([120, 250])), MAX_LENGTH)
             scheduler.add(FakeJob(prompt, length, [rng.randrange(len(prompt))]))
         if scheduler.running and rng.random() < 0.01:
             scheduler.remove(rng.choice([*scheduler.running, *scheduler.waiting]))

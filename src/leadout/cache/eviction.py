@@ -5,11 +5,14 @@ used would make them all miss. Each conversation's own rhythm says when it is du
 
 The price is that a conversation which has ended stays for a few turns, ahead of a new one. Where
 agents end every few turns in a nearly full cache, the least recently used would be the better pick.
+
+Snapshots within a reply serve only if it comes back changed. They wait for the next turn in room
+that holds nobody's resume point, and once it has come they are the first to go.
 """
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 # A conversation counts as ended after this many times its usual wait. Only other conversations'
@@ -35,6 +38,12 @@ class Visit:
     gap: float | None = None
     # Once a later visit has taken over, what it left behind is of little use.
     is_superseded: bool = False
+    # Where the conversation parted from all others, in pages.
+    root: int = 0
+    # It stands for no request, but owns a request's snapshots that serve only an edited history.
+    is_history: bool = False
+    # Likewise, for the snapshots within that visit's reply.
+    reply_of: "Visit | None" = None
     # When it was last in use, on each of the policy's clocks.
     request: int = 0
     turn: int = 0
@@ -53,10 +62,10 @@ class EvictionPolicy:
     def earlier_visit(self, name: bytes) -> Visit | None:
         return self._ends.get(name)
 
-    def arrive(self, earlier: Visit | None) -> Visit:
+    def arrive(self, earlier: Visit | None, root: int = 0) -> Visit:
         """`earlier` is the visit that the new request continues."""
         self._requests += 1
-        visit = Visit()
+        visit = Visit(root=earlier.root if earlier else root)
         if earlier:
             earlier.is_superseded = True
             self._turns += 1
@@ -75,18 +84,40 @@ class EvictionPolicy:
         if len(self._ends) > _REMEMBERED_ENDS:
             self._ends.popitem(last=False)
 
-    def victims(self, visits: Iterable[Visit]) -> Iterator[Visit]:
-        """Given the oldest first, those that have ended come first, in that order.
+    def victims(self, visits: Sequence[Visit]) -> Iterator[Visit]:
+        """`visits` has the oldest first. One may be given twice."""
+        now, awaited = self._clock(), []
+        for visit in visits:
+            if not visit.reply_of:
+                continue
+            if self._has_ended(visit.reply_of) or _is_silent(visit.reply_of, now):
+                yield visit
+            else:
+                awaited.append(visit)
+        if awaited:
+            yield from (each for each in visits if self._is_left_over(each, now))
+            yield from awaited
+        yield from self._by_rhythm((each for each in visits if not each.reply_of), now)
+
+    def _by_rhythm(self, visits: Iterable[Visit], now: float) -> Iterator[Visit]:
+        """Those that have ended come first, in their order.
 
         Then come those that are late, those that never came back, and those that are due last.
         """
-        now, others = self._clock(), []
+        others = []
         for visit in visits:
-            if self._has_ended(visit) or now - visit.second > _PATIENCE_SECONDS:
+            if self._has_ended(visit) or _is_silent(visit, now):
                 yield visit
             else:
                 others.append(visit)
         yield from sorted(others, key=self._worth)
+
+    def _is_left_over(self, visit: Visit, now: float) -> bool:
+        """A conversation that only seems by its rhythm to have ended may well come back."""
+        is_old_history = visit.is_history and self._has_ended(visit)
+        return not visit.reply_of and (
+            visit.is_superseded or is_old_history or _is_silent(visit, now)
+        )
 
     def _has_ended(self, visit: Visit) -> bool:
         if visit.is_superseded:
@@ -102,3 +133,7 @@ class EvictionPolicy:
         if (lateness := self._turns - visit.turn - visit.gap) > 0:
             return 0, -lateness
         return 2, -visit.request - visit.gap
+
+
+def _is_silent(visit: Visit, now: float) -> bool:
+    return now - visit.second > _PATIENCE_SECONDS

@@ -2,17 +2,13 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from leadout.backends.paging import PAGE_TOKENS, CacheGroup
 from leadout.cache.eviction import Visit
+from leadout.cache.snapshots import Snapshots, is_needed, pages_at
 from leadout.cache.tier import Entry
-
-_SNAPSHOT_INTERVAL = 4096 // PAGE_TOKENS
-# Of a long history's message ends only the first and last few are kept, or one cold prompt would
-# evict the snapshots of every other conversation.
-_FIRST_BRANCHES, _LAST_BRANCHES = 2, 4
 
 
 @dataclass
@@ -37,6 +33,7 @@ class Lease:
         reuse: bool,
         salt: bytes = b"",
         keep: bool = True,
+        reasoning_end: int | None = None,
     ) -> None:
         self.tokens = tokens
         # Whether it may start from others' pages, and whether others may from its own.
@@ -44,13 +41,11 @@ class Lease:
         self.slot = 0
         self.holdings: dict[CacheGroup, Holding] = {}
         self.complete_pages = 0
-        # Where the conversation's next turn would resume, if it leaves out some of this reply.
-        self.ends = {point // PAGE_TOKENS for point in (*branch_points[-1:], len(tokens) - 1)}
-        others = *branch_points[:_FIRST_BRANCHES], *branch_points[-_LAST_BRANCHES:]
-        self.snapshots = self.ends | {point // PAGE_TOKENS for point in others}
-        # Both are set when it is first opened. The second owns the snapshots before `ends`.
+        self.snapshots = Snapshots(tokens, branch_points, reasoning_end)
+        # It is set when the lease is first opened.
         self.visit: Visit | None = None
-        self.spare = Visit()
+        # These own the snapshots that are not the conversation's own resume points.
+        self.shared, self.history, self.reply = Visit(), Visit(is_history=True), Visit()
         # So many of its tokens were once ready to be resumed from.
         self.once_cached_tokens = 0
         # So many of those that it reuses come from the disk, and these pages have yet to.
@@ -77,8 +72,19 @@ class Lease:
     def entry(self, group: CacheGroup, index: int) -> Entry:
         return Entry(group, index, self.name(index))
 
-    def in_snapshot(self, index: int, group: CacheGroup) -> bool:
-        return any(
-            end % _SNAPSHOT_INTERVAL == 0 or end in self.snapshots
-            for end in range(index + 1, index + 1 + group.snapshot_pages)
-        )
+    def entries(self, group: CacheGroup, places: Iterable[int]) -> list[Entry]:
+        """What it takes to resume at any of the places."""
+        return [self.entry(group, index) for index in pages_at(group, places)]
+
+    def owner(self, group: CacheGroup, index: int) -> Visit:
+        """Of a page that it no longer needs itself."""
+        assert self.visit
+        for places, owner in (
+            (self.snapshots.ends, self.visit),
+            (self.snapshots.shared, self.shared),
+            (self.snapshots.in_prompt, self.history),
+            (self.snapshots.in_reply, self.reply),
+        ):
+            if is_needed(group, index, places):
+                return owner
+        return self.history

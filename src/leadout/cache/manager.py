@@ -1,13 +1,13 @@
 """Which pages each running request holds, and which prefixes can be reused.
 
-Each `CacheGroup` of layers has its own pages. A page's name is a hash of the
-request's salt and all the tokens up to its end. Full layers keep every page for reuse. Window
-layers give up pages as the window moves on, except at snapshots: the prompt's end, some message
-ends, regular intervals, where it parts from an earlier prompt, and wherever the request stops. A
-prefix can be resumed where every group has what its next row sees, in memory or on disk.
+Each `CacheGroup` of layers has its own pages. A page's name is a hash of the request's salt and all
+the tokens up to its end. Full layers keep every page for reuse. Other groups give up pages as the
+request moves on, except at its `Snapshots` and wherever it stops. A prefix can be resumed where
+every group has what its next row sees, in memory or on disk.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from leadout.backends.paging import FULL, PAGE_TOKENS, CacheGroup, pages_for
@@ -15,6 +15,7 @@ from leadout.cache.eviction import EvictionPolicy
 from leadout.cache.lease import Holding, Lease
 from leadout.cache.pages import PagePool
 from leadout.cache.sizing import CachePlan
+from leadout.cache.snapshots import is_needed, pages_at
 from leadout.cache.tier import Tier
 from leadout.cache.write_back import WriteBack
 
@@ -44,6 +45,7 @@ class KvCache:
     ) -> None:
         self._policy = EvictionPolicy()
         self.pools = {group: PagePool(pages, self._policy) for group, pages in plan.pages.items()}
+        self._snapshot_groups = [group for group in self.pools if group != FULL]
         self.slots = plan.max_running
         self.disk = WriteBack(disk, self.pools) if disk else None
         # It is open, but cannot run until `finish_restore` says so.
@@ -67,11 +69,8 @@ class KvCache:
         def in_memory(group: CacheGroup, index: int) -> bool:
             return self.pools[group].find(lease.name(index)) is not None
 
-        def anywhere(group: CacheGroup, index: int) -> bool:
-            return in_memory(group, index) or self._on_disk(lease, group, index)
-
         near = self._resumable(lease, in_memory)
-        far = self._resumable(lease, anywhere) if self.disk else near
+        far = self._resumable(lease, partial(self._has, lease)) if self.disk else near
         return Prefix(far * PAGE_TOKENS, near * PAGE_TOKENS)
 
     def may_cover(self, lease: Lease, tokens: int) -> bool:
@@ -91,18 +90,26 @@ class KvCache:
             wanted += pages_for(len(lease.tokens)) - reused if group == FULL else 0
             if wanted > pool.available:
                 return False
+        # Where two prompts part, as after one document in a message, a third is likely to.
+        parting = reused
+        if FULL in self.pools and self._keep_prefixes and lease.reuse:
+            while parting < lease.reusable_pages and self._has(lease, FULL, parting):
+                parting += 1
+        lease.snapshots.add(reused)
+        lease.snapshots.add(parting)
         if lease.visit is None:
-            self._arrive(lease)
+            self._arrive(lease, parting)
         lease.slot, lease.complete_pages = self._free_slots.pop(), reused
         lease.restored_tokens = prefix.tokens - prefix.tokens_in_memory
         for group, pages in found.items():
             self._hold(lease, group, group.first_needed(reused), pages)
-        if full := self.pools.get(FULL):
-            # Where two prompts part, as after one document in a message, a third is likely to.
-            shared = reused
-            while shared < lease.reusable_pages and full.find(lease.name(shared)) is not None:
-                shared += 1
-            lease.snapshots.add(shared)
+        if self._keeps(lease):
+            # A system prompt's snapshot is in use too, though the request starts beyond it.
+            for group in self._snapshot_groups:
+                for index in pages_at(group, lease.snapshots.shared):
+                    self.pools[group].hand_over(lease.name(index), lease.shared)
+            self._refresh_passed(lease)
+        if FULL in self.pools:
             self._grow(lease, FULL, pages_for(len(lease.tokens)))
         if lease.unrestored:
             assert self.disk and not self._restoring
@@ -140,19 +147,20 @@ class KvCache:
         if complete == lease.complete_pages:
             return
         assert lease.visit
+        self._policy.touch(lease.visit)
+        dropped = lease.snapshots.follow_reply() if self._keeps(lease) else ()
         for group, holding in lease.holdings.items():
             for index in range(lease.complete_pages, complete):
-                if self._keeps(lease) and (group == FULL or lease.in_snapshot(index, group)):
+                is_kept = group == FULL or is_needed(group, index, lease.snapshots.in_prompt)
+                if self._keeps(lease) and is_kept:
                     self._name(lease, group, index, holding.pages[index - holding.first])
                     if self.disk:
                         self.disk.offer(lease.entry(group, index))
-            passed = group.first_needed(complete) - holding.first
-            last_snapshots = group.first_needed(min(lease.ends))
-            for index, page in enumerate(holding.pages[:passed], holding.first):
-                owner = lease.spare if index < last_snapshots else lease.visit
-                self.pools[group].release(page, owner)
-            del holding.pages[:passed]
-            holding.first += passed
+        for group in self._snapshot_groups:
+            self._release_before(lease, group, group.first_needed(complete))
+            for index in pages_at(group, dropped):
+                if not is_needed(group, index, lease.snapshots.in_reply):
+                    self.pools[group].discard(lease.name(index), lease.reply)
         lease.complete_pages = complete
 
     def close(self, lease: Lease) -> None:
@@ -169,6 +177,8 @@ class KvCache:
                 page = holding.pages[index - holding.first]
                 is_whole = index < lease.complete_pages and (group, index) not in unwritten
                 if self._keeps(lease) and is_whole:
+                    if self.disk and self.pools[group].find(lease.name(index)) is None:
+                        self.disk.offer(lease.entry(group, index))
                     self._name(lease, group, index, page)
                 self.pools[group].release(page, lease.visit)
         if self._keeps(lease) and not unwritten:
@@ -191,41 +201,74 @@ class KvCache:
         end = lease.reusable_pages
         if FULL in self.pools:
             end = next((index for index in range(end) if not has(FULL, index)), end)
-        partial = [group for group in self.pools if group != FULL]
         while True:
-            seen = ((each, i) for each in partial for i in range(each.first_needed(end), end))
+            seen = (
+                (each, i)
+                for each in self._snapshot_groups
+                for i in range(each.first_needed(end), end)
+            )
             # A prefix that ends later than a missing page would see it too.
             if (gap := next((i for each, i in seen if not has(each, i)), None)) is None:
                 return end
             end = gap
 
-    def _on_disk(self, lease: Lease, group: CacheGroup, index: int) -> bool:
-        assert self.disk
+    def _has(self, lease: Lease, group: CacheGroup, index: int) -> bool:
+        """In memory or on disk."""
+        if self.pools[group].find(lease.name(index)) is not None:
+            return True
+        if not self.disk:
+            return False
         if (entry := lease.entry(group, index)) not in lease.on_disk:
             lease.on_disk[entry] = self.disk.tier.has(entry)
         return lease.on_disk[entry]
 
-    def _arrive(self, lease: Lease) -> None:
+    def _arrive(self, lease: Lease, parting: int) -> None:
         earlier, end = None, lease.reusable_pages if self._keep_prefixes and lease.reuse else 0
         while end and not (earlier := self._policy.earlier_visit(lease.name(end - 1))):
             end -= 1
         lease.once_cached_tokens = end * PAGE_TOKENS
         # A long prompt that only shares a short one's system prompt does not continue it.
-        lease.visit = self._policy.arrive(earlier if 2 * end >= lease.reusable_pages else None)
-        self._policy.touch(lease.spare)
+        visit = self._policy.arrive(earlier if 2 * end >= lease.reusable_pages else None, parting)
+        lease.visit = lease.reply.reply_of = visit
+        lease.snapshots.add(visit.root, is_shared=True)
+        self._policy.touch(lease.shared)
+        self._policy.touch(lease.history)
+
+    def _refresh_passed(self, lease: Lease) -> None:
+        """At its start as well as its end, since what it writes meanwhile may push them out."""
+        if self.disk:
+            passed = [place for place in lease.snapshots.in_prompt if place <= lease.complete_pages]
+            for group in self._snapshot_groups:
+                self.disk.note_used(lease.entries(group, passed))
+
+    def _release_before(self, lease: Lease, group: CacheGroup, first: int) -> None:
+        pool, holding = self.pools[group], lease.holdings[group]
+        for index, page in enumerate(holding.pages[: first - holding.first], holding.first):
+            owner = lease.owner(group, index)
+            # A twin may be another conversation's resume point, and would leave with this reply's.
+            if owner is lease.reply and pool.find(lease.name(index)) is None:
+                self._name(lease, group, index, page)
+            pool.release(page, owner)
+        del holding.pages[: first - holding.first]
+        holding.first = first
 
     def _leave(self, lease: Lease) -> None:
         assert lease.visit
-        complete = lease.complete_pages
-        for end in (*lease.ends, complete):
+        complete, snapshots = lease.complete_pages, lease.snapshots
+        in_reply = [place for place in snapshots.in_reply if place < complete]
+        for end in (*snapshots.ends, *in_reply, complete):
             if 0 < end <= complete:
                 self._policy.note_end(lease.name(end - 1), lease.visit)
-        if self.disk:
-            self.disk.note_used(
-                lease.entry(group, index)
-                for group in self.pools
-                for index in range(group.first_needed(complete), complete)
-            )
+        if not self.disk:
+            return
+        self._refresh_passed(lease)
+        for group in self.pools:
+            self.disk.note_used(lease.entries(group, [complete]))
+        # Only now is it known which of the reply's snapshots stay.
+        for group in self._snapshot_groups:
+            for entry in lease.entries(group, in_reply):
+                if not is_needed(group, entry.place, snapshots.in_prompt | {complete}):
+                    self.disk.offer(entry._replace(is_spare=True))
 
     def _hold(self, lease: Lease, group: CacheGroup, first: int, found: list[int | None]) -> None:
         pool = self.pools[group]

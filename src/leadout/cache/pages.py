@@ -69,6 +69,17 @@ class PagePool:
             else:
                 self._free.append(page)
 
+    def hand_over(self, name: bytes, owner: Visit) -> None:
+        """If that page is kept, it counts as just released."""
+        if (page := self.find(name)) is not None and self.is_idle(page):
+            self.share(page)
+            self.release(page, owner)
+
+    def discard(self, name: bytes, owner: Visit) -> None:
+        """Free that page, if it is kept for this owner."""
+        if (page := self.find(name)) is not None and self._owners.get(page) is owner:
+            self._forget(page)
+
     @property
     def _unnamed(self) -> int:
         return len(self._free) + self.size - len(self._users)
@@ -77,7 +88,7 @@ class PagePool:
         """Whether it freed any. A system prompt stays as long as a conversation under it does."""
         before = self._unnamed
         for visit in self._policy.victims(list(self._idle)):
-            pages = self._idle[visit]
+            pages = self._idle.get(visit)
             while pages and self._unnamed < wanted:
                 page = next(iter(pages))
                 if keep_prefixes_whole and self._names[page][0] in self._dependants:

@@ -12,6 +12,8 @@ class Entry(NamedTuple):
     group: CacheGroup
     place: int  # in its sequence, counted in pages
     name: bytes
+    # Saved so, it gives way to all other pages, unless it is there already or is later used.
+    is_spare: bool = False
 
 
 class Tier(Protocol):

@@ -138,12 +138,15 @@ class FollowingTier:
         return [(entry, page) for entry, page in pages if entry.group in self.own.groups]
 
 
-def _encode(entries: Iterable[Entry]) -> list[tuple[CacheGroup, int, str]]:
-    return [(group, place, name.hex()) for group, place, name in entries]
+def _encode(entries: Iterable[Entry]) -> list[tuple[CacheGroup, int, str, bool]]:
+    return [(group, place, name.hex(), is_spare) for group, place, name, is_spare in entries]
 
 
 def _decode(encoded: Iterable[Sequence[Any]]) -> list[Entry]:
-    return [Entry(CacheGroup(*group), place, bytes.fromhex(name)) for group, place, name in encoded]
+    return [
+        Entry(CacheGroup(*group), place, bytes.fromhex(name), is_spare)
+        for group, place, name, is_spare in encoded
+    ]
 
 
 def _encode_pages(pages: Collection[tuple[Entry, int]]) -> tuple[object, list[int]]:

@@ -54,8 +54,9 @@ class Scheduler:
         request = job.request
         keep = request.reuse_cached_prefix
         reuse = keep and request.params.prompt_logprobs is None
+        reasoning_end = request.reasoning.end.token if request.reasoning else None
         self._leases[job] = Lease(
-            job.tokens, request.branch_points, reuse, request.cache_salt, keep
+            job.tokens, request.branch_points, reuse, request.cache_salt, keep, reasoning_end
         )
         self.waiting.append(job)
 

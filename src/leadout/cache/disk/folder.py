@@ -7,6 +7,8 @@ fails its checksum.
 
 Writers take turns under a lock on the file `usage`, which holds an upper bound of the folder's
 size. When that would pass the limit, the files are counted and the least recently used removed.
+
+A spare page only fills room that no other needs. Its file is dated ten years back, until it is used.
 """
 
 import errno
@@ -36,6 +38,7 @@ _MOST_DEFAULT_BYTES = 100 * 2**30
 # Counting the files is slow, so each time room is made for many more.
 _SHARE_KEPT = 0.9
 _LOCK_SECONDS = 5
+_SPARE_MILLISECONDS = 10 * 365 * 86_400_000
 # The page cache would only take memory from the model, and add a copy.
 _DIRECT = getattr(os, "O_DIRECT", 0)
 
@@ -78,15 +81,17 @@ class PageFolder:
             pass
         return False
 
-    def write(self, key: str, record: memoryview, page_bytes: int, age: int) -> None:
+    def write(
+        self, key: str, record: memoryview, page_bytes: int, age: int, *, is_spare: bool = False
+    ) -> None:
         """`record` begins with the page. Of pages used together, a greater `age` leaves sooner."""
-        if self.touch(key, age):
+        if self.has(key) if is_spare else self.touch(key, age):
             return
         record[page_bytes:] = bytes(len(record) - page_bytes)
         record[-_TRAILER.size :] = _trailer(key, record)
         self.path.mkdir(0o700, parents=True, exist_ok=True)  # its owner may have cleared it
         with self._locked() as usage:
-            if not self._make_room(usage, len(record)):
+            if not self._make_room(usage, len(record), is_spare=is_spare):
                 return
             # The lock makes it this writer's. One that is there was left by a writer that died.
             (partial := self.path / "partial").unlink(missing_ok=True)
@@ -97,7 +102,7 @@ class PageFolder:
                 partial.replace(self._file(key))
             finally:
                 partial.unlink(missing_ok=True)
-        self.touch(key, age)
+        self.touch(key, age + (_SPARE_MILLISECONDS if is_spare else 0))
 
     def touch(self, key: str, age: int) -> bool:
         """Whether it is there."""
@@ -128,16 +133,21 @@ class PageFolder:
                     if _PAGE_FILE.fullmatch(entry.name) and entry.is_file():
                         yield (status := entry.stat()).st_mtime_ns, status.st_size, entry.name
 
-    def _make_room(self, usage: int, size: int) -> bool:
+    def _make_room(self, usage: int, size: int, *, is_spare: bool = False) -> bool:
         """The room is counted as taken first, so a writer that dies leaves the bound too high."""
         limit = self.limit_bytes - BLOCK_BYTES  # for `usage` itself
         if size > limit:
             return False
         held, check = _USAGE.unpack(os.pread(usage, _USAGE.size, 0).ljust(_USAGE.size, b"\0"))
         if held + check != 2**64 - 1 or held + size > limit:
+            if is_spare:
+                return False
             (self.path / "partial").unlink(missing_ok=True)
             files = sorted(self._files(), reverse=True)
             held = sum(each for _, each, _ in files)
+            spare_before = time.time_ns() - _SPARE_MILLISECONDS * 10**6
+            if sum(each for stamp, each, _ in files if stamp > spare_before) + size <= limit:
+                files = [file for file in files if file[0] <= spare_before]
             while files and held + size > _SHARE_KEPT * limit:
                 _, removed, key = files.pop()
                 self._remove(key)

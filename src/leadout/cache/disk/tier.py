@@ -210,7 +210,8 @@ class DiskTier:
         page_bytes = self._copier.page_bytes[batch.group]
         for entry, record in zip(batch.entries, records, strict=True):
             if self._is_kept(entry):
-                self._folder.write(self._key(entry), record, page_bytes, entry.place)
+                key = self._key(entry)
+                self._folder.write(key, record, page_bytes, entry.place, is_spare=entry.is_spare)
 
     def _in_background(
         self, work: Callable[[], Sequence[Entry] | None], buffer: Tensor | None = None
