@@ -22,7 +22,7 @@ from support.page_model import CHUNK, FakeJob, Server, group_of
 
 pytestmark = pytest.mark.real_model
 
-# All 34 take minutes to tokenise. These have long reasoning, long calls and a shared system prompt.
+# All 34 take 40 seconds to tokenise. Two of these reason at length, under one system prompt.
 NAMES = "miniswe-qwen3-django-10973", "miniswe-qwen3-sphinx-8595", "miniswe-mlperf-flask-5014"
 
 

@@ -61,6 +61,17 @@ def test_a_restart_gives_the_same_tokens_and_drafts(tiny_model, drafting, tmp_pa
     assert drafts == recorder.drafts and len(drafts) > 5
 
 
+def test_a_reply_that_comes_back_changed_resumes_within_it_on_two_ranks(tiny_model, tmp_path):
+    options = {"kv_cache_dir": str(tmp_path), "tensor_parallel_size": 2}
+    prompt = FIRST.prompt[:40]
+    with closing(start(tiny_model(), **options)) as engine:
+        reply = ask(engine, request(prompt, seed=0, ignore_eos=True, max_tokens=300))
+    asked = request([*prompt, *reply.ids[:100], *tiny.random_tokens(40, seed=1)], **FREE)
+    with closing(start(tiny_model(), **options)) as engine:
+        warm, cold = ask(engine, asked), ask(engine, replace(asked, reuse_cached_prefix=False))
+    assert warm.finish.cached_tokens == 128 and warm.visible == cold.visible
+
+
 def test_a_short_turn_does_not_wait_for_the_long_prefill_after_anothers_restore(
     tiny_model, tmp_path
 ):
@@ -169,7 +180,7 @@ def test_conversations_that_evict_each_other_come_back_from_the_disk(tiny_model,
 def test_a_full_disk_is_reported_once_and_fails_no_request(
     tiny_model, tmp_path, monkeypatch, caplog
 ):
-    def full(*arguments):
+    def full(*arguments, **options):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(PageFolder, "write", full)

@@ -111,6 +111,24 @@ def test_a_replys_snapshots_take_no_conversations_resume_point(server, count):
     assert all(is_kept(served, prompt) for prompt in prompts)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_in_a_crowded_pool_as_many_turns_resume_as_without_snapshots_in_replies(
+    server, seed, monkeypatch
+):
+    def misses():
+        rng, served, count = random.Random(seed), server(snapshots=14), 0
+        histories = [served.text(600) for _ in range(8)]
+        for history in rng.choices(histories, k=60):
+            reply = served.text(rng.choice([20, 700, 2500]))
+            count += served.ask(history, reply) < len(history) - 50 - 2 * PAGE_TOKENS
+            history += reply + served.text(50)
+        return count
+
+    ours = misses()
+    monkeypatch.setattr(Snapshots, "follow_reply", lambda snapshots: set())
+    assert ours <= misses()
+
+
 def test_a_replys_snapshots_preempt_nobody(server):
     served = server(snapshots=1)
     texts = [served.text(6000) for _ in range(4)]

@@ -8,7 +8,7 @@ fails its checksum.
 Writers take turns under a lock on the file `usage`, which holds an upper bound of the folder's
 size. When that would pass the limit, the files are counted and the least recently used removed.
 
-A spare page only fills room that no other needs. Its file is dated ten years back, until it is used.
+A spare page only fills room that no other needs. Its file is dated ten years back until it is used.
 """
 
 import errno
