@@ -10,7 +10,7 @@ import pytest
 
 from leadout.cli.main import main
 from leadout.server.keys import Key
-from support import engines
+from support import engines, tiny
 from support.scripted import ScriptedEngine, events, serving, wait_until
 
 KEYS = Key("alice", "a"), Key("bob", "b"), Key("root", "r", admin=True)
@@ -154,3 +154,16 @@ def test_a_real_engine_tells_waiting_from_prefill(tiny_model):
             rounds.release(100)
     assert (first["phase"], first["key"], second["phase"]) == ("prefill", "anyone", "waiting")
     assert first["tokens_per_second"] > 0 and second["tokens_per_second"] is None
+
+
+def test_the_log_says_where_a_prompt_parts_from_its_keys_conversation(tiny_model, caplog):
+    caplog.set_level("INFO", "leadout.server")
+    first = tiny.random_tokens(300)
+    edited = [*first[:200], 5, 5, *first[200:]]
+    with closing(engines.start(tiny_model())) as engine, serving(engine, named_keys=KEYS) as http:
+        for key, prompt in (("a", first), ("a", first * 2), ("b", edited), ("a", edited)):
+            call(http, key, "POST", "/v1/completions", json={"prompt": prompt, "max_tokens": 1})
+        wait_until(lambda: caplog.text.count("prompt tokens") == 4)
+    lines = [line for line in caplog.messages if "prompt tokens" in line]
+    assert ["parts" in line for line in lines] == [False, False, False, True]
+    assert "it parts from a cached conversation near token 192" in lines[3]

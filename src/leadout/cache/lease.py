@@ -48,6 +48,8 @@ class Lease:
         self.shared, self.history, self.reply = Visit(), Visit(is_history=True), Visit()
         # So many of its tokens were once ready to be resumed from.
         self.once_cached_tokens = 0
+        # Within a page after this token, it differs from a sequence in memory that goes on.
+        self.parted_at: int | None = None
         # So many of those that it reuses come from the disk, and these pages have yet to.
         self.restored_tokens = 0
         self.unrestored: dict[Entry, int] = {}

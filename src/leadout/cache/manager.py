@@ -99,6 +99,9 @@ class KvCache:
         lease.snapshots.add(parting)
         if lease.visit is None:
             self._arrive(lease, parting)
+            is_inside = FULL in self.pools and 0 < parting < lease.reusable_pages
+            if is_inside and self.pools[FULL].is_continued(lease.name(parting - 1)):
+                lease.parted_at = parting * PAGE_TOKENS
         lease.slot, lease.complete_pages = self._free_slots.pop(), reused
         lease.restored_tokens = prefix.tokens - prefix.tokens_in_memory
         for group, pages in found.items():

@@ -30,6 +30,9 @@ class PagePool:
     def find(self, name: bytes) -> int | None:
         return self._by_name.get(name)
 
+    def is_continued(self, name: bytes) -> bool:
+        return name in self._dependants
+
     def is_idle(self, page: int) -> bool:
         return page in self._owners
 

@@ -163,6 +163,7 @@ class Scheduler:
         self.running.append(job)
         if job.cached_tokens is None:
             job.admitted_at = status.admitted_at = time.monotonic()
+            status.parted_at = lease.parted_at
         if lease.unrestored:
             self._restoring, status.place = job, "restoring"
         else:
