@@ -45,13 +45,18 @@ def _cache_share(
     return budget - max(memory.total_bytes // _FREE_SHARE - free_bytes, 0)
 
 
-def _probe(wanted: int) -> tuple[int, str]:
-    """No interface tells how much a host pins. PyTorch keeps the slabs for the slow tier."""
-    slabs, pinned = [], 0
+def pinnable_bytes(wanted: int) -> int:
+    """Up to `wanted`. PyTorch keeps the slabs, so a slow tier then gets them at no further cost."""
+    slabs: list[torch.Tensor] = []
     with suppress(HostMemoryError):
-        while pinned < wanted:
-            slabs.append(pinned_bytes(min(wanted - pinned, sizes.SLAB_BYTES)))
-            pinned += len(slabs[-1])
+        while (left := wanted - sum(map(len, slabs))) > 0:
+            slabs.append(pinned_bytes(min(left, sizes.SLAB_BYTES)))
+    return sum(map(len, slabs))
+
+
+def _probe(wanted: int) -> tuple[int, str]:
+    """No interface tells how much a host pins."""
+    pinned = pinnable_bytes(wanted)
     return pinned, (
         f"the routed experts need {gibibytes(wanted)} of pinned memory, but this host pins only "
         f"{gibibytes(pinned)}. WSL2 has such a limit, and Linux itself has none; use a smaller "
