@@ -53,7 +53,7 @@ class TensorCopier(PageCopier):
     def __init__(
         self, storage: Mapping[CacheGroup, Sequence[Tensor]], device: torch.device
     ) -> None:
-        """`storage` has what `TensorBackend.cache_storage` gives for each layer."""
+        """`storage` has each layer's cache, as views of uint8 [pages, bytes]."""
         self.page_bytes = {
             group: sum(part.shape[1] for part in parts) for group, parts in storage.items()
         }

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -11,18 +12,19 @@ from leadout.backends.page_copy import PageCopier, TensorCopier
 from leadout.backends.paging import CacheGroup
 
 
-class TensorBackend(Backend):
-    @abstractmethod
-    def cache_storage(self, attention: Block) -> Sequence[Tensor]:
-        """All of that block's cache, as views of uint8 [pages, bytes]."""
+class _Paged(Protocol):
+    # All of an attention block's cache, as views of uint8 [pages, bytes].
+    pages: Sequence[Tensor]
 
+
+class TensorBackend(Backend):
     @abstractmethod
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
         """A block that only copies its rows, through the norm, to the top of `out`."""
 
     def page_copier(self, attentions: Mapping[CacheGroup, Sequence[Block]]) -> PageCopier:
         storage = {
-            group: [part for block in blocks for part in self.cache_storage(block)]
+            group: [part for block in blocks for part in cast(_Paged, block).pages]
             for group, blocks in attentions.items()
         }
         return TensorCopier(storage, self.device)

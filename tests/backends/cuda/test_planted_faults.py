@@ -35,7 +35,7 @@ def replacing(pattern, replacement):
 def multiply(cuda, reference, samples):
     """Returns a function that runs a product, and tells whether it is right."""
     matrix, rows = samples.matrix(NVFP4, 128, 1024), samples.normal(3, 1024)
-    linear, expected = cuda.linear(matrix), reference.linear(matrix)(rows)
+    linear, expected = cuda.tied(matrix)[1], reference.linear(matrix)(rows)
     return lambda: torch.allclose(linear(rows.to(cuda.device)).cpu(), expected, atol=0.02)
 
 

@@ -131,10 +131,6 @@ class CpuBackend(TensorBackend):
         )
         return ops.Attention(attention)
 
-    def cache_storage(self, attention: Block) -> Sequence[Tensor]:
-        assert isinstance(attention, ops.Attention)
-        return [torch.from_numpy(attention.native.storage)]
-
     def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
         source, kernels = offload.source, self._kernels
         assert source

@@ -78,7 +78,7 @@ class Blocks:
 class Attention(Blocks):
     def __init__(self, native: _native.Attention) -> None:
         super().__init__([native])
-        self.native = native
+        self._native, self.pages = native, [torch.from_numpy(native.storage)]
 
     def write_context(self, rows: Tensor, spans: Tensor, *, normalize: bool) -> None:
-        self.native.write_context(rows.numpy(), spans.numpy(), normalize)
+        self._native.write_context(rows.numpy(), spans.numpy(), normalize)

@@ -85,10 +85,8 @@ class Attention(Residual):
             self._lanes, self._run_shift = _window_lanes(sum(self._reach), self._group)
         most_tiles = self._tiles(device.card.few_rows, device.card.few_rows)
         self._arrivals = device.empty(most_tiles, self._kv_heads, dtype=torch.int32).zero_()
-
-    def storage(self) -> list[Tensor]:
         parts = [self._keys, self._values, *([] if self._scales is None else [self._scales])]
-        return [part.view(torch.uint8).view(self._cache.pages, -1) for part in parts]
+        self.pages = [part.view(torch.uint8).view(cache.pages, -1) for part in parts]
 
     def update(self, normed: Tensor, spans: Tensor) -> PartialSums:
         device, rows, queries = self.device, len(normed), self.empty_queries(len(normed))

@@ -114,10 +114,6 @@ class CudaBackend(TensorBackend):
     ) -> AttentionBlock:
         return Attention(self._device, self._run, weights, settings, cache, output_scale)
 
-    def cache_storage(self, attention: Block) -> Sequence[Tensor]:
-        assert isinstance(attention, Attention)
-        return attention.storage()
-
     def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
         self._home = tiers = HostTiers(self._device, offload)
         return tiers

@@ -74,10 +74,6 @@ class ReferenceBackend(TensorBackend):
     ) -> AttentionBlock:
         return Attention(self._own(weights), settings, cache, output_scale)
 
-    def cache_storage(self, attention: Block) -> Sequence[Tensor]:
-        assert isinstance(attention, Attention)
-        return attention.pages
-
     def feed_forward(
         self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
     ) -> Block:
