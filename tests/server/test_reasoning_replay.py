@@ -19,14 +19,22 @@ def test_every_spelling_of_earlier_reasoning_renders_alike(engine, http):
         "encrypted_content": None,
         "content": [{"type": "reasoning_text", "text": THOUGHT}],
     }
+    details = [
+        {"type": "reasoning.summary", "summary": "A greeting."},
+        *({"type": "reasoning.text", "text": piece} for piece in (THOUGHT[:3], THOUGHT[3:], "")),
+    ]
+    relayed = [{"thinking_blocks": blocks[:1]}, {"reasoning_details": details}]
+    relayed += [relayed[0] | relayed[1], relayed[0] | {"reasoning_content": THOUGHT}]
     for path, body in (
+        *(("/v1/chat/completions", {"messages": [HI, REPLY | each, HI]}) for each in relayed),
         ("/v1/chat/completions", {"messages": [HI, REPLY | {"reasoning": THOUGHT}, HI]}),
         ("/v1/chat/completions", {"messages": [HI, REPLY | {"reasoning_content": THOUGHT}, HI]}),
         ("/v1/messages", {"messages": [HI, REPLY | {"content": blocks}, HI]}),
         ("/v1/responses", {"input": [HI, item, REPLY, HI]}),
     ):
-        assert HEADER not in http.post(path, json=body).headers
-    [prompt] = {engine.prompt(index) for index in range(4)}
+        headers = http.post(path, json=body).headers
+        assert not [name for name in headers if name.startswith("x-leadout")]
+    [prompt] = {engine.prompt(index) for index in range(8)}
     assert f"<think>{THOUGHT}</think>Hello." in prompt
 
 

@@ -15,6 +15,9 @@ OFF = {"default_chat_template_kwargs": {"enable_thinking": False}}
         ({"reasoning_effort": "low"}, True),
         ({"reasoning_effort": "none"}, False),
         ({"enable_thinking": True}, True),
+        ({"reasoning": {"enabled": True}}, True),
+        ({"thinking": {"type": "enabled"}}, True),
+        ({"think": True}, True),
         ({"reasoning_effort": "high", "enable_thinking": False}, False),
         ({"reasoning_effort": "high", "chat_template_kwargs": {"thinking": False}}, False),
         ({"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True}}, True),
@@ -24,6 +27,32 @@ def test_a_request_switches_thinking_over_the_servers_default(engine, fields, th
     with serving(engine, **OFF) as client:
         client.post("/v1/chat/completions", json=ASKED | fields).raise_for_status()
     assert engine.prompt().endswith("<think>" if thinks else "</think>")
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinks", "budget", "idle"),
+    [
+        ({"reasoning": {"effort": "none"}}, False, None, None),
+        ({"reasoning": {"effort": "low", "exclude": True}}, True, 2048, "reasoning.exclude"),
+        ({"reasoning": {"enabled": False}}, False, None, None),
+        ({"reasoning": {"enabled": True, "max_tokens": 9}}, True, 9, None),
+        ({"thinking": {"type": "disabled"}}, False, None, None),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, True, 9, None),
+        ({"thinking": {"type": "next_year"}}, None, None, "thinking.type"),
+        ({"thinking": False}, False, None, None),
+        ({"think": False}, False, None, None),
+        ({"think": True}, True, None, None),
+        ({"think": "low"}, True, 2048, None),
+        ({"think": True, "enable_thinking": False}, False, None, "think"),
+    ],
+)
+def test_chat_takes_other_servers_spellings(engine, http, fields, thinks, budget, idle):
+    response = http.post("/v1/chat/completions", json=ASKED | fields)
+    assert engine.prompt().endswith("</think>" if thinks is False else "<think>")
+    assert engine.requests[-1].guard.thinking_budget == budget
+    assert response.headers.get("x-leadout-without-effect") == idle
+    counted = http.post("/tokenize", json=ASKED | fields).json()["tokens"]
+    assert counted == engine.requests[-1].prompt
 
 
 @pytest.mark.parametrize(

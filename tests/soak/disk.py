@@ -21,7 +21,7 @@ Crowd = Callable[[str], Awaitable[None]]
 def folder_bytes(folder: Path) -> int:
     """A file may be replaced by another while they are counted, so one that is gone is left out."""
     sizes = {}
-    for path in folder.glob("*/*"):
+    for path in folder.glob("leadout-pages/*"):
         with suppress(FileNotFoundError):
             sizes[path] = path.stat().st_size
     return sum(size for path, size in sizes.items() if path.exists())

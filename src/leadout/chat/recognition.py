@@ -60,8 +60,9 @@ class Memento:
 
 @dataclass(frozen=True)
 class Restoration:
+    # With no reasoning but what the client sent.
     sent: Conversation
-    # The replies as the model wrote them, by their places in the messages.
+    # The replies whose reasoning is put back, by their places in the messages.
     replies: Mapping[int, Message]
     # Replies that came without reasoning, and never had any.
     thoughtless: int = 0
@@ -104,25 +105,32 @@ class Recognition:
             self._names.append(following)
 
     def restored(self, most_characters: int) -> Restoration:
-        """Reasoning that the client sent wins, and a reply that is to be continued is its own."""
-        messages, replies, thoughtless = self._conversation.messages, {}, 0
+        """The latest replies, up to that much reasoning, become as the model wrote them.
+
+        A reply that the client sent with other reasoning, or wants continued, is the client's own.
+        """
+        messages, replies, thoughtless = list(self._conversation.messages), {}, 0
         places = [place for place, message in enumerate(messages) if message.role == "assistant"]
         continued = len(messages) - 1 if self._conversation.ending == "continue" else None
-        seen: set[str | None] = {None}
+        seen: set[str] = set()
         for place, name in zip(reversed(places), self._names, strict=True):
-            sent = with_reasoning_apart(messages[place])
-            if name in seen or place == continued or (sent.reasoning or "").strip():
+            if not name or name in seen or place == continued:
                 continue
             seen.add(name)
-            if (stored := self._stored.read(str(name))) is None:
+            if (stored := self._stored.read(name)) is None:
                 continue
+            if (most_characters := most_characters - len(stored["reasoning"])) < 0:
+                break
+            sent = with_reasoning_apart(messages[place])
+            own = (sent.reasoning or "").strip()
             if not stored["reasoning"]:
                 thoughtless += sent.reasoning is None
-            elif (most_characters := most_characters - len(stored["reasoning"])) < 0:
-                break
-            elif reply := _as_written(sent, stored):
+            elif not own and (reply := _as_written(sent, stored)):
                 replies[place] = reply
-        return Restoration(self._conversation, replies, thoughtless)
+            elif own == stored["reasoning"].strip():
+                # Reordered arguments or trimmed white space would still miss the prefix cache.
+                messages[place] = _as_written(sent, stored) or sent
+        return Restoration(replace(self._conversation, messages=messages), replies, thoughtless)
 
     def memento(self, parts: Sequence[Part], call_ids: Sequence[str]) -> Memento | None:
         """Of a reply to this history. One without text or calls could not be told again."""

@@ -89,8 +89,10 @@ class Recall:
     def _fitted(
         self, make: Callable[[ParsedRequest], Result], length: Callable[[Result], int]
     ) -> Result:
-        if not (restoration := self._restoration) or not restoration.replies:
+        if not (restoration := self._restoration):
             return make(self._parsed)
+        if not restoration.replies:
+            return make(self._request(restoration))
         room = int(self._preprocessor.max_model_len * (1 - _REPLY_SHARE))
         try:
             if length(made := make(self._request(restoration))) <= room:

@@ -81,6 +81,7 @@ class Database:
         """`connection` must open no transactions of its own."""
         self._connection = connection
         self._run = connection.execute
+        connection.text_factory = bytes  # only damage makes text of a key
         self._owners = owners
         # The rest is for the schema and for what `_size` misjudges.
         self._room = limit_bytes * 3 // 4
@@ -118,6 +119,8 @@ class Database:
 
     def write(self, owner: bytes, rows: Sequence[Row], used: Collection[bytes]) -> bool:
         """Whether there was room beside the records of the entries `used`, which all stay."""
+        if (size := sum(row.size for row in rows)) > self._share:
+            return False
         try:
             with self._transaction():
                 self._expire()
@@ -127,7 +130,7 @@ class Database:
                     WHERE key = (SELECT record FROM entries WHERE key = ?)""",
                     ((now, key) for key in used),
                 )
-                self._make_room(owner, sum(row.size for row in rows), now)
+                self._make_room(owner, size, now)
                 for row in rows:
                     self._insert(owner, row, now)
         except _NoRoomError:
@@ -194,8 +197,18 @@ class Database:
             )""",
             (owner, now),
         )
-        if not evicted.rowcount:
+        if not evicted.rowcount and not self._recount(owner):
             raise _NoRoomError
+
+    def _recount(self, owner: bytes) -> bool:
+        """Whether its total was wrong. Damage to that would otherwise refuse every write."""
+        [(size,)] = self._run(
+            """SELECT CAST(total(size) AS INTEGER) FROM records JOIN entries ON record = records.key
+            WHERE records.owner = ?""",
+            (owner,),
+        ).fetchall()
+        update = "UPDATE owners SET size = ? WHERE key = ? AND size != ?"
+        return bool(self._run(update, (size, owner, size)).rowcount)
 
 
 def _size(value: bytes) -> int:

@@ -56,7 +56,7 @@ class DatabaseFile:
         except UnicodeDecodeError:  # SQLite's message quotes the damage
             self._set_aside()
         except sqlite3.DatabaseError as error:
-            if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF in _DAMAGE:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE:
                 self._set_aside()
             else:
                 self._warn(str(error))
