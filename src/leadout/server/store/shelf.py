@@ -7,6 +7,7 @@ import sqlite3
 import threading
 import zlib
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,12 +43,15 @@ class Store:
         in_memory = min(limit, REPLY_MEMORY_BYTES)
         connection = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
         self._memory = Database(connection, in_memory, owners)
+        # The allocator gives what one thread frees to no other, so one allocates all the pages.
+        self._allocator = ThreadPoolExecutor(1, "leadout-replies")
         self._file = None
         if self.is_on and settings.kv_cache_dir is not None:
             self._file = DatabaseFile(store_path(settings.kv_cache_dir), limit, owners)
 
     def close(self) -> None:
         with self._lock:
+            self._allocator.shutdown()
             self._memory.close()
             if self._file:
                 self._file.close()
@@ -64,7 +68,7 @@ class Store:
         with self._lock:
             if self._file and self._file.attempt(lambda each: each.write(owner, rows, used)):
                 return True
-            return self._memory.write(owner, rows, used)
+            return self._allocator.submit(self._memory.write, owner, rows, used).result()
 
     def remove(self, key: bytes) -> None:
         with self._lock:
