@@ -234,3 +234,10 @@ def test_llama_servers_penalty_keeps_its_name_and_window(dry_run, refusal):
     assert defaults == {"repeat_penalty": 1.1, "repeat_last_n": 256}
     assert "repeat_last_n must be from -1" in refusal(*words, "--repeat-last-n", -2)
     assert "keep one" in refusal(*words, "--repetition-penalty", 1.2)
+
+
+def test_the_server_learns_where_and_whether_to_store_replies():
+    flags = "model --kv-cache-dir folder --reply-store-bytes 2G --no-restore-reasoning"
+    server = resolve(serve.parser().parse(flags.split())).server
+    assert (server.kv_cache_dir, server.reply_store_limit) == ("folder", 2**31)
+    assert not server.restore_reasoning
