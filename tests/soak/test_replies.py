@@ -111,19 +111,28 @@ class Clients:
         return True
 
 
-def flooding(url, figures):
+def flooding(url, figures, **fields):
     """Another key stores images, which take room in the store and none in the prompt."""
 
-    async def flood(http):
-        rng = random.Random(len(figures))
+    async def client(http):
+        rng = random.Random(figures["kB of the flood stored"])
         while True:
             image = {"type": "input_image", "image_url": rng.randbytes(200_000).hex()}
             body = {"input": [{"role": "user", "content": [image]}], "max_output_tokens": 1}
-            options = {"json": body, "headers": {"x-api-key": "flood"}}
+            options = {"json": body | fields, "headers": {"x-api-key": "flood"}}
             made = (await http.post(f"{url}/v1/responses", **options)).raise_for_status().json()
             figures["kB of the flood stored"] += 200 * made["store"]
 
-    return flood
+    return client
+
+
+def flood(clients, url, size):
+    """Until that many bytes have been stored, and for a moment in any case."""
+    for _ in range(100):
+        clients.run([url], 3, flooding(url, clients.figures))
+        if clients.figures["kB of the flood stored"] * 1000 > size:
+            return
+    pytest.fail("the flood is not being stored")
 
 
 @pytest.fixture(scope="module")
@@ -151,15 +160,16 @@ def test_kills_beside_a_second_server_lose_nothing_and_damage_misleads_nobody(mo
     with server(model, flags, tmp_path / "lasting.log") as (lasting, _):
         for kill in range(4):
             with server(model, flags, tmp_path / f"{kill}.log") as (url, process):
-                flood = flooding(url, clients.figures)
-                clients.run([lasting, url], rng.uniform(3, 6), flood, then=process.kill)
+                other = flooding(url, clients.figures)
+                clients.run([lasting, url], rng.uniform(3, 6), other, then=process.kill)
             sizes.append(store_path(tmp_path).stat().st_size)
-        clients.run([lasting], 2)
+        flood(clients, lasting, 16 * 2**20)
+        sizes.append(store_path(tmp_path).stat().st_size)
         with server(model, flags, tmp_path / "damaged.log") as (url, _):
             (damaged := Clients(may_lose=True)).run([lasting, url], 15, damage)
     print(clients.figures, sizes, damaged.figures)
     assert clients.figures["turns restored"] and clients.figures["responses stored"]
-    assert max(sizes) < 8 * 2**20 < clients.figures["kB of the flood stored"] * 1000
+    assert max(sizes) < 8 * 2**20
 
 
 def test_a_full_disk_and_a_flood_lose_nothing_and_stay_within_the_planned_memory(model, tmp_path):
@@ -170,10 +180,13 @@ def test_a_full_disk_and_a_flood_lose_nothing_and_stay_within_the_planned_memory
         pytest.skip("cannot mount a small disk; allow user namespaces, or run as root")
     clients, log = Clients(may_lose=False), tmp_path / "full.log"
     with server(model, [*FLAGS, f"--kv-cache-dir={disk}"], log, small_disk) as (url, process):
-        clients.run([url], 5)
+        # The same requests without storing, so that what they take themselves is not counted.
+        before = process.memory_info().rss
+        clients.run([url], 15, flooding(url, clients.figures, store=False))
         at_rest = process.memory_info().rss
-        clients.run([url], 25, flooding(url, clients.figures))
+        flood(clients, url, 1.5 * REPLY_MEMORY_BYTES)
         growth = process.memory_info().rss - at_rest
-    print(clients.figures, f"memory grew by {growth / 2**20:.0f} MiB")
+    print(clients.figures, f"{(at_rest - before) >> 20} MiB to warm up, and {growth >> 20} more")
     assert "disk is full" in log.read_text() and clients.figures["turns restored"]
-    assert growth < REPLY_MEMORY_BYTES < clients.figures["kB of the flood stored"] * 1000
+    # One of two keys has flooded, so half of the store is in use.
+    assert growth < REPLY_MEMORY_BYTES

@@ -4,6 +4,8 @@ from pathlib import Path
 
 # All of it without a folder, and otherwise what the disk does not take.
 REPLY_MEMORY_BYTES = 32 * 2**20
+# With what the allocator keeps of the buffers in which large records were packed.
+REPLY_PLANNED_BYTES = REPLY_MEMORY_BYTES * 3 // 2
 REPLY_DISK_BYTES = 2**30
 LEAST_REPLY_BYTES = 10**6
 

@@ -8,7 +8,7 @@ from leadout.backends.device_memory import DeviceMemory
 from leadout.backends.memory import MAPPING_BYTES
 from leadout.checkpoints.stored import StoredMatrix
 from leadout.config.caches import TOKEN_CACHE_BYTES
-from leadout.config.replies import REPLY_MEMORY_BYTES
+from leadout.config.replies import REPLY_PLANNED_BYTES
 from leadout.loader import pytorch_size
 from leadout.models.layout import DrafterLayout, ModelLayout
 
@@ -24,7 +24,7 @@ def process_bytes(device: Description, vocab_size: int, tensor_count: int) -> in
     usual = {"cpu": pytorch_size.CPU_BUILD, "cuda": pytorch_size.CUDA_BUILD}
     pytorch = usual[device.other_build] if device.other_build else pytorch_size.installed_size()
     tables = vocab_size * _TOKEN_BYTES + tensor_count * _TENSOR_BYTES
-    return pytorch.resident_bytes + _SERVER_BYTES + REPLY_MEMORY_BYTES + TOKEN_CACHE_BYTES + tables
+    return pytorch.resident_bytes + _SERVER_BYTES + REPLY_PLANNED_BYTES + TOKEN_CACHE_BYTES + tables
 
 
 def before_process(memory: DeviceMemory) -> DeviceMemory:
