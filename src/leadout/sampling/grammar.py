@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.errors import RequestError
+from leadout.sampling.depth_limits import check_lark_depth
+from leadout.sampling.gbnf import to_lark
 from leadout.sampling.params import Grammar
 from leadout.sampling.schema_limits import check_schema
 
@@ -111,6 +113,9 @@ class GrammarCompiler:
                 source = matcher.grammar_from_json_schema(grammar.source, defaults=_JSON_OPTIONS)
             elif grammar.kind == "regex":
                 source = matcher.grammar_from_regex(grammar.source)
+            elif grammar.kind == "gbnf":
+                check_lark_depth(lark := to_lark(grammar.source))
+                source = matcher.grammar_from_lark(lark)
             else:
                 source = matcher.grammar_from_lark(grammar.source)
         except ValueError as error:

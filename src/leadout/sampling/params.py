@@ -52,7 +52,7 @@ _NEVER_NONE = frozenset({"min_tokens", "presence_penalty", "frequency_penalty"})
 class Grammar:
     """A language that the output must belong to. `lark` is llguidance's dialect of Lark."""
 
-    kind: Literal["json_schema", "regex", "lark"]
+    kind: Literal["json_schema", "regex", "lark", "gbnf"]
     source: str
 
 

@@ -4,6 +4,7 @@ llguidance's time grows with the square of an object's properties, and cannot be
 """
 
 from leadout.errors import RequestError
+from leadout.sampling.depth_limits import check_schema_depth
 
 MAX_PROPERTIES = 5000
 # In one object. Every one of them may come next, so they also slow each token.
@@ -34,4 +35,5 @@ def check_schema(schema: object) -> int:
         raise RequestError(
             f"the schema has {total:,} properties, and at most {MAX_PROPERTIES:,} can be enforced"
         )
+    check_schema_depth(schema)
     return total

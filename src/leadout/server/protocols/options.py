@@ -1,6 +1,7 @@
 """Request fields that several protocols share: sampling and output formats."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, Literal, TypeVar
@@ -10,6 +11,7 @@ from pydantic_core import from_json
 
 from leadout.engine.interface import GuardMode
 from leadout.errors import RequestError
+from leadout.sampling.depth_limits import check_lark_depth
 from leadout.sampling.params import Grammar, SamplingParams
 from leadout.server.limits import MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOOLS
 from leadout.server.protocols.base import Fields
@@ -18,6 +20,7 @@ from leadout.server.requests import GuardWishes
 T = TypeVar("T")
 
 _BUDGET_FIELDS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
 def _bounded(value: T) -> T:
@@ -94,7 +97,7 @@ class StructuredOutputs(Fields):
             options = (json.dumps(option, ensure_ascii=False) for option in self.choice)
             grammars.append(Grammar("lark", "start: CHOICE\nCHOICE: " + " | ".join(options)))
         if self.grammar is not None:
-            grammars.append(Grammar("lark", self.grammar))
+            grammars.append(_written_grammar(self.grammar))
         return grammars
 
 
@@ -134,6 +137,9 @@ class SamplingFields(Fields):
     guided_regex: Pattern | None = None
     guided_choice: Options | None = None
     guided_grammar: Pattern | None = None
+    # llama.cpp's two. Its clients send an empty grammar for none.
+    grammar: Pattern = ""
+    json_schema: JsonSchema | None = None
 
     def guard(self, other_budgets: Mapping[str, int | None] | None = None) -> GuardWishes:
         """`other_budgets` are a protocol's own, by their fields."""
@@ -154,7 +160,10 @@ class SamplingFields(Fields):
             choice=self.guided_choice,
             grammar=self.guided_grammar,
         )
-        grammars = guided.grammars()
+        native = StructuredOutputs.model_construct(
+            json_schema=self.json_schema, grammar=self.grammar or None
+        )
+        grammars = guided.grammars() + native.grammars()
         if self.structured_outputs:
             grammars += self.structured_outputs.grammars()
         if output and (grammar := output.grammar()):
@@ -176,3 +185,10 @@ _PASSED_ON = SamplingFields.model_fields.keys() & {field.name for field in field
 
 def _json_grammar(schema: Mapping[str, Any]) -> Grammar:
     return Grammar("json_schema", json.dumps(schema))
+
+
+def _written_grammar(source: str) -> Grammar:
+    if _GBNF_RULE.search(source):
+        return Grammar("gbnf", source)
+    check_lark_depth(source)
+    return Grammar("lark", source)
