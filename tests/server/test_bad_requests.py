@@ -81,7 +81,7 @@ BAD_FIELDS = [
     (TEXT, {"prompt": [1, "a"]}, "list of token ids"),
     (TEXT, {"prompt": [5, -1]}, "token id -1"),
     (TEXT, {"prompt": ["a"] * 65, "n": 2}, "128 choices"),
-    (TEXT, {"suffix": "x"}, "suffix"),
+    (TEXT, {"suffix": "x"}, "cannot fill in the middle"),
     (TEXT, {"best_of": 2}, "best_of"),
     (TEXT, {"prompt_logprobs": 1, "stream": True}, "cannot be streamed"),
     (RESPONSES, {"conversation": "conv_1"}, "conversation is not supported"),

@@ -152,6 +152,7 @@ def test_health_is_503_while_loading_and_other_requests_wait(tmp_path, monkeypat
         for _ in range(20):
             health = http.get("/health")
             assert (health.status_code, "is loading" in health.text) == (503, True)
+            assert http.get("/v1/health").status_code == 503
         assert not early[0].done()
         if not loads:
             raise CheckpointError("no model")

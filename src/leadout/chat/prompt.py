@@ -60,6 +60,8 @@ class Prompt:
     turns_without_reasoning: int = 0
     # A loop across the earlier turns.
     event: GuardEvent | None = None
+    # Whether some of what was sent is left out, for want of room in the context.
+    is_truncated: bool = False
 
 
 class ChatFormat:
@@ -120,6 +122,11 @@ class ChatFormat:
     def render(self, conversation: Conversation) -> str:
         """The control tokens that the conversation spells are quoted in it, for `encode`."""
         return self._text(conversation, self._quoted_messages(conversation))
+
+    def plain_text(self, conversation: Conversation) -> str:
+        """As a raw prompt, so without a first token that the tokenizer adds to one."""
+        opening = self._tokenizer.decode(self._tokenizer.special_tokens()[0])
+        return self._quoting.unquote(self.render(conversation)).removeprefix(opening)
 
     def encode(self, text: str, most: int | None = None, salt: bytes | None = None) -> list[int]:
         """`text` is what `render` gave. `most` is as in `Tokenizer.encode`.

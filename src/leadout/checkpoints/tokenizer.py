@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,7 +41,9 @@ class TooManyTokensError(RequestError):
 
 
 class Tokenizer:
-    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+    def __init__(self, inner: tokenizers.Tokenizer, roles: Mapping[str, int] | None = None) -> None:
+        # The tokens for filling in the middle that a GGUF file names, such as `fim_pre`.
+        self.roles = roles or {}
         # Some files carry the truncation and padding of a training run.
         inner.no_truncation()
         inner.no_padding()
@@ -85,7 +87,7 @@ class Tokenizer:
             ) from None
         if len(text) <= _PIECE_CHARACTERS:
             return self._encode(text, add_special_tokens)
-        ids, after = self._special_tokens() if add_special_tokens else ([], [])
+        ids, after = self.special_tokens() if add_special_tokens else ([], [])
         encode = reuse(self._encode) if reuse else self._encode
         for start, end in itertools.pairwise(self._cuts(text, encode)):
             if most is not None and len(ids) > most and start >= _ALWAYS_COUNTED:
@@ -95,7 +97,7 @@ class Tokenizer:
 
     def starts(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """The character at which each token of `encode` begins."""
-        before, after = self._special_tokens() if add_special_tokens else ([], [])
+        before, after = self.special_tokens() if add_special_tokens else ([], [])
         starts = [0] * len(before)
         for cut, next_cut in itertools.pairwise(self._cuts(text, self._encode)):
             spans = self.inner.encode(text[cut:next_cut], add_special_tokens=False).offsets
@@ -136,17 +138,17 @@ class Tokenizer:
         index: int | None = self.inner.token_to_id(token)
         return index
 
+    def special_tokens(self) -> tuple[list[int], list[int]]:
+        """Those that are put before a text, and those after it."""
+        encoding = self.inner.encode("a")
+        own = [place for place, text in enumerate(encoding.sequence_ids) if text is not None]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # The batch form releases the GIL, so a long prompt does not stall running streams.
         [encoding] = self.inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
-
-    def _special_tokens(self) -> tuple[list[int], list[int]]:
-        """Those that are put before a text, and those after it."""
-        encoding = self.inner.encode("a")
-        own = [place for place, text in enumerate(encoding.sequence_ids) if text is not None]
-        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
     def _cuts(self, text: str, encode: Encode) -> Iterator[int]:
         """From 0 to the text's length, at landmarks where a cut changes no token.

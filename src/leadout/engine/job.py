@@ -7,6 +7,7 @@ from leadout.backends.scores import Logprobs
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.detokenizer import Detokenizer, StopStrings
 from leadout.engine.interface import Finish, Listener, Origin, Request, Token
+from leadout.engine.line_limits import LineLimits
 from leadout.engine.loop_guard import LoopGuard
 from leadout.sampling.grammar import Constraint
 from leadout.sampling.sampler import Sampler
@@ -57,6 +58,7 @@ class Job:
         self.guard = LoopGuard(request, self.max_length - self.prompt_length)
         self._detokenizer = Detokenizer(tokenizer, self.tokens, params.skip_special_tokens)
         self._stop_strings = StopStrings(params)
+        self._line_limits = LineLimits(params)
 
     @property
     def uncomputed(self) -> int:
@@ -86,6 +88,9 @@ class Job:
         last = last or (event is not None and event.action == "stopped")
         if last:
             text += self._detokenizer.incomplete()
+        seconds = time.monotonic() - self._first_token_at
+        if (kept := self._line_limits.end(text[before_answer:], seconds)) is not None:
+            text, last = text[: before_answer + kept], True
         may_stop = len(self.tokens) - self.prompt_length > params.min_tokens
         released, stop = self._stop_strings.add(text[before_answer:], may_stop=may_stop)
         text = text[:before_answer] + released

@@ -40,12 +40,16 @@ _RANGES: Mapping[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
+    "n_indent": (0, math.inf),
+    "t_max_predict_ms": (0, math.inf),
     "seed": (-(2**63), 2**64 - 1),
 }
 _INTEGERS = frozenset(
     {"max_tokens", "min_tokens", "top_k", "repeat_last_n", "logprobs", "prompt_logprobs", "seed"}
 )
-_NEVER_NONE = frozenset({"min_tokens", "presence_penalty", "frequency_penalty"})
+_NEVER_NONE = frozenset(
+    {"min_tokens", "presence_penalty", "frequency_penalty", "n_indent", "t_max_predict_ms"}
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,10 @@ class SamplingParams:
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     include_stop_str_in_output: bool = False
+    # llama.cpp's limits for an editor, of which 0 is none. The reply ends before a later line with
+    # less indentation, and at its first line break after so many milliseconds.
+    n_indent: int = 0
+    t_max_predict_ms: float = 0
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None

@@ -19,6 +19,7 @@ from leadout.server.access_log import AccessLog
 from leadout.server.auth import Authentication
 from leadout.server.failures import Failure
 from leadout.server.generation import Generation
+from leadout.server.hosts import local_origins
 from leadout.server.intake import Lane, read_body
 from leadout.server.keys import CALLER
 from leadout.server.metrics import Metrics
@@ -29,14 +30,16 @@ from leadout.server.notices import (
     Notices,
 )
 from leadout.server.page import FILES, STATUS_PATH, Page
+from leadout.server.paths import route_path
 from leadout.server.preprocessing import Preprocessor
 from leadout.server.protocols.base import GenerationBody, PromptBody, json_response
 from leadout.server.protocols.chat import ChatBody
 from leadout.server.protocols.completions import CompletionBody
 from leadout.server.protocols.encrypted import with_encrypted_content
+from leadout.server.protocols.llama_cpp import InfillBody, NativeCompletionBody
 from leadout.server.protocols.messages import MessagesBody
 from leadout.server.protocols.responses import ResponsesBody
-from leadout.server.protocols.tokens import DetokenizeBody, TokenizeBody
+from leadout.server.protocols.tokens import DetokenizeBody, TemplateBody, TokenizeBody
 from leadout.server.recall import Recall
 from leadout.server.request_id import ID_HEADERS, REQUEST_ID, RequestIds
 from leadout.server.requests import Origin, PreparedRequest
@@ -45,6 +48,7 @@ from leadout.server.running import REQUESTS_PATH, Running
 from leadout.server.settings import ServerSettings
 from leadout.server.store.responses import Responses
 from leadout.server.store.shelf import Shelf, Store
+from leadout.server.unserved import no_such_route
 from leadout.version import installed_version
 
 log = logging.getLogger(__name__)
@@ -62,12 +66,21 @@ def create_app(settings: ServerSettings, engine: Engine, store: Store) -> FastAP
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for method, path, handler in (
         ("POST", "/v1/chat/completions", routes.generator(ChatBody)),
+        (
+            "POST",
+            "/v1/chat/completions/input_tokens",
+            routes.counter(ChatBody, routes.input_tokens),
+        ),
         ("POST", "/v1/completions", routes.generator(CompletionBody)),
         ("POST", "/v1/responses", routes.generator(ResponsesBody)),
+        ("POST", "/v1/responses/input_tokens", routes.counter(ResponsesBody, routes.input_tokens)),
         ("GET", "/v1/responses/{id}", routes.stored_response),
         ("DELETE", "/v1/responses/{id}", routes.delete_response),
         ("POST", "/v1/messages", routes.generator(MessagesBody)),
         ("POST", "/v1/messages/count_tokens", routes.counter(MessagesBody, routes.count_tokens)),
+        ("POST", "/completion", routes.generator(NativeCompletionBody)),
+        ("POST", "/infill", routes.generator(InfillBody)),
+        ("POST", "/apply-template", routes.counter(TemplateBody, routes.apply_template)),
         ("POST", "/tokenize", routes.counter(TokenizeBody, routes.tokenize)),
         ("POST", "/detokenize", routes.detokenize),
         ("GET", REQUESTS_PATH, routes.running.listing),
@@ -83,13 +96,14 @@ def create_app(settings: ServerSettings, engine: Engine, store: Store) -> FastAP
         *(("GET", path, routes.page.file) for path in FILES),
     ):
         app.add_route(path, handler, [method])
-    app.add_exception_handler(HTTPException, _no_such_route)
+    app.add_exception_handler(HTTPException, no_such_route)
     # The last one added is the outermost. A browser's preflight carries no key.
     app.add_middleware(Authentication, settings=settings)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
+            allow_origin_regex=local_origins(settings),
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=[
@@ -100,9 +114,8 @@ def create_app(settings: ServerSettings, engine: Engine, store: Store) -> FastAP
             ],
         )
     if settings.log_requests:
-        app.add_middleware(
-            AccessLog, quiet_paths={STATUS_PATH, REQUESTS_PATH, *settings.quiet_paths}
-        )
+        quiet = (route_path(path, settings.root_path) for path in settings.quiet_paths)
+        app.add_middleware(AccessLog, quiet_paths={STATUS_PATH, REQUESTS_PATH, *quiet})
     app.add_middleware(RequestIds)
     return app
 
@@ -130,7 +143,7 @@ class _Routes:
 
         async def generate(request: Request) -> Response:
             origin = Origin(request.scope[REQUEST_ID], request.scope[CALLER], time.monotonic())
-            text = await read_body(request)
+            text = await read_body(request, self._bodies)
             preparing = partial(prepare, text, request.scope[CALLER].secret.encode())
             body, recall, prepared = await self._bodies.run_growing(request, text, preparing)
             grammar = prepared.prompts[0].request.params.grammar
@@ -157,24 +170,30 @@ class _Routes:
         return generate
 
     def counter(
-        self, protocol: type[Prompting], answer: Callable[[Prompting, list[int]], dict[str, Any]]
+        self, protocol: type[Prompting], answer: Callable[[Prompting, Recall], dict[str, Any]]
     ) -> Handler:
         def count(text: bytes, key: bytes, allowance: float) -> Response:
             body = protocol.read(text)
-            return json_response(answer(body, self._recall(body, key, allowance).tokenize()))
+            return json_response(answer(body, self._recall(body, key, allowance)))
 
         async def handle(request: Request) -> Response:
-            text = await read_body(request)
+            text = await read_body(request, self._bodies)
             counting = partial(count, text, request.scope[CALLER].secret.encode())
             return await self._bodies.run_growing(request, text, counting)
 
         return handle
 
-    def count_tokens(self, body: MessagesBody, tokens: list[int]) -> dict[str, Any]:
-        return {"input_tokens": len(tokens)}
+    def count_tokens(self, body: MessagesBody, recall: Recall) -> dict[str, Any]:
+        return {"input_tokens": len(recall.tokenize())}
 
-    def tokenize(self, body: TokenizeBody, tokens: list[int]) -> dict[str, Any]:
-        info = self._engine.info
+    def input_tokens(self, body: PromptBody, recall: Recall) -> dict[str, Any]:
+        return {"object": "response.input_tokens", "input_tokens": len(recall.tokenize())}
+
+    def apply_template(self, body: TemplateBody, recall: Recall) -> dict[str, Any]:
+        return {"prompt": recall.render()}
+
+    def tokenize(self, body: TokenizeBody, recall: Recall) -> dict[str, Any]:
+        info, tokens = self._engine.info, recall.tokenize()
         spell = info.tokenizer.inner.id_to_token
         pieces = ({"id": token, "piece": info.tokenizer.piece_text(token)} for token in tokens)
         return {
@@ -191,7 +210,7 @@ class _Routes:
             decoded = self._preprocessor.detokenize(body.tokens)
             return json_response(dict.fromkeys(("prompt", "content"), decoded))
 
-        text = await read_body(request)
+        text = await read_body(request, self._bodies)
         return await self._bodies.run(request, text, len(text), answer)
 
     async def stored_response(self, request: Request) -> Response:
@@ -235,7 +254,7 @@ class _Routes:
     async def health(self, request: Request) -> Response:
         if not self._engine.alive:
             raise Failure(503, "the engine has stopped")
-        return Response()
+        return json_response({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
         text = self._metrics.exposition(request.scope[CALLER])
@@ -287,8 +306,3 @@ def _salt(key: bytes, cache_salt: str) -> bytes:
     """A cache hit shows in the usage and in the time, so it would confirm a guessed prompt."""
     # Digests have one length, so no key and salt can spell another pair.
     return hashlib.sha256(key).digest() + hashlib.sha256(cache_salt.encode()).digest()
-
-
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    raise Failure(error.status_code, f"{request.method} {request.url.path:.200} is not served here")

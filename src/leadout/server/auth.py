@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from leadout.server.access_log import NOTE
 from leadout.server.failures import Failure
-from leadout.server.hosts import OwnNames
+from leadout.server.hosts import OwnNames, is_allowed
 from leadout.server.keys import ANYONE, CALLER, Key
 from leadout.server.page import FILES
 from leadout.server.protocols.base import json_response
@@ -25,7 +25,7 @@ class Authentication:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
         self._keys = settings.keys
-        self._origins = settings.allowed_origins
+        self._settings = settings
         self._own_names = OwnNames(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,7 +66,7 @@ class Authentication:
     def _check_page(self, method: str, headers: Headers) -> None:
         """Browsers send some cross-site requests without asking, so CORS is not enough."""
         origin, host = headers.get("origin"), headers.get("host")
-        if origin in self._origins or "*" in self._origins:
+        if is_allowed(origin, self._settings):
             return
         if origin is not None and not _is_of(origin, host):
             raise Failure(

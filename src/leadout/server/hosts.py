@@ -1,10 +1,11 @@
-"""The names under which a server without a key answers.
+"""The sites whose pages may call the server, and the names under which one without a key answers.
 
 Any site can point its own name at this machine, and its pages then count as the server's own.
 It cannot do so with an address, or with a name that the public DNS does not have.
 """
 
 import ipaddress
+import re
 import socket
 from urllib.parse import urlsplit
 
@@ -13,6 +14,18 @@ from leadout.server.settings import ServerSettings
 # Docker's name for its host ends in the second.
 _MACHINE_SUFFIXES = (".localhost", ".internal")
 _NETWORK_SUFFIXES = (".local", ".lan", ".home.arpa")
+_LOCAL_ORIGINS = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?"
+
+
+def local_origins(settings: ServerSettings) -> str | None:
+    """As in llama-server, the entry `localhost` stands for this machine's pages, on any port."""
+    return _LOCAL_ORIGINS if "localhost" in settings.allowed_origins else None
+
+
+def is_allowed(origin: str | None, settings: ServerSettings) -> bool:
+    if origin in settings.allowed_origins or "*" in settings.allowed_origins:
+        return True
+    return bool(origin and (local := local_origins(settings)) and re.fullmatch(local, origin))
 
 
 class OwnNames:

@@ -11,6 +11,7 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from leadout.errors import OverloadedError
+from leadout.server.compression import inflated
 from leadout.server.failures import Failure
 from leadout.server.limits import MAX_BODY_BYTES, MAX_COMMAS
 
@@ -64,16 +65,29 @@ class Lane:
         return await self.run(request, body, self._large_size, partial(work, math.inf))
 
 
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    declared = int(request.headers.get("content-length", 0))
-    if declared <= MAX_BODY_BYTES:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                break
-    if max(declared, len(body)) > MAX_BODY_BYTES:
-        raise Failure(413, f"the request body exceeds the limit of {MAX_BODY_BYTES // 2**20} MiB")
+async def read_body(request: Request, lane: Lane) -> bytes:
+    """`lane` inflates it, if it is compressed. The limits hold before and after that."""
+    _check_size(int(request.headers.get("content-length", 0)))
+    received = bytearray()
+    async for chunk in request.stream():
+        received += chunk
+        _check_size(len(received))
+    body = bytes(received)
+    if (encoding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
+        body = await lane.run_growing(request, body, partial(_inflate, body, encoding))
     if body.count(b",") > MAX_COMMAS:
         raise Failure(413, f"the request body exceeds the limit of {MAX_COMMAS:,} values or commas")
-    return bytes(body)
+    return body
+
+
+def _inflate(body: bytes, encoding: str, allowance: float) -> bytes:
+    text = inflated(body, encoding, int(min(allowance, MAX_BODY_BYTES)) + 1)
+    if len(text) > allowance:
+        raise OutgrownError
+    _check_size(len(text))
+    return text
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise Failure(413, f"the request body exceeds the limit of {MAX_BODY_BYTES // 2**20} MiB")

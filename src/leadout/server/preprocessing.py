@@ -4,9 +4,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Literal
 
 from leadout.chat.conversation import Conversation
+from leadout.chat.infill import InfillFormat
 from leadout.chat.parser import ReplySyntax
 from leadout.chat.prompt import ChatFormat, Prompt
 from leadout.chat.repeats import is_stuck, nudged
@@ -16,7 +18,7 @@ from leadout.errors import RequestError
 from leadout.sampling.params import SamplingParams, inherited
 from leadout.server.failures import Failure, PromptTooLong
 from leadout.server.limits import MAX_CHOICES, MAX_PROMPT_LOGPROBS
-from leadout.server.requests import ParsedRequest, PreparedRequest, RawPrompts
+from leadout.server.requests import Gaps, ParsedRequest, PreparedRequest, RawPrompts
 from leadout.server.settings import GENERATION_KEYS, ServerSettings
 
 log = logging.getLogger(__name__)
@@ -122,6 +124,7 @@ class Preprocessor:
             prompts=prompts,
             n=parsed.n,
             without_effect=sorted(set(without_effect)),
+            max_model_len=self._info.max_model_len,
             max_draft_tokens=self._info.max_draft_tokens,
             force_include_usage=self._settings.force_include_usage,
         )
@@ -132,9 +135,14 @@ class Preprocessor:
         if isinstance(parsed.input, RawPrompts):
             prompt = parsed.input.prompts[0]
             return self._encode(prompt, parsed.input.add_special_tokens, self._most_converted)
+        assert isinstance(parsed.input, Conversation)
         text = self._chat.render(self._adjusted(parsed.input, parsed))
         with self._refusing_oversized():
             return self._chat.encode(text, self._most_converted, _reuse_scope(parsed))
+
+    def render(self, parsed: ParsedRequest) -> str:
+        assert isinstance(parsed.input, Conversation)
+        return self._chat.plain_text(self._adjusted(parsed.input, parsed))
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         if len(tokens) > (most := max(self._info.max_model_len, _ALWAYS_CONVERTED)):
@@ -147,6 +155,10 @@ class Preprocessor:
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             stray = next(token for token in tokens if not 0 <= token < size)
             raise RequestError(f"token id {stray} is outside the vocabulary of {size} tokens")
+
+    @cached_property
+    def _infill(self) -> InfillFormat:
+        return InfillFormat(self._info.tokenizer, self._info.max_model_len)
 
     def _params(self, parsed: ParsedRequest) -> SamplingParams:
         options = {**inherited(self._defaults, parsed.sampling), **parsed.sampling}
@@ -201,11 +213,14 @@ class Preprocessor:
             hint["enable_thinking"] = effort != "none"
         return replace(conversation, template_kwargs={**hint, **given})
 
-    def _raw_prompts(self, raw: RawPrompts, n: int, params: SamplingParams) -> list[Prompt]:
+    def _raw_prompts(self, raw: RawPrompts | Gaps, n: int, params: SamplingParams) -> list[Prompt]:
         if len(raw.prompts) * n > MAX_CHOICES:
             raise RequestError(
                 f"{len(raw.prompts)} prompts with n={n} exceed the limit of {MAX_CHOICES} choices"
             )
+        if isinstance(raw, Gaps):
+            with self._refusing_oversized():
+                return [self._infill.prompt(gap, params) for gap in raw.prompts]
         prompts, most = [], self._info.max_model_len
         for prompt in raw.prompts:
             self._check_length(tokens := self._encode(prompt, raw.add_special_tokens, most))

@@ -50,6 +50,14 @@ class Recall:
     def tokenize(self) -> list[int]:
         return self._fitted(self._preprocessor.tokenize, len)
 
+    def render(self) -> str:
+        """The text of what `tokenize` gives, which settles how much is restored."""
+        self.tokenize()
+        restoration = self._restoration
+        return self._preprocessor.render(
+            self._request(restoration) if restoration else self._parsed
+        )
+
     def prepare(self) -> PreparedRequest:
         prepared = self._fitted(self._preprocessor.prepare, lambda each: each.prompt_tokens)
         if not self._restoration:

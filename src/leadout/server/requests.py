@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from leadout.backends.scores import Logprobs
 from leadout.chat.conversation import Conversation
+from leadout.chat.infill import Gap
 from leadout.chat.parts import Part, joined
 from leadout.chat.prompt import Prompt
 from leadout.checkpoints.tokenizer import Tokenizer
@@ -30,6 +31,13 @@ class RawPrompts:
     add_special_tokens: bool = True
 
 
+@dataclass(frozen=True)
+class Gaps:
+    """Files whose middles are to be filled in."""
+
+    prompts: Sequence[Gap]
+
+
 @dataclass(frozen=True, kw_only=True)
 class GuardWishes:
     """What a request says of loops and thinking. `None` leaves the server's setting."""
@@ -45,7 +53,7 @@ class GuardWishes:
 @dataclass(frozen=True, kw_only=True)
 class ParsedRequest:
     model: str | None
-    input: Conversation | RawPrompts
+    input: Conversation | RawPrompts | Gaps
     # The arguments of `SamplingParams` that the request sets.
     sampling: Mapping[str, Any] = field(default_factory=dict)
     n: int = 1
@@ -72,6 +80,7 @@ class PreparedRequest:
     prompts: Sequence[Prompt]
     n: int
     without_effect: Sequence[str]
+    max_model_len: int
     max_draft_tokens: int
     force_include_usage: bool
     # Earlier assistant turns whose reasoning the server has put back.

@@ -73,7 +73,8 @@ class GenerationResponse(Response):
             return None
         reply = await self._written(steps, lambda: self._writer.whole(whole_choices(steps)))
         reply |= await self._recall.keep(steps, self._writer)
-        return await self._written(steps, lambda: json_response(reply, headers=self._notices))
+        sent = self._writer.sent(reply)
+        return await self._written(steps, lambda: json_response(sent, headers=self._notices))
 
     async def _send_stream(self, send: Send) -> None:
         writer = self._writer

@@ -12,12 +12,14 @@ from contextlib import closing, contextmanager
 from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from leadout.chat.template import ChatTemplate
 from leadout.engine.interface import Engine
 from leadout.errors import LeadoutError, OptionError
 from leadout.server.app import create_app
 from leadout.server.lobby import Lobby
+from leadout.server.paths import Paths
 from leadout.server.settings import ServerSettings
 from leadout.server.store.shelf import Store
 
@@ -57,7 +59,8 @@ def serve(settings: ServerSettings, load: Callable[[], Engine]) -> None:
         ):
             server.open(engine)
             host = f"[{address}]" if address.version == 6 else address
-            log.info("Serving %s at http://%s:%d", settings.served_model_names[0], host, port)
+            url = f"http://{host}:{port}{settings.root_path}"
+            log.info("Serving %s at %s", settings.served_model_names[0], url)
             # A signal that another thread receives is handled only when this one wakes.
             while not running.done():
                 wait([running], timeout=0.1)
@@ -97,13 +100,21 @@ def bind(host: str, port: int) -> socket.socket:
     return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, listener.detach())
 
 
+class _Http1(H11Protocol):
+    """Java's clients offer `Upgrade: h2c` with a request, whose body httptools would then drop."""
+
+    def _unsupported_upgrade_warning(self) -> None:
+        """Declining is no fault, and uvicorn's advice is to install a library for WebSockets."""
+
+
 class Server(uvicorn.Server):
     """Setting `should_exit` drains it, as a signal does."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self._lobby = Lobby()
         config = uvicorn.Config(
-            self._lobby,
+            Paths(self._lobby, settings.root_path),
+            http=_Http1,
             lifespan="off",
             ws="none",
             log_config=None,

@@ -33,6 +33,8 @@ class ServerSettings:
     host: str = "127.0.0.1"
     # 0 takes any free port.
     port: int = 8000
+    # Empty, or a path such as `/llm`, under which the routes are served too.
+    root_path: str = ""
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     named_keys: tuple[Key, ...] = ()
     allowed_origins: tuple[str, ...] = ()

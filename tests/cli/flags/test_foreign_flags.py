@@ -75,6 +75,15 @@ def test_each_harmless_value_is_accepted():
         ("--enable-force-include-usage", "server.force_include_usage", True),
         ("--alias a,b c", "server.served_model_names", ["a", "b", "c"]),
         ("--cors-origins http://a,http://b", "server.allowed_origins", ["http://a", "http://b"]),
+        ("--cors-origins localhost,http://a/", "server.allowed_origins", ["localhost", "http://a"]),
+        (
+            "--cors-origins HTTPS://A:443/x,http://a:8080",
+            "server.allowed_origins",
+            ["https://a", "http://a:8080"],
+        ),
+        ('--allowed-origins ["http://a:1/"]', "server.allowed_origins", ["http://a:1"]),
+        ("--root-path team/llm/", "server.root_path", "/team/llm"),
+        ("--api-prefix /", "server.root_path", ""),
         ("--reasoning-effort low", "server.default_chat_template_kwargs.reasoning_effort", "low"),
         ("--reasoning-effort default", "server.default_chat_template_kwargs", {}),
         ("-s 7 --top-k 2", "server.override_generation_config", {"seed": 7, "top_k": 2}),
@@ -148,7 +157,10 @@ def test_a_drafters_cache_type_has_no_effect(dry_run, caplog):
         ("--headless", "--node-rank above 0"),
         ("-n 2 -tp 2 --master-addr node0", "--master-addr needs --nnodes"),
         ("-r 1", "write --node-rank"),
-        ("--cors-origins localhost", "each site in full"),
+        ("--cors-origins chat.example", "must list URLs"),
+        ("--root-path http://proxy/llm", "must be a path"),
+        ("--root-path /a/../b", "must be a path"),
+        ("--spm-infill", "prefix always comes before"),
         ("--mirostat 2", "--mirostat is supported only as 0: "),
         ("--load-format dummy", "real weights"),
         ("--hf-overrides.a {}", "come from the checkpoint"),
@@ -170,3 +182,17 @@ def test_a_file_may_state_what_is_so_anyway(dry_run, refusal):
     assert listed == ["--enable-lora", "--allowed-headers", "--hf-overrides"]
     path.write_text("model: m\nenable-lora: true\n")
     assert "merge the adapter" in refusal("--config", path)
+
+
+@pytest.mark.parametrize(
+    ("words", "dtype", "reason"),
+    [
+        ("-ctk q4_0", "int8", "the nearest to q4_0"),
+        ("-ctk q8_0 -ctv iq4_nl", "int8", "the nearest to iq4_nl"),
+        ("-ctk f16 -ctv q5_1", "bfloat16", "the more precise of the two"),
+    ],
+)
+def test_a_cache_type_that_is_missing_gives_the_nearest_and_says_so(dry_run, words, dtype, reason):
+    launch = dry_run("m", *words.split())
+    assert launch["engine"]["kv_cache_dtype"] == dtype
+    assert f"{dtype}, {reason}" in launch["notes"][0]

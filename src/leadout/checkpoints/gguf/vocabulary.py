@@ -37,6 +37,10 @@ _LONGEST_PIECE = 512  # SentencePiece allows no more
 # Every splitting cuts this differently.
 _PROBE = "It'S  12345 camelCase():\n\n  a/\r\n/ $3.5 \n"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+# By the names in their keys. Older files have the first three.
+_INFILL_KEYS = {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"} | {
+    f"fim_{name}": f"fim_{name}" for name in ("pre", "suf", "mid", "pad", "rep", "sep")
+}
 # A file has room for few end tokens, so these end a reply too. Converters have given them the
 # wrong type often enough that llama.cpp makes them control tokens by their text.
 _ENDINGS = {
@@ -121,7 +125,12 @@ def read_tokenizer(file: GgufFile) -> Tokenizer:
             for name, added in (("before", before), ("after", after))
         ],
     )
-    return Tokenizer(inner)
+    roles = {
+        role: index
+        for name, role in _INFILL_KEYS.items()
+        if (index := _named(keys, name, count)) is not None
+    }
+    return Tokenizer(inner, roles)
 
 
 def tokenizer_config(file: GgufFile) -> dict[str, Any]:

@@ -7,13 +7,12 @@ from dataclasses import fields
 from leadout.chat.parser_choice import REASONING_PARSERS, TOOL_CALL_PARSERS
 from leadout.cli.flags import keys, values
 from leadout.cli.flags.parser import Flag
+from leadout.cli.flags.translation import NEAREST_CACHE
 from leadout.config.choices import choices, in_words
 from leadout.config.engine import BackendName, DensePrecision, ExpertPrecision, KVCacheDtype
 from leadout.config.speculative import SpeculativeConfig
 
-_CACHE_TYPES = values.choice(
-    {"f32": "bfloat16", "f16": "bfloat16", "bf16": "bfloat16", "q8_0": "int8"}
-)
+_CACHE_TYPES = values.one_of(NEAREST_CACHE)
 
 
 def _speculation_method(value: str) -> str | None:
@@ -31,10 +30,8 @@ def _token_limit(value: str) -> int | None:
     return None if value in ("-1", "-2") else values.integer(value)
 
 
-def _origins(value: str) -> list[str]:
-    if "localhost" in (origins := values.comma_separated(value)):
-        raise ValueError("must name each site in full, such as http://localhost:3000")
-    return origins
+def _origins(read: Callable[[str], list[str]]) -> Callable[[str], list[str]]:
+    return lambda value: list(map(values.origin, read(value)))
 
 
 def _overrides(value: str) -> list[tuple[str, str]]:
@@ -249,6 +246,7 @@ INFERENCE = {
 SERVER = (
     Flag("--host", help="the address to bind; 127.0.0.1 by default"),
     Flag("--port", values.integer, "8000 by default"),
+    Flag("--root-path --api-prefix", values.url_path, "the path under which a proxy serves it"),
     Flag("--served-model-name", help="names for requests to use", takes="many"),
     Flag("--alias -a", values.comma_separated, takes="many", into="served_model_name"),
     Flag(
@@ -260,8 +258,12 @@ SERVER = (
     Flag(
         "--named-keys", keys.named_file, "a TOML file of more keys, with names and administrators"
     ),
-    Flag("--allowed-origins", values.json_strings, "sites whose pages may call the server"),
-    Flag("--cors-origins", _origins, into="allowed_origins"),
+    Flag(
+        "--allowed-origins",
+        _origins(values.json_strings),
+        "sites whose pages may call the server, or localhost",
+    ),
+    Flag("--cors-origins", _origins(values.comma_separated), into="allowed_origins"),
     Flag("--tool-call-parser", help=f"{', '.join(TOOL_CALL_PARSERS)}; chosen from the checkpoint"),
     Flag("--loop-nudge", values.boolean, "tell the model when it keeps repeating a tool call"),
     Flag(

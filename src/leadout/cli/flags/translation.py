@@ -7,6 +7,13 @@ from leadout.cli.flags.parser import Arguments
 from leadout.config.hub_id import split_hub_id
 from leadout.errors import OptionError
 
+# For each of llama-server's types of cache. Leadout has none under 8 bits.
+_SMALLER_CACHES = ("q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
+NEAREST_CACHE = {
+    **dict.fromkeys(("f32", "f16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("q8_0", *_SMALLER_CACHES), "int8"),
+}
+
 _OTHER_PARALLELISM = ("pipeline_parallel_size", "data_parallel_size")
 # Values of --quantization that only name what a checkpoint already holds.
 _STORED_FORMATS = ("compressed-tensors", "modelopt", "modelopt_fp4")
@@ -83,11 +90,19 @@ def _precisions(given: dict[str, Any], report: Arguments) -> None:
     if cache_types := {given[name] for name in ("cache_type_k", "cache_type_v") if name in given}:
         if "kv_cache_dtype" in given:
             report.no_effect.append("-ctk and -ctv beside --kv-cache-dtype")
-        elif len(cache_types) > 1:
-            raise OptionError("-ctk and -ctv must agree, because keys and values share one type")
         else:
-            dtype = given["kv_cache_dtype"] = cache_types.pop()
-            report.notes.append(f"-ctk and -ctv are taken as --kv-cache-dtype {dtype}.")
+            given["kv_cache_dtype"] = _nearest_cache(cache_types, report)
+
+
+def _nearest_cache(types: set[str], report: Arguments) -> str:
+    nearest = {NEAREST_CACHE[each] for each in types}
+    dtype, reason = "bfloat16" if "bfloat16" in nearest else "int8", ""
+    if len(nearest) > 1:
+        reason = ", the more precise of the two, because keys and values share one type"
+    elif smaller := sorted(types.intersection(_SMALLER_CACHES)):
+        reason = f", the nearest to {' and '.join(smaller)}; it takes more memory"
+    report.notes.append(f"-ctk and -ctv are taken as --kv-cache-dtype {dtype}{reason}.")
+    return dtype
 
 
 def _placement(given: dict[str, Any], report: Arguments) -> None:

@@ -25,6 +25,8 @@ _MULTIPLIERS = {"": 1} | {
     for suffix, base in ((letter.lower(), 1000), (letter, 1024), (f"{letter}iB", 1024))
 }
 _SCALED = re.compile(r"([+-]?[0-9][0-9_]{0,29})(\.[0-9]{1,9})?([A-Za-z]*)")
+_SITE = re.compile(r"([a-z][a-z0-9+.-]*)://[^/?#\s]+")
+_USUAL_PORTS = {"http": ":80", "https": ":443"}
 
 
 def text(value: str) -> str:
@@ -75,6 +77,27 @@ def number(value: str) -> float:
 
 def comma_separated(value: str) -> list[str]:
     return [item.strip() for item in value.split(",") if item.strip()]
+
+
+def origin(value: str) -> str:
+    """A site's URL as a browser names it: in small letters, without a path or the usual port."""
+    if value in ("*", "localhost", "null"):
+        return value
+    if not (found := _SITE.match(value.strip().lower())):
+        raise ValueError(
+            f"must list URLs such as https://chat.example, or localhost or *, not {value!r}"
+        )
+    return found[0].removesuffix(_USUAL_PORTS.get(found[1], ""))
+
+
+def url_path(value: str) -> str:
+    """With a slash before each segment, and none at the end."""
+    segments = [segment for segment in value.split("/") if segment]
+    if not all(
+        re.fullmatch(r"[\w.~@+=-]+", each, re.ASCII) and each.strip(".") for each in segments
+    ):
+        raise ValueError(f"must be a path such as /llm, not {value!r}")
+    return "".join(f"/{segment}" for segment in segments)
 
 
 def choice(meanings: Mapping[str, Any]) -> Callable[[str], Any]:

@@ -33,7 +33,7 @@ LABELS = frozenset({"type", "id", "index", "status", "signature", "cache_control
 
 
 def json_response(
-    body: Mapping[str, Any], status: int = 200, headers: Mapping[str, str] | None = None
+    body: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(encode(body), status, headers, media_type="application/json")
 
@@ -130,6 +130,10 @@ class Writer(ABC):
 
     @abstractmethod
     def whole(self, choices: Sequence[ChoiceStep]) -> dict[str, Any]: ...
+
+    def sent(self, whole: dict[str, Any]) -> object:
+        """The JSON that a whole reply goes out as, for a protocol that has no object around it."""
+        return whole
 
     @abstractmethod
     def start(self) -> str: ...

@@ -1,16 +1,24 @@
 """OpenAI's completions: text or token ids in, text out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
+from leadout.chat.infill import Gap
 from leadout.errors import RequestError
 from leadout.server.protocols.base import Writer
 from leadout.server.protocols.choices import ChoicesBody, ChoicesWriter
 from leadout.server.protocols.logprobs import LogprobColumns
-from leadout.server.requests import ChoiceStep, ParsedRequest, PreparedRequest, RawPrompts, Usage
+from leadout.server.requests import (
+    ChoiceStep,
+    Gaps,
+    ParsedRequest,
+    PreparedRequest,
+    RawPrompts,
+    Usage,
+)
 
 
 def _is_ids(value: object) -> bool:
@@ -25,10 +33,13 @@ def _prompts(value: object) -> object:
     raise ValueError("must be a string, a list of token ids, or a list of either")
 
 
+Prompts = Annotated[list[str | list[int]], PlainValidator(_prompts)]
+
+
 class CompletionBody(ChoicesBody):
     nullable = frozenset({"max_tokens"})
 
-    prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
+    prompt: Prompts
     logprobs: int | None = None
     echo: bool = False
     suffix: str = ""
@@ -40,17 +51,13 @@ class CompletionBody(ChoicesBody):
         return self.echo and self.max_tokens == 0
 
     def parse(self) -> ParsedRequest:
-        if self.suffix:
-            raise RequestError(
-                "suffix is not supported; write the model's infill tags in the prompt"
-            )
         # The API's default applies only when the field is absent; null lifts it.
         given = "max_tokens" in self.model_fields_set
         limit = self.max_tokens if given else max(16, self.min_tokens or 0)
         rivals = [self.prompt_logprobs, self.logprobs if self.echo else None]
         return ParsedRequest(
             model=self.model,
-            input=RawPrompts(self.prompt, self.add_special_tokens),
+            input=self._gaps() if self.suffix else RawPrompts(self.prompt, self.add_special_tokens),
             sampling=self.choice_sampling(
                 max_tokens=1 if self.only_echoes else limit,
                 logprobs=self.logprobs,
@@ -66,6 +73,17 @@ class CompletionBody(ChoicesBody):
 
     def writer(self, prepared: PreparedRequest, usage: Usage) -> Writer:
         return _CompletionWriter(prepared, usage, self)
+
+    def misplaced(self) -> Iterable[str]:
+        return {"add_special_tokens"} & self.model_fields_set if self.suffix else ()
+
+    def _gaps(self) -> Gaps:
+        if self.echo:
+            raise RequestError("suffix cannot be combined with echo")
+        gaps = [Gap(prompt, self.suffix) for prompt in self.prompt if isinstance(prompt, str)]
+        if len(gaps) < len(self.prompt):
+            raise RequestError("suffix needs a prompt of text, not of token ids")
+        return Gaps(gaps)
 
 
 class _CompletionWriter(ChoicesWriter):

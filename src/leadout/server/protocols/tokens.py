@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`, in the spellings of vLLM and of llama.cpp."""
+"""`/tokenize`, `/detokenize` and `/apply-template`, in the spellings of vLLM and of llama.cpp."""
 
 from pydantic import StrictInt
 
@@ -9,7 +9,15 @@ from leadout.server.protocols.options import Items
 from leadout.server.requests import ParsedRequest, RawPrompts
 
 
-class TokenizeBody(PromptBody, ConversationFields):
+class TemplateBody(PromptBody, ConversationFields):
+    def parse(self) -> ParsedRequest:
+        if not self.messages:
+            raise RequestError("messages must hold at least one message")
+        conversation = self.conversation(self.history())
+        return ParsedRequest(model=self.model, input=conversation, reasoning_effort=self.effort)
+
+
+class TokenizeBody(TemplateBody):
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
@@ -29,8 +37,7 @@ class TokenizeBody(PromptBody, ConversationFields):
             return ParsedRequest(
                 model=self.model, input=RawPrompts([self.content], self.add_special)
             )
-        conversation = self.conversation(self.history())
-        return ParsedRequest(model=self.model, input=conversation, reasoning_effort=self.effort)
+        return super().parse()
 
 
 class DetokenizeBody(Body):
