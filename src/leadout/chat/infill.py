@@ -64,8 +64,8 @@ class InfillFormat:
         if not {"fim_pre", "fim_suf", "fim_mid"} <= self._ids.keys():
             raise RequestError(
                 "this model cannot fill in the middle: its vocabulary has no tokens such as "
-                "<fim_prefix>, <fim_suffix> and <fim_middle>. Serve one that has, such as Granite "
-                "or Qwen3-Coder, or send a prompt without a suffix to /v1/completions"
+                "<fim_prefix>, <fim_suffix> and <fim_middle>. Serve one that has, such as "
+                "Qwen3-Coder, or send a prompt without a suffix to /v1/completions"
             )
         endings = (
             *map(self._ids.get, ("fim_pad", "fim_rep", "fim_sep")),

@@ -189,7 +189,7 @@ def test_the_engine_ends_a_reply_at_its_indent_or_its_time(tiny_model):
 
 
 @pytest.mark.real_model
-def test_granite_fills_a_gap_through_both_routes():
+def test_granite_fills_a_gap_through_both_routes_as_llama_server_does():
     prefix, suffix = "def add(a, b):\n    return", "\n\n\nassert add(1, 2) == 3\n"
     common = {"temperature": 0, "max_tokens": 8, "stop": ["\n"]}
     options = EngineOptions(model=str(granite_folder()), max_model_len=256)
@@ -198,8 +198,8 @@ def test_granite_fills_a_gap_through_both_routes():
         native = http.post("/infill", json=common | gap).json()
         gap = {"prompt": prefix, "suffix": suffix}
         [choice] = http.post("/v1/completions", json=common | gap).json()["choices"]
-    assert native["content"] == choice["text"] == " a + b"
-    # As llama-server b9222 reports it.
+    # What llama-server b9222 gives for the same weights. This model is poor at the task.
+    assert native["content"] == choice["text"] == "def subtract(a, b):"
     assert native["prompt"] == (
         f"<reponame>myproject\n<fim_prefix>{prefix}<fim_suffix>{suffix}<fim_middle>"
     )
