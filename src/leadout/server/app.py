@@ -49,7 +49,7 @@ from leadout.server.settings import ServerSettings
 from leadout.server.store.responses import Responses
 from leadout.server.store.shelf import Shelf, Store
 from leadout.server.unserved import no_such_route
-from leadout.version import installed_version
+from leadout.version import VERSION, commit, full_version
 
 log = logging.getLogger(__name__)
 
@@ -132,6 +132,7 @@ class _Routes:
         self.page = Page(engine, self._names[0])
         self.running = Running()
         self._created = int(time.time())
+        self._commit = commit()
 
     def generator(self, protocol: type[GenerationBody]) -> Handler:
         def prepare(
@@ -247,7 +248,7 @@ class _Routes:
                 "model_path": self._card(self._names[0])["root"],
                 "chat_template": self._preprocessor.chat_template,
                 "modalities": {"vision": False, "audio": False},
-                "build_info": f"leadout {installed_version()}",
+                "build_info": f"leadout {full_version()}",
             }
         )
 
@@ -261,7 +262,7 @@ class _Routes:
         return Response(text, media_type="text/plain; version=0.0.4")
 
     async def version(self, request: Request) -> Response:
-        return json_response({"version": installed_version()})
+        return json_response({"version": VERSION, "commit": self._commit})
 
     def _recall(self, body: PromptBody, key: bytes, allowance: float) -> Recall:
         shelf = Shelf(self._store, key, salt := _salt(key, body.cache_salt), allowance)
