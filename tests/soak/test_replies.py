@@ -15,8 +15,7 @@ from dataclasses import dataclass, field
 import httpx
 import pytest
 
-from leadout.config.replies import REPLY_MEMORY_BYTES
-from leadout.server.store.file import store_path
+from leadout.config.replies import REPLY_MEMORY_BYTES, store_path
 from support import forced
 from support.chat_models import tokenizer
 from support.servers import server

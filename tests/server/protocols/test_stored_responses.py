@@ -7,7 +7,7 @@ import threading
 import openai
 import pytest
 
-from leadout.server.store.file import store_path
+from leadout.config.replies import store_path
 from support.scripted import ScriptedEngine, events, serving, wait_until
 
 RESPONSES = "/v1/responses"

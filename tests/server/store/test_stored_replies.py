@@ -4,7 +4,7 @@ import json
 import shutil
 import time
 
-from leadout.server.store.file import store_path
+from leadout.config.replies import store_path
 from support.scripted import ScriptedEngine, serving
 
 
