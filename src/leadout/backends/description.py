@@ -30,6 +30,12 @@ class SlowTier:
     # Where the most used experts are, and where the others.
     fast_place: str
     slow_place: str
+    # The lengths of a prefill chunk, best first.
+    chunks: tuple[int, ...]
+    # What it takes, given the bytes of all the experts and of the fast ones.
+    slow_bytes: Callable[[int, int], int]
+    # The device's buffers for slow experts, given the largest layer's bytes and one expert's.
+    passing_bytes: Callable[[int, int], int]
     # A tier with a folder is a copy of the converted experts, which outlasts the server. Any other
     # is the host's memory.
     folder: Path | None = None

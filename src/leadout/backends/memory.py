@@ -57,8 +57,6 @@ class MemoryModel(Protocol):
 
     # The default length of a prefill chunk, and then the smaller ones to fall back on.
     PREFILL_CHUNKS: tuple[int, ...]
-    # The same, where some experts are in a slow tier.
-    OFFLOADED_CHUNKS: tuple[int, ...]
     # What it keeps in the host's memory besides the program.
     HOST_BYTES: int
     # Whether attention is at least as fast with an 8-bit cache.
@@ -71,11 +69,5 @@ class MemoryModel(Protocol):
 
     def token_bytes(self, dtype: torch.dtype, head_dim: int) -> int:
         """Of a key and a value of one head."""
-
-    def slow_bytes(self, expert_bytes: int, fast_bytes: int) -> int:
-        """What the slow tier takes."""
-
-    def passing_bytes(self, layer_bytes: int, one_expert_bytes: int) -> int:
-        """The device's buffers for slow experts, given the largest layer's and one of those."""
 
     def round_bytes(self, shape: RoundShape) -> int: ...

@@ -121,7 +121,7 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
 
 def chunks(sizes: MemoryModel, placement: Placement | None) -> tuple[int, ...]:
     """The lengths that a prefill chunk may have, best first."""
-    return sizes.OFFLOADED_CHUNKS if placement else sizes.PREFILL_CHUNKS
+    return placement.tier.chunks if placement else sizes.PREFILL_CHUNKS
 
 
 def slow_tier(options: EngineOptions, layout: ModelLayout, device: Description) -> SlowTier | str:
@@ -171,11 +171,11 @@ def _placement(
         experts=sum(count for count, _, _ in routed),
         expert_bytes=total,
         fast_bytes=fast,
-        slow_bytes=device.sizes.slow_bytes(total, fast),
+        slow_bytes=tier.slow_bytes(total, fast),
         row_bytes=[top_k * size for _, top_k, size in routed],
     )
     largest = max((count * size, size) for count, _, size in routed)
-    return placement, device.sizes.passing_bytes(*largest)
+    return placement, tier.passing_bytes(*largest)
 
 
 def _draft_depth(config: SpeculativeConfig, drafter: DrafterLayout | None) -> int:

@@ -1,5 +1,6 @@
 """Running small random blocks on any back end, and comparing them with the reference back end."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -13,14 +14,22 @@ from leadout.backends.checking.judging import (
     MismatchError,
     Run,
     require_close,
-    require_same_picks,
     rounds_equal_prefill,
     spans_of,
 )
 from leadout.backends.checking.kinds import AttentionKind
 from leadout.backends.checking.samples import Samples
 from leadout.backends.coding import LONGEST_BLOCK, Coding
-from leadout.backends.interface import Activations, Backend, Block, Experts, Norm, Routing
+from leadout.backends.interface import (
+    Activations,
+    Backend,
+    Block,
+    Experts,
+    Norm,
+    Pick,
+    Picked,
+    Routing,
+)
 from leadout.backends.offload import Offload, Offloading
 from leadout.backends.reference import ops
 from leadout.backends.reference.backend import ReferenceBackend
@@ -59,7 +68,25 @@ class Trials:
         return block, seen
 
     def picks(self) -> None:
-        require_same_picks(self.backend, self.reference, self.upload)
+        logits = 3 * Samples().normal(2, 5000)
+        edited = logits[1].topk(3).indices.int().numpy()
+        edits = np.array([[-1, 1.5, 0.5]] * 3, np.float32)
+        plain = [Pick(0), Pick(1, 1.0, 20, noise_key=2**63 + 5), Pick(0, 1.5, 0, 0.9, 0.001, 7)]
+        allowed = np.full(150, 0x5555AAAA, np.int32)
+        others = [
+            Pick(1, 0.7, 5, 0.8, 0.0, 9, edited, edits, allowed),
+            Pick(0, forced=11, logprobs=3),
+            Pick(0, allowed=allowed[:2]),
+        ]
+        names = torch.arange(5000, dtype=torch.int32) * 2
+        for picks, tokens in [([*plain, *others], None), (plain, names)]:
+            own = None if tokens is None else tokens.to(self.backend.device)
+            found = _numbers(
+                self.backend.pick(self.upload(logits), picks, tokens=own, confidence=True)
+            )
+            expected = _numbers(self.reference.pick(logits, picks, tokens=tokens, confidence=True))
+            if len(found) != len(expected) or not np.allclose(found, expected, rtol=0, atol=1e-3):
+                raise MismatchError(f"gives {found}, and the reference {expected}")
 
     def conversions(self) -> None:
         matrix = FloatMatrix(Samples().normal(8, 4 * LONGEST_BLOCK).bfloat16())
@@ -164,3 +191,12 @@ class Trials:
             return after - rows
 
         return run
+
+
+def _numbers(results: Sequence[Picked]) -> list[float]:
+    numbers: list[float] = []
+    for token, confidence, logprobs in results:
+        numbers += token, confidence
+        if logprobs:
+            numbers += logprobs.chosen, *itertools.chain(*logprobs.top)
+    return numbers

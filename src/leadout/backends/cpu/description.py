@@ -16,6 +16,10 @@ def describe(memory: DeviceMemory) -> Description:
         name="disk",
         fast_place="in memory",
         slow_place="on disk",
+        chunks=(4096, 2048, 512, 128),
+        slow_bytes=lambda experts, fast: experts,  # the copy is of them all
+        # Each size of expert has a slot under any budget, and the slots end in a huge page.
+        passing_bytes=lambda layer, expert: 4 * expert + 2**21,
         folder=copies_folder(),
         spare_bytes=_spare_bytes,
         # With less than a row's choice in memory, a disk would be read one expert at a time.

@@ -9,7 +9,6 @@ from leadout.quant.formats import KEPT_FORMATS
 
 # A CPU is limited by its arithmetic long before a chunk has repaid reading every expert.
 PREFILL_CHUNKS: tuple[int, ...] = (512, 128)
-OFFLOADED_CHUNKS: tuple[int, ...] = (4096, 2048, 512, 128)
 HOST_BYTES = 0
 FAST_8_BIT_CACHE = True
 CONTEXT_COPY_BYTES = 0
@@ -24,16 +23,6 @@ def matrix_bytes(matrix: StoredMatrix, converted_bytes: int | None, shares: int)
     if matrix.type_name in KEPT_FORMATS and inputs // shares % matrix.stored_block:
         return outputs * inputs * _AFFINE_BITS[matrix.precision] // 8
     return converted_bytes or matrix.memory_bytes
-
-
-def slow_bytes(expert_bytes: int, fast_bytes: int) -> int:
-    """The copy on disk is of all the experts."""
-    return expert_bytes
-
-
-def passing_bytes(layer_bytes: int, one_expert_bytes: int) -> int:
-    """Each size of expert has a slot under any budget, and the slots end in a huge page."""
-    return 4 * one_expert_bytes + 2**21
 
 
 def round_bytes(shape: RoundShape) -> int:

@@ -17,7 +17,13 @@ _FREE_SHARE = 32
 
 def describe(memory: DeviceMemory) -> Description:
     host = SlowTier(
-        name="host", fast_place="on the GPU", slow_place="in the host's memory", probe=_probe
+        name="host",
+        fast_place="on the GPU",
+        slow_place="in the host's memory",
+        chunks=(8192, 4096, 2048, 512),
+        slow_bytes=sizes.slow_bytes,
+        passing_bytes=lambda layer, expert: max(min(sizes.STAGING_BYTES, layer), expert),
+        probe=_probe,
     )
     return Description(
         name="cuda",

@@ -12,7 +12,6 @@ from leadout.quant.formats import KEPT_FORMATS
 
 # A chunk reads every expert, which is what limits a GPU.
 PREFILL_CHUNKS: tuple[int, ...] = (8192, 2048, 512)
-OFFLOADED_CHUNKS: tuple[int, ...] = (8192, 4096, 2048, 512)
 # Slow experts are in pinned slabs of up to this size, and a prefill brings so many bytes at a time.
 SLAB_BYTES = STAGING_BYTES = 512 * 2**20
 # The CUDA context, the kernels and the pool of captured graphs.
@@ -42,10 +41,6 @@ def slow_bytes(expert_bytes: int, fast_bytes: int) -> int:
     """Each slab may end in less than an expert, and the last may be nearly empty."""
     slow = expert_bytes - fast_bytes
     return HOST_BYTES + slow + slow // 32 + min(SLAB_BYTES, 2 * slow)
-
-
-def passing_bytes(layer_bytes: int, one_expert_bytes: int) -> int:
-    return max(min(STAGING_BYTES, layer_bytes), one_expert_bytes)
 
 
 def round_bytes(shape: RoundShape) -> int:

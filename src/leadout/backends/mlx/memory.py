@@ -23,7 +23,6 @@ class MlxMemory:
     """A `MemoryModel`. Floats have 2 bytes under Metal, and 4 on MLX's CPU device."""
 
     PREFILL_CHUNKS: tuple[int, ...] = (2048, 512)
-    OFFLOADED_CHUNKS = PREFILL_CHUNKS
     HOST_BYTES = 0
     # MLX's fused attention reads floats alone.
     FAST_8_BIT_CACHE = False
@@ -44,11 +43,6 @@ class MlxMemory:
         if dtype.itemsize > 1:
             return 2 * head_dim * self._float_bytes
         return 2 * cache_form(dtype == torch.int8, head_dim).nbytes(head_dim, self._float_bytes)
-
-    def slow_bytes(self, expert_bytes: int, fast_bytes: int) -> int:
-        raise AssertionError("no plan gives the mlx back end a slow tier")
-
-    passing_bytes = slow_bytes
 
     def round_bytes(self, shape: RoundShape) -> int:
         layer = shape.rows * max(self._row_bytes(each, shape.hidden) for each in shape.layers)
