@@ -17,10 +17,10 @@ BENCHMARKS = {
     "offload": ("offload.command", "models that are larger than the memory"),
     "disk-cache": ("disk_cache", "what the KV cache on disk gains and costs"),
     "memory-peak": ("memory_peak", "a server's peak memory, against its plan"),
-    "loop-guard": ("loop_guard", "the loop guard's false alarms, finds and cost"),
+    "loop-guard": ("loop_guard", "the loop guard's false alarms and finds"),
     "gpu": ("gpu.command", "test and time the cuda back end on this machine's GPU"),
     "gpu-compile": ("gpu.compile", "compile the GPU's kernels, without a card"),
-    "apple": ("apple", "the mlx back end's accuracy and its time in Python"),
+    "apple": ("apple", "the mlx back end's accuracy"),
 }
 
 

@@ -1,22 +1,15 @@
-"""The loop guard's false alarms, the real loops that it finds, and its cost.
+"""The loop guard's false alarms, and the real loops that it finds.
 
 alarms [FILE...]    healthy texts, and any of your own
 smollm              greedy replies of SmolLM2-135M-Instruct
-cost                beside rounds of Granite in NVFP4
 """
 
-import statistics
-import time
-from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.internals import chat_request, engine_of
-from benchmarks.models import SMOLLM, load, load_granite
+from benchmarks.models import SMOLLM, load
 from benchmarks.tables import print_table
-from benchmarks.timing import calls_timed
-from benchmarks.workloads import WORKLOADS
 from leadout.engine.blocking import updates
-from leadout.engine.loop_guard import LoopGuard
 from leadout.engine.repetition import Detector
 from support import loop_texts
 
@@ -85,36 +78,8 @@ def smollm():
     print_table(SMOLLM, ["Task", "Tokens", "Nothing new after", "Flagged", "Ending"], rows)
 
 
-def cost():
-    """The guard is timed where it runs, with caches that the model has just emptied."""
-    rows = []
-    for name, method, tasks, max_tokens in (
-        ("plain", "none", LONG_TASKS[:1], 1200),
-        ("speculating on edits", "ngram", WORKLOADS["edits"], 400),
-    ):
-        rounds = []
-        with (
-            load_granite(speculative_config={"method": method}) as model,
-            calls_timed(LoopGuard, "see") as spent,
-        ):
-            engine = engine_of(model)
-            for task in tasks:
-                arrivals = [time.perf_counter() for _ in greedy(engine, task, max_tokens)]
-                rounds += [later - earlier for earlier, later in pairwise(arrivals)]
-        rows.append(
-            [
-                name,
-                len(spent),
-                f"{statistics.median(rounds) * 1e3:.1f}",
-                f"{statistics.mean(spent) * 1e6:.1f}",
-                f"{sum(spent) / sum(rounds):.3%}",
-            ]
-        )
-    print_table("Cost", ["Decoding", "Tokens", "Round, ms", "Guard, µs a token", "Share"], rows)
-
-
 def main(parser, words):
-    parser.add_argument("what", choices=["alarms", "smollm", "cost"])
+    parser.add_argument("what", choices=["alarms", "smollm"])
     parser.add_argument("files", nargs="*", type=Path)
     given = parser.parse_args(words)
-    {"alarms": lambda: alarms(given.files), "smollm": smollm, "cost": cost}[given.what]()
+    {"alarms": lambda: alarms(given.files), "smollm": smollm}[given.what]()

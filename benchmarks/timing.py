@@ -5,10 +5,8 @@ It imports only the standard library, since another build's interpreter runs it 
 
 import os
 import time
-from contextlib import contextmanager
 from statistics import median
 from typing import NamedTuple
-from unittest import mock
 
 # Long enough for the last engine's workers to stop spinning.
 HANDOVER_SECONDS = 0.004
@@ -18,20 +16,6 @@ def timed(function, *arguments):
     started = time.perf_counter()
     function(*arguments)
     return time.perf_counter() - started
-
-
-@contextmanager
-def calls_timed(owner, name):
-    """Gives a list that gains the seconds of each call of that method, where it really runs."""
-    method, spent = getattr(owner, name), []
-
-    def timed_method(*arguments):
-        started, result = time.perf_counter(), method(*arguments)
-        spent.append(time.perf_counter() - started)
-        return result
-
-    with mock.patch.object(owner, name, timed_method):
-        yield spent
 
 
 def in_turns(sides, turns):

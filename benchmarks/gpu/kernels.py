@@ -1,6 +1,9 @@
 """Each kind of kernel beside PyTorch's: cuBLAS, its attention and its grouped product.
 
 PyTorch has no kernels for our formats, so it gets BF16. Compare each side with its own floor.
+
+On an H100, two things keep a round of one row from its floor: a layer's small kernels take about 30
+of its 110 microseconds, and the experts' first product has too few programs to fill the card.
 """
 
 import gc

@@ -12,8 +12,6 @@ from benchmarks.models import Bench
 
 TABLES = {
     "peer": "benchmarks.offload.against_peer:table",
-    "drafts": "benchmarks.offload.drafts:table",
-    "checks": "benchmarks.offload.checks:table",
     "xs": "benchmarks.offload.xs:table",
     "simulation": "benchmarks.offload.simulation:table",
 }

@@ -1,6 +1,7 @@
 """Finding or writing the copy of a checkpoint's routed experts, and restoring damaged ones.
 
 Checkpoints share a copy only once every byte of it has been compared with their own experts.
+Later starts skip that until the checkpoint's files, the precision or the packing code change.
 """
 
 import errno

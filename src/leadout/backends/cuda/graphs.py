@@ -1,4 +1,8 @@
-"""Replaying a chain of blocks as CUDA graphs."""
+"""Replaying a chain of blocks as CUDA graphs.
+
+Kernels start one after another. On an H100, programmatic dependent launch made a round of 8 rows
+only 2% faster, and fetching weights into the L2 cache early added nothing, so neither is used.
+"""
 
 import gc
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """What the cuda back end needs for its weights and its buffers. It imports no Triton.
 
 The `engine` stage of `python -m benchmarks gpu` sets these estimates beside a card's peak.
+On an H100 with a drafter, the workspaces and CUDA itself took 2.7 GB where these allow 4.2.
 """
 
 from leadout.backends import paging

@@ -1,6 +1,9 @@
 """Choosing tokens on the device: one upload, one launch and one download for any number of rows.
 
 Log-probabilities take a second launch, and come back in the same download.
+
+A round so waits for the card only here and for its draft. The largest prefill chunk so far, a
+request that fails, and each 128 tokens of a scored prompt add a wait.
 """
 
 import functools
