@@ -83,3 +83,24 @@ def test_another_task_under_the_same_system_prompt_resumes_from_it(post):
     )
     assert first["prompt_tokens_details"]["cached_tokens"] == 0
     assert second["prompt_tokens_details"]["cached_tokens"] >= 0.9 * len(system["content"])
+
+
+def test_a_traced_call_is_parsed_and_finishes_as_usual(post):
+    tools = [{"type": "function", "function": PICK}]
+    options = {"tools": tools, "return_token_ids": True, "parallel_tool_calls": False}
+    [real] = post(tool_choice="required", **options).json()["choices"]
+    reply = post(trace_decode_token_ids=real["token_ids"], n=2, loop_guard="stop", **options)
+    assert reply.headers["x-leadout-without-effect"] == "loop_guard"
+    for choice in reply.json()["choices"]:
+        assert (choice["token_ids"], choice["finish_reason"]) == (real["token_ids"], "tool_calls")
+        [call], [expected] = choice["message"]["tool_calls"], real["message"]["tool_calls"]
+        assert call["function"] == expected["function"]
+
+
+@pytest.mark.parametrize(
+    ("trace", "fields"),
+    [([], {}), ([-1], {}), ([10**6], {}), ([True], {}), ([5], {"min_tokens": 1})],
+)
+def test_a_bad_trace_is_400(post, trace, fields):
+    reply = post(trace_decode_token_ids=trace, stream=True, **fields)
+    assert reply.status_code == 400 and "trace_decode_token_ids" in reply.text

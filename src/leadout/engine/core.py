@@ -71,6 +71,7 @@ class EngineCore:
         self._check_tokens("the prompt", request.prompt)
         self._check_tokens("logit_bias", params.logit_bias)
         self._check_tokens("stop_token_ids", params.stop_token_ids)
+        self._check_tokens("trace_decode_token_ids", params.trace_decode_token_ids or ())
         if reasoning := request.reasoning:
             own = [reasoning.start.token or 0, *reasoning.hand_over, *reasoning.closing]
             self._check_tokens("the reasoning's markup", own)

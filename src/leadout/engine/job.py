@@ -62,6 +62,16 @@ class Job:
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def traced(self) -> int | None:
+        """The next token, if the request's trace has one.
+
+        The trace's length stays out of `max_length`, where it would shorten the last drafts.
+        """
+        trace = self.request.params.trace_decode_token_ids or ()
+        place = len(self.tokens) - self.prompt_length
+        return trace[place] if place < len(trace) else None
+
     def unscored(self, rows: int) -> range:
         """The positions among its next `rows` whose logits have yet to score a prompt token."""
         if self.request.params.prompt_logprobs is None:
@@ -76,7 +86,8 @@ class Job:
         self.tokens.append(token)
         asked_to_stop = token in params.stop_token_ids
         ended = asked_to_stop or token in self._end_tokens
-        last = ended or len(self.tokens) >= self.max_length
+        trace_is_over = params.trace_decode_token_ids is not None and self.traced is None
+        last = ended or trace_is_over or len(self.tokens) >= self.max_length
         shown = not ended or (asked_to_stop and params.include_stop_str_in_output)
         text = self._detokenizer.add(token) if shown else ""
         event = self.guard.see(token, text)

@@ -27,6 +27,10 @@ class LoopGuard:
     def __init__(self, request: Request, output_limit: int) -> None:
         self._reasoning = reasoning = request.reasoning
         self._mode = "off" if request.params.ignore_eos else request.guard.mode
+        # A traced reply is watched, and never changed.
+        self._is_traced = request.params.trace_decode_token_ids is not None
+        if self._is_traced and self._acts:
+            self._mode = "report"
         self._status = request.status
         self._min_tokens = request.params.min_tokens
         self._budget = budget = request.guard.thinking_budget
@@ -131,6 +135,8 @@ class LoopGuard:
         return GuardEvent(loop, "answer", "stopped" if stops else "reported", self._tokens)
 
     def _check_length(self) -> None:
+        if self._is_traced:
+            return
         if self._tokens - self._tokens_before_reasoning == self._budget:
             self._close("budget")
         elif self._tokens == self._deadline:

@@ -21,6 +21,7 @@ from leadout.engine.job import Job
 from leadout.engine.scheduler import Schedule
 from leadout.errors import LeadoutError, RequestError, engine_failure
 from leadout.models.decoder import Decoder
+from leadout.sampling.sampler import allows
 from leadout.speculation.cost import Load
 from leadout.speculation.drafters.interface import Draft, ModelDrafter
 from leadout.speculation.policy import Policy
@@ -206,6 +207,8 @@ class RoundRunner:
     def _commit_token(self, step: JobStep, pick: Pick, picked: Picked, logits: Activations) -> bool:
         """Whether the next row holds too: it does if it was computed from this very token."""
         job, place = step.job, len(step.tokens)
+        if job.traced is not None and picked.token not in (NO_TOKEN, job.traced):
+            picked = self._follow_trace(job, job.traced, pick, picked, logits)
         origin: Origin = "target"
         if pick.forced is not None:
             origin = "guard"
@@ -220,6 +223,17 @@ class RoundRunner:
         step.tokens.append(job.commit(picked.token, origin, picked.logprobs))
         # The next row's pick may have been prepared before the guard stepped in.
         return origin not in _UNDRAFTED and job.finish is None and job.guard.forced is None
+
+    def _follow_trace(
+        self, job: Job, token: int, pick: Pick, picked: Picked, logits: Activations
+    ) -> Picked:
+        """The row has been sampled all the same, so that a traced reply costs what any does."""
+        if not allows(pick, token):
+            place = len(job.tokens) - job.prompt_length
+            raise RequestError(f"the output's grammar rules out trace_decode_token_ids[{place}]")
+        if pick.logprobs is None:
+            return picked._replace(token=token)
+        return self.backend.pick(logits, [Pick(pick.row, forced=token, logprobs=pick.logprobs)])[0]
 
 
 def _held_spans(steps: Sequence[JobStep], segments: Sequence[Segment]) -> list[Span]:

@@ -90,6 +90,8 @@ class SamplingParams:
     # A request that scores its prompt computes all of it, whatever the cache holds.
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+    # The reply, to be computed as if the model had picked it. It is for benchmarks and scoring.
+    trace_decode_token_ids: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         for name in _RANGES:
@@ -101,6 +103,11 @@ class SamplingParams:
             raise RequestError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
             )
+        if self.trace_decode_token_ids is not None:
+            if not self.trace_decode_token_ids:
+                raise RequestError("trace_decode_token_ids is empty; give a token or leave it out")
+            if self.min_tokens:
+                raise RequestError("trace_decode_token_ids sets the length; leave min_tokens out")
         if isinstance(self.stop, str):
             raise RequestError("stop must be a sequence of strings, not one string")
         if len(self.stop) > MAX_STOP_STRINGS:

@@ -66,7 +66,7 @@ class Sampler:
         ahead = self._fork() if drafted else self
         with suppress(RequestError):
             for token in drafted:
-                if token in self._end_tokens or not _allows(picks[-1], token):
+                if token in self._end_tokens or not allows(picks[-1], token):
                     break
                 ahead.advance(token)
                 picks.append(ahead._pick(row + len(picks)))
@@ -117,6 +117,7 @@ class Sampler:
         return _scramble(self._seed + self._position + ahead)
 
 
-def _allows(pick: Pick, token: int) -> bool:
+def allows(pick: Pick, token: int) -> bool:
+    """Whether the pick's grammar does."""
     mask, (word, bit) = pick.allowed, divmod(token, 32)
     return mask is None or (word < len(mask) and bool(mask[word] >> bit & 1))

@@ -165,13 +165,15 @@ class Preprocessor:
 
     def _idle_wishes(self, parsed: ParsedRequest, request: Request) -> list[str]:
         """The fields about loops and thinking that change nothing for this request."""
-        wishes, thinks = parsed.guard, request.reasoning is not None
+        traced = request.params.trace_decode_token_ids is not None
+        wishes, thinks = parsed.guard, request.reasoning is not None and not traced
         budgeted = wishes.budget is not None
         idle = {
             wishes.budget_field: not thinks and budgeted and wishes.budget != -1,
             "reasoning_effort": parsed.reasoning_effort in self._efforts
             and (budgeted or not thinks),
-            "loop_guard": request.params.ignore_eos and wishes.mode not in (None, "off"),
+            "loop_guard": (request.params.ignore_eos and wishes.mode not in (None, "off"))
+            or (traced and wishes.mode in ("on", "stop")),
             "loop_nudge": wishes.nudge
             and not (self._nudges(parsed) and isinstance(parsed.input, Conversation)),
         }

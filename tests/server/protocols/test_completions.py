@@ -32,7 +32,13 @@ def test_prompts_of_text_and_ids_each_get_n_choices(engine, gpt):
 
 @pytest.mark.parametrize(
     ("fields", "limit"),
-    [({}, 16), ({"max_tokens": None}, None), ({"max_tokens": 3}, 3), ({"min_tokens": 20}, 20)],
+    [
+        ({}, 16),
+        ({"max_tokens": None}, None),
+        ({"max_tokens": 3}, 3),
+        ({"min_tokens": 20}, 20),
+        ({"trace_decode_token_ids": [5] * 20}, None),
+    ],
 )
 def test_sixteen_tokens_is_the_limit_unless_one_is_given(engine, http, fields, limit):
     http.post("/v1/completions", json={"prompt": [5], **fields})

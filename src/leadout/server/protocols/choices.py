@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, StrictInt
 
 from leadout.errors import RequestError
 from leadout.server.failures import Failure
@@ -14,7 +14,7 @@ from leadout.server.protocols.base import Fields, GenerationBody, Writer, encode
 from leadout.server.protocols.errors import openai_error
 from leadout.server.protocols.figures import guard_report, round_figures, speculation_metrics
 from leadout.server.protocols.logprobs import ranked_prompt_logprobs
-from leadout.server.protocols.options import OutputFormat, SamplingFields
+from leadout.server.protocols.options import Items, OutputFormat, SamplingFields
 from leadout.server.requests import ChoiceStep, PreparedRequest, Usage, whole_choices
 
 _DONE = "data: [DONE]\n\n"
@@ -39,6 +39,7 @@ class ChoicesBody(GenerationBody, SamplingFields):
     return_token_ids: bool = False
     return_rounds: bool = False
     prompt_logprobs: int | None = None
+    trace_decode_token_ids: Items[StrictInt] | None = None
 
     def choice_sampling(self, **options: int | None) -> dict[str, Any]:
         if self.best_of not in (None, self.n):
@@ -49,7 +50,8 @@ class ChoicesBody(GenerationBody, SamplingFields):
         if asked := self.response_format:
             schema = asked.json_schema and asked.json_schema.json_schema
             output = OutputFormat.model_construct(type=asked.type, json_schema=schema)
-        return self.sampling(output, **{"prompt_logprobs": self.prompt_logprobs, **options})
+        own = {name: getattr(self, name) for name in ("prompt_logprobs", "trace_decode_token_ids")}
+        return self.sampling(output, **own | options)
 
 
 class ChoicesWriter(Writer):

@@ -44,8 +44,8 @@ class CompletionBody(ChoicesBody):
             raise RequestError(
                 "suffix is not supported; write the model's infill tags in the prompt"
             )
-        # The API's default applies only when the field is absent; null lifts it.
-        given = "max_tokens" in self.model_fields_set
+        # The API's default applies only when the field is absent; null or a trace lifts it.
+        given = not self.model_fields_set.isdisjoint({"max_tokens", "trace_decode_token_ids"})
         limit = self.max_tokens if given else max(16, self.min_tokens or 0)
         rivals = [self.prompt_logprobs, self.logprobs if self.echo else None]
         return ParsedRequest(
