@@ -27,6 +27,7 @@ _COMMANDS = (
     "gguf export",
     "bench spec",
     "bench speed",
+    "bench agent",
     "bench loops",
     "bench compare",
     "train-drafter",

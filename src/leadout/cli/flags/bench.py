@@ -1,4 +1,4 @@
-"""The flags that the three measuring commands share."""
+"""The flags that the measuring commands share."""
 
 import os
 import re
@@ -62,7 +62,7 @@ def read_flags(parser: Parser, words: Sequence[str]) -> dict[str, Any]:
     arguments = parser.parse(words)
     lists: dict[str, list[Any]] = {}
     for (name, *inner), value in arguments.assignments:
-        if isinstance(value, list) and not inner:
+        if isinstance(value, list) and not inner and name != "file":
             lists.setdefault(name, []).extend(item for items in value for item in items)
     given = arguments.settings()
     given |= {name: list(dict.fromkeys(items)) for name, items in lists.items()}

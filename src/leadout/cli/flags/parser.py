@@ -37,7 +37,7 @@ class Flag:
     spellings: str
     read: Callable[[str], Any] = values.text
     help: str = ""
-    takes: Literal["one", "optional", "many"] = "one"
+    takes: Literal["one", "optional", "many", "any"] = "one"
     # The dotted name of the setting, where it is not the flag's own.
     into: str = ""
     # Whether each use adds its list to those before it.
@@ -120,7 +120,7 @@ class Parser:
         """Flags without `help` are accepted but not shown.
 
         `operands` are the positional arguments, named in capitals; the last may take "many" or
-        be "optional". Without any, the positional argument is `--model`.
+        "any" number, or be "optional". Without any, the positional argument is `--model`.
         """
         self._command, self._summary, self._sections = command, summary, sections
         self._operands = operands
@@ -182,7 +182,7 @@ class Parser:
 
     @property
     def _usage(self) -> str:
-        forms = {"one": "{}", "many": "{}...", "optional": "[{}]"}
+        forms = {"one": "{}", "many": "{}...", "optional": "[{}]", "any": "[{}...]"}
         names = [forms[flag.takes].format(flag.name) for flag in self._operands]
         return f"{self._command} {' '.join(names) or 'MODEL'} [options]"
 
@@ -222,11 +222,11 @@ class Parser:
                 raise OptionError(f"{name} needs a value")
             yield use, texts
         for operand in self._operands:
-            if not positional and operand.takes == "optional":
+            if not positional and operand.takes in ("optional", "any"):
                 continue
             if not positional:
                 raise OptionError(f"{operand.name} is missing; usage: {self._usage}")
-            count = len(positional) if operand.takes == "many" else 1
+            count = len(positional) if operand.takes in ("many", "any") else 1
             yield _Use(operand, operand.name), positional[:count]
             del positional[:count]
         if positional:
@@ -274,7 +274,7 @@ def _collect(uses: Iterable[tuple[_Use, list[str]]]) -> Arguments:
             raise OptionError(f"{'.'.join((spelling, *keys))} {error}") from None
         if flag.takes == "many" and flag.read is values.comma_separated:
             read = [item for items in read for item in items]
-        value = read if flag.takes == "many" else read[0]
+        value = read if flag.takes in ("many", "any") else read[0]
         if flag.adds:
             value = dict(arguments.assignments).get(flag.path, []) + value
         arguments.assignments.append((flag.path + keys, not value if negated else value))

@@ -1,6 +1,8 @@
 """The files that a comparison reads: our results, and the leaderboard's records."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from leadout.tools.bench.listing import SpeedTest
 from leadout.tools.bench.results import (
     FORMAT,
     VERSION,
+    AgentResult,
     LoopsResult,
     SpecResult,
     SpeedResult,
@@ -21,23 +24,32 @@ from leadout.tools.bench.text import printable
 MAX_FILE_BYTES = 64 * 2**20
 MAX_RUNS = 500
 
-Run = SpeedResult | SpecResult | LoopsResult | SpeedTest
+Run = SpeedResult | SpecResult | LoopsResult | AgentResult | SpeedTest
 
-_KINDS: dict[str, type[SpeedResult | SpecResult | LoopsResult]] = {
+_KINDS: dict[str, type[SpeedResult | SpecResult | LoopsResult | AgentResult]] = {
     "speed": SpeedResult,
     "spec": SpecResult,
     "loops": LoopsResult,
+    "agent": AgentResult,
 }
 
 
 def read(path: Path) -> list[Run]:
+    with reading(path) as data:
+        # Given bytes, `loads` recognises a byte order mark and UTF-16.
+        return _runs(json.loads(data))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[bytes]:
+    """A JSON file's bytes. Whatever fails while they are parsed becomes one message."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is over {MAX_FILE_BYTES // 2**20} MiB")
-        # Given bytes, `loads` recognises a byte order mark and UTF-16.
-        return _runs(json.loads(data))
+        yield data
+        return
     except OSError as error:
         cause = error.strerror
     except json.JSONDecodeError as error:

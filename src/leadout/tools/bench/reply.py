@@ -62,6 +62,9 @@ class TimedReply:
     guard_events: list[ReportedLoop] = field(default_factory=list)
     # The request's fields that Leadout says have no effect.
     without_effect: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    # Those up to the first chunk with text, where the server sends ids.
+    first_chunk_tokens: int = 1
     _reasoning: list[str] = field(default_factory=list)
     _content: list[str] = field(default_factory=list)
     # None once text has come without its ids.
@@ -85,8 +88,9 @@ class TimedReply:
         self._content.append(delta.content or "")
         self.finish_reason = choice.finish_reason or self.finish_reason
         has_text = bool(reasoning or delta.content or delta.tool_calls)
+        self.token_ids += choice.token_ids or []
         if has_text and self.first_token_at is None:
-            self.first_token_at = now
+            self.first_token_at, self.first_chunk_tokens = now, len(self.token_ids) or 1
         # Tokens without text are in the count, so they must be in the time too.
         if has_text or choice.token_ids:
             self.last_token_at = now

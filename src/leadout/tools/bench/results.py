@@ -213,6 +213,52 @@ class SpeedRow(Record):
     throughput_tokens_per_second: Figure | None = None
 
 
+class TurnSample(Sample):
+    conversation: str
+    # Of its content, by which runs are matched.
+    conversation_digest: str
+    turn: Count
+    # Whether the reply's tokens were seen to be the recorded ones.
+    traced: bool = False
+    cached_tokens: Count | None = None
+    turn_ms: Figure | None = None
+    first_token_ms: Figure | None = None
+    # The tokens that came after the first chunk with text.
+    decoded_tokens: Count | None = None
+    # The decoding steps after the first token.
+    steps: Count | None = None
+    drafts: Drafts = Field(default_factory=Drafts)
+    # The request that then put the recorded reply in the cache. It is no part of `turn_ms`.
+    catch_up_ms: Figure | None = None
+
+
+class AgentRow(Record):
+    # None for all of them together.
+    conversation: str | None
+    turns: Count
+    traced_turns: Count
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    total_seconds: float
+    median_turn_ms: float | None
+    slowest_turn_ms: float | None
+    median_first_token_ms: float | None
+    cached_share: float | None
+    prefill_tokens_per_second: float | None
+    decode_tokens_per_second: float | None
+    tokens_per_step: float | None
+    catch_up_seconds: float
+
+
+class AgentResult(Result):
+    kind: Literal["agent"] = "agent"
+    # Those of "reasoning" and "calls" that did not go in fields of their own.
+    sent_as_text: list[str] = Field(default_factory=list)
+    wall_seconds: Figure | None = None
+    rows: list[AgentRow] = Field(default_factory=list)
+    samples: list[TurnSample] = Field(default_factory=list)
+
+
 class Hardware(Record):
     """The leaderboard's description, which spells these names in camel case."""
 

@@ -1,6 +1,7 @@
 """One run of a benchmark: its server, its result, and the file that keeps up with it."""
 
 import asyncio
+import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,10 @@ from leadout.tools.bench.text import ends_in_cycle, printable
 R = TypeVar("R", bound=Result)
 T = TypeVar("T")
 
+# Nine digits are the same number of tokens, whichever they are, in nearly every vocabulary.
+NONCE_DIGITS = 9
+# A template's opening tokens precede the nonce, and may be cached.
+CACHED_OPENING_TOKENS = 64
 _WARM_UP = "Name three rivers and say where each of them meets the sea."
 _WARM_UP_TOKENS = 16
 
@@ -77,6 +82,10 @@ class Session(Generic[R]):
 
     def save(self) -> None:
         files.write(self.path, files.as_json(self.result.model_dump()))
+
+
+def nonce() -> str:
+    return f"{secrets.randbelow(10**NONCE_DIGITS):0{NONCE_DIGITS}}"
 
 
 def reply_notes(reply: TimedReply) -> list[str]:

@@ -1,7 +1,7 @@
 """Prompts of a given length, as the server counts it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from leadout.tools.bench.client import Client, FailedRequestError
@@ -23,7 +23,17 @@ class Sizer:
         """With the chat template. None where the server has no way to tell."""
         if not self._can_tokenize:
             return None
-        body: dict[str, Any] = {"model": self._server.model, "messages": messages}
+        answer = await self.tokenize({"messages": messages})
+        tokens = answer.get("tokens")
+        count = len(tokens) if isinstance(tokens, list) and tokens else answer.get("count")
+        if isinstance(count, int) and count > 0:
+            return count
+        self._can_tokenize = False
+        return None
+
+    async def tokenize(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """What `/tokenize` says of the prompt of a chat request that has these fields."""
+        body = {"model": self._server.model, **fields}
         if self._server.engine == "llama.cpp":
             # Its /tokenize reads only `content`, and answers anything else with no tokens.
             prompt = (await self._client.optional("/apply-template", body)).get("prompt")
@@ -32,13 +42,7 @@ class Sizer:
                 "content": prompt or "",
                 "add_special": bool(prompt),
             }
-        answer = await self._client.optional("/tokenize", body)
-        tokens = answer.get("tokens")
-        count = len(tokens) if isinstance(tokens, list) and tokens else answer.get("count")
-        if isinstance(count, int) and count > 0:
-            return count
-        self._can_tokenize = False
-        return None
+        return await self._client.optional("/tokenize", body)
 
     async def padding(self, prompt: Callable[[int], Messages], tokens: int) -> int:
         """The words that make `prompt` longer by `tokens`."""

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import itertools
 import math
-import secrets
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,14 +17,18 @@ from leadout.tools.bench.harmless import Harmless
 from leadout.tools.bench.prompts import Prompts
 from leadout.tools.bench.reply import TimedReply
 from leadout.tools.bench.results import Hardware, SpeedResult, SpeedRow, SpeedSample, Spread
-from leadout.tools.bench.session import Session, for_each, overlaid, reply_notes, together
+from leadout.tools.bench.session import (
+    CACHED_OPENING_TOKENS,
+    NONCE_DIGITS,
+    Session,
+    for_each,
+    nonce,
+    overlaid,
+    reply_notes,
+    together,
+)
 from leadout.tools.bench.sizing import Messages
 from leadout.tools.bench.text import MASK
-
-# Nine digits are the same number of tokens, whichever they are, in nearly every vocabulary.
-_NONCE_DIGITS = 9
-# A template's opening tokens precede the nonce, and may be cached.
-_CACHED_OPENING_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ class _Run:
         session.result.options["prompts_version"] = self._prompts.version
         await session.warm_up()
         for name, subject in self._prompts.subjects.items():
-            prompt = partial(subject.messages, nonce="1" * _NONCE_DIGITS)
+            prompt = partial(subject.messages, nonce="1" * NONCE_DIGITS)
             self._words[name], length = await session.sizer.fit(prompt, options.prompt_tokens)
             if length > options.prompt_tokens:
                 session.note(f"Some prompts are over {options.prompt_tokens} tokens unpadded.")
@@ -124,7 +127,7 @@ class _Run:
         index, samples = len(result.rows), list[SpeedSample]()
         # Made beforehand, since building a prompt would stall the streams that are being timed.
         jobs = [
-            (name, self._prompts.subjects[name].messages(self._words[name], _nonce()))
+            (name, self._prompts.subjects[name].messages(self._words[name], nonce()))
             for name in itertools.islice(itertools.cycle(self._words), requests)
         ]
         spans: list[tuple[float, float]] = []
@@ -191,7 +194,7 @@ def _fill(sample: SpeedSample, reply: TimedReply, max_tokens: int) -> None:
         sample.notes.append("No prefill or total rate: the server did not count the prompt")
     if generated and generated < max_tokens:
         sample.notes.append(f"The reply ended short of {max_tokens:,} tokens")
-    if (reply.cached_tokens or 0) > _CACHED_OPENING_TOKENS:
+    if (reply.cached_tokens or 0) > CACHED_OPENING_TOKENS:
         sample.notes.append("Part of the prompt was cached, which flatters prefill")
 
 
@@ -218,10 +221,6 @@ def _outcome(sample: SpeedSample) -> str:
         return "no rate"
     first_token = f"first token after {sample.first_token_ms:,.0f} ms"
     return f"{sample.decode_tokens_per_second:.1f} tok/s, {first_token}"
-
-
-def _nonce() -> str:
-    return f"{secrets.randbelow(10**_NONCE_DIGITS):0{_NONCE_DIGITS}}"
 
 
 def _sha256(text: str) -> str:

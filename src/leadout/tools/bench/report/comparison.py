@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from leadout.tools.bench.listing import EngineFlags, SpeedTest
 from leadout.tools.bench.reading import Run
-from leadout.tools.bench.report import loops, spec, speed
+from leadout.tools.bench.report import agent, loops, spec, speed
 from leadout.tools.bench.report.blocks import UNKNOWN, Section, Table, percent
 from leadout.tools.bench.results import (
     FORMAT,
     VERSION,
+    AgentResult,
     Hardware,
     LoopsResult,
     SpecResult,
@@ -61,6 +62,8 @@ class Comparison:
         }
         if speeds:
             sections.append(speed.comparison(speeds, colours))
+        if replays := self._of(AgentResult):
+            sections.append(agent.section(replays, colours))
         if specs := self._of(SpecResult):
             sections.append(spec.section(specs, colours))
         if looped := self._of(LoopsResult):
@@ -164,7 +167,7 @@ def _listed_speculation(flags: EngineFlags) -> str | None:
     return ", ".join(filter(None, parts)) or None
 
 
-def _measured_speculation(run: SpeedResult | SpecResult | LoopsResult) -> str | None:
+def _measured_speculation(run: SpeedResult | SpecResult | LoopsResult | AgentResult) -> str | None:
     if isinstance(run, LoopsResult):
         return None
     counts = run.rows if isinstance(run, SpecResult) else [sample.drafts for sample in run.samples]
