@@ -40,9 +40,13 @@ def bench(capsys):
 
 
 @pytest.fixture
-def server(monkeypatch):
+def simulated():
+    return Simulated()
+
+
+@pytest.fixture
+def server(monkeypatch, simulated):
     """Answers every request of the test, in virtual time. No socket is opened."""
-    simulated = Simulated()
     transport = httpx.MockTransport(simulated.handle)
     monkeypatch.setattr(
         httpx, "AsyncClient", functools.partial(httpx.AsyncClient, transport=transport)
