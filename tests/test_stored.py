@@ -52,6 +52,14 @@ def test_the_comparison_shows_the_releases_tables(leadout, stored):
     assert [line for line in lines if line.startswith(("|", "-")) and line not in shown] == []
 
 
+def test_a_replay_keeps_its_figures(leadout, stored):
+    path = stored / "bench" / "agent.json"
+    [found] = json.loads(leadout("bench", "compare", path, "--json"))["runs"]
+    assert holds(found["rows"], json.loads(path.read_bytes())["rows"])
+    shown = leadout("bench", "compare", path, "--markdown")
+    assert "| 2 | 2 | 1,341 | 28.3% | 59.4 | 29,692 | 1,175 | 726 | 23.5 | 1.93 |" in shown
+
+
 def test_a_submission_keeps_its_speed(leadout, stored):
     path = stored / "bench" / "speed.localmaxxing.json"
     speed = json.loads(path.read_bytes())["tokSOut"]

@@ -125,6 +125,7 @@ def test_runs_are_compared_on_the_turns_that_fit_both_contexts(bench, server):
     assert (
         "Only 2 of the 3 turns of talk fit" in bench("agent", URL, write(), "-o", "short.json").out
     )
+    assert json.loads(Path("short.json").read_text())["samples"][-1]["catch_up_ms"] is None
     shown = bench("compare", "long.json", "short.json", "--markdown", "--html", "page.html").out
     assert "| long | 2 |" in shown and "| short | 2 |" in shown and "every run completed" in shown
     assert "Seconds of a turn" in Path("page.html").read_text()

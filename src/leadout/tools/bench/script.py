@@ -9,7 +9,7 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from leadout.tools.bench.conversations import Call, Conversation, Function, Message
@@ -134,9 +134,8 @@ class Scripter:
                     f"the server's context of {context:,} tokens."
                 )
                 break
-            with_reply = None if at == places[:most][-1] else later
-            turns.append(Turn(conversation, number, prompt, with_reply, trace, length, room))
-        return turns
+            turns.append(Turn(conversation, number, prompt, later, trace, length, room))
+        return turns[:-1] + [replace(last, with_reply=None) for last in turns[-1:]]
 
     def _reply(self, before: list[int], after: list[int]) -> list[int] | None:
         start = _shared(before, after)
