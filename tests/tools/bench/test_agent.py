@@ -107,6 +107,7 @@ def test_a_peer_writes_as_many_tokens_and_is_not_charged_for_the_recorded_reply(
     assert total["total_seconds"] * 1000 == pytest.approx(
         first["turn_ms"] + 2 * later[0]["turn_ms"]
     )
+    assert not any(body.get("stream") for body in server.bodies if body["max_tokens"] == 1)
     assert sum("trace_decode_token_ids" in body for body in server.bodies) == 1
 
 

@@ -13,8 +13,8 @@ from leadout.tools.bench.conversations import Conversation
 from leadout.tools.bench.figures import median
 from leadout.tools.bench.reply import TimedReply
 from leadout.tools.bench.results import AgentResult, AgentRow, TurnSample
-from leadout.tools.bench.script import Scripter, Turn
-from leadout.tools.bench.session import CACHED_OPENING_TOKENS, Session, for_each, nonce
+from leadout.tools.bench.script import Prompt, Scripter, Turn
+from leadout.tools.bench.session import CACHED_OPENING_TOKENS, Session, for_each, nonce, overlaid
 
 # With a limit of just a trace's length, a server would know where to stop drafting.
 _SPARE_TOKENS = 32
@@ -119,28 +119,28 @@ class Replay:
             return False
 
     async def _ask(self, turn: Turn, *, traced: bool) -> TimedReply:
+        fields = self._fields | turn.prompt
         if traced and turn.trace:
-            fields: dict[str, Any] = {
-                "trace_decode_token_ids": turn.trace,
-                "return_token_ids": True,
-            }
-            return await self._send(
-                turn.prompt, max_tokens=min(turn.length + _SPARE_TOKENS, turn.room), **fields
-            )
-        return await self._send(turn.prompt, unparsed=True, max_tokens=turn.length, ignore_eos=True)
-
-    async def _catch_up(self, prompt: dict[str, Any]) -> float:
-        """Puts the recorded reply in the cache, as if the server had written it."""
-        return 1000 * (await self._send(prompt, unparsed=True, max_tokens=1)).ended_at
-
-    async def _send(
-        self, prompt: dict[str, Any], *, unparsed: bool = False, **fields: Any
-    ) -> TimedReply:
-        """A call in a reply of the model's own could end it early, or hold back its stream."""
-        fields |= self._fields | prompt
-        if unparsed and "tools" in prompt:
-            fields["tool_choice"] = "none"
+            fields |= {"trace_decode_token_ids": turn.trace, "return_token_ids": True}
+            fields["max_tokens"] = min(turn.length + _SPARE_TOKENS, turn.room)
+        else:
+            fields = _unparsed(fields) | {"max_tokens": turn.length, "ignore_eos": True}
         return await self._session.ask(fields.pop("messages"), **fields)
+
+    async def _catch_up(self, prompt: Prompt) -> float:
+        """Puts the recorded reply in the cache, as if the server had written it.
+
+        ik_llama.cpp never ends a stream whose only token is a part of a character.
+        """
+        session = self._session
+        body = {"model": session.result.server.model, "max_tokens": 1, **self._fields, **prompt}
+        body = overlaid(_unparsed(body), session.extra_body)
+        return 1000 * await session.client.time_unstreamed(body)
+
+
+def _unparsed(fields: dict[str, Any]) -> dict[str, Any]:
+    """A call in a reply of the model's own could end it early, or hold back its stream."""
+    return fields | {"tool_choice": "none"} if "tools" in fields else fields
 
 
 def _fill(sample: TurnSample, turn: Turn, reply: TimedReply, counted: drafts.Counted) -> None:

@@ -63,6 +63,14 @@ class Client:
             return {}
         return answer if isinstance(answer, dict) else {}
 
+    async def time_unstreamed(self, body: Mapping[str, Any]) -> float:
+        """The seconds of a chat request whose reply is of no interest."""
+        clock, url = asyncio.get_running_loop().time, f"{self.endpoint.api}/chat/completions"
+        sent_at = clock()
+        async with self._open(url, body, self._timeout_seconds) as response:
+            await _read(response)
+        return clock() - sent_at
+
     async def chat(self, body: Mapping[str, Any]) -> TimedReply:
         """Only a reply that was streamed to its end is returned."""
         reply, clock = TimedReply(), asyncio.get_running_loop().time
