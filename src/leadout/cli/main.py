@@ -29,6 +29,7 @@ _COMMANDS = (
     "gguf export",
     "bench spec",
     "bench speed",
+    "bench agent",
     "bench loops",
     "bench compare",
     "train-drafter",
