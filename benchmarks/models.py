@@ -6,10 +6,12 @@ import random
 from pathlib import Path
 
 import tokenizers
+from huggingface_hub import snapshot_download
 
 import leadout
 from benchmarks.tables import count, parse_with_tables
-from support.harness import code, granite_folder, prose
+from leadout.checkpoints.tokenizer import Tokenizer
+from support.harness import GRANITE, code, granite_folder, prose
 from support.laguna_files import write_random_drafter, write_slice
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,6 +30,15 @@ def load_granite(**options):
 def encode(folder, text):
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     return tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def granite_tokenizer(template=None):
+    """With the control tokens of the checkpoint in the folder `template`, and that folder."""
+    granite = Path(snapshot_download(GRANITE, allow_patterns=["tokenizer*.json"]))
+    folder, inner = template or granite, Tokenizer.load(granite).inner
+    added = json.loads((folder / "tokenizer_config.json").read_text())["added_tokens_decoder"]
+    inner.add_tokens([tokenizers.AddedToken(**each) for each in added.values()])
+    return Tokenizer(inner), folder
 
 
 def random_drafter(folder, target, layers, variant="generic"):

@@ -14,15 +14,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from huggingface_hub import snapshot_download
-from tokenizers import AddedToken
-
+from benchmarks.models import granite_tokenizer
 from leadout.chat.template import ChatTemplate
-from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.server.run import frozen_heap
 from support.scripted import ScriptedEngine, serving
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TURNS = 15
 
 
@@ -123,15 +119,11 @@ def main(parser, words):
     parser.add_argument("--template", type=Path, help="a checkpoint's folder, in Granite's place")
     parser.add_argument("--conversations", type=Path, help="a folder of chat requests, to join")
     options = parser.parse_args(words)
-    granite = Path(snapshot_download(GRANITE, allow_patterns=["tokenizer*.json"]))
-    folder, inner = options.template or granite, Tokenizer.load(granite).inner
-    # Whatever the template, its control tokens stand on Granite's vocabulary.
-    added = json.loads((folder / "tokenizer_config.json").read_text())["added_tokens_decoder"]
-    inner.add_tokens([AddedToken(**each) for each in added.values()])
+    tokenizer, folder = granite_tokenizer(options.template)
     source = recorded(options.conversations) if options.conversations else generated()
     messages = list(itertools.islice(source, options.tokens // 50 + 3 * TURNS))
     with tempfile.TemporaryDirectory() as scratch:
-        info = {"tokenizer": Tokenizer(inner), "max_model_len": 2 * options.tokens + 2**15}
+        info = {"tokenizer": tokenizer, "max_model_len": 2 * options.tokens + 2**15}
         engine = TimingEngine(Path(scratch), ChatTemplate.load(folder).source, **info)
         with serving(engine) as http, frozen_heap():
             print_times(http, engine, messages, options.tokens)
