@@ -14,6 +14,7 @@ BENCHMARKS = {
     "speculation": ("speculation.command", "plain decoding, fixed depths and the planner"),
     "drafter": ("speculation.drafter", "prompts to train a draft model on, and what it gains"),
     "simulation": ("speculation.simulation", "the planner, on a simulated Laguna-S"),
+    "replay": ("speculation.replay", "n-gram drafting, simulated on recorded conversations"),
     "offload": ("offload.command", "models that are larger than the memory"),
     "disk-cache": ("disk_cache", "what the KV cache on disk gains and costs"),
     "memory-peak": ("memory_peak", "a server's peak memory, against its plan"),

@@ -5,6 +5,7 @@ import json
 import pickle
 import tempfile
 from array import array
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class Recording(NamedTuple):
     name: str
     turns: list[Turn]
     # As in `Request`.
-    likely_text: tuple = ()
+    likely_text: Sequence = ()
 
 
 def recordings(folder, template):
@@ -42,7 +43,7 @@ def recordings(folder, template):
                 pickle.dumps(list(_turns(chat, whole)))
             )
             partial.rename(saved)
-        yield Recording(path.stem, pickle.loads(saved.read_bytes()))
+        yield Recording(path.stem, pickle.loads(saved.read_bytes()), chat.likely_text(whole.tools))
 
 
 def _turns(chat, whole):
@@ -50,7 +51,9 @@ def _turns(chat, whole):
         if message.role == "assistant":
             before = chat.render(Conversation(messages=whole.messages[:place], tools=whole.tools))
             after = chat.render(
-                Conversation(messages=whole.messages[: place + 1], tools=whole.tools, ending="closed")
+                Conversation(
+                    messages=whole.messages[: place + 1], tools=whole.tools, ending="closed"
+                )
             )
             assert after.startswith(before), "the template rewrites earlier turns"
             # The line break after the end token is the template's.

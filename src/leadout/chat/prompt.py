@@ -32,6 +32,7 @@ from leadout.chat.template import ChatTemplate
 from leadout.chat.token_cache import TokenCache
 from leadout.chat.tools.base import Rules
 from leadout.chat.tools.json_calls import HermesFormat
+from leadout.chat.tools.outlines import outlines
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.engine.interface import EngineInfo, GuardEvent, Reasoning, Request, Tag
 from leadout.errors import RequestError
@@ -171,6 +172,7 @@ class ChatFormat:
             if grammar and syntax.thinking == "open"
             else None,
             branch_points=self._branch_points(conversation, messages, text, len(tokens), salt),
+            likely_text=self.likely_text(tools),
             reasoning=self.reasoning(syntax.thinking, constrained=grammar is not None),
         )
         turns = (with_reasoning_apart(m) for m in conversation.messages if m.role == "assistant")
@@ -184,6 +186,11 @@ class ChatFormat:
             ],
             turns_without_reasoning=bare if shows_reasoning else 0,
         )
+
+    def likely_text(self, tools: Sequence[Tool]) -> list[list[int]]:
+        """The fixed text of calls to `tools`."""
+        pieces = outlines(self._calls, tools) if self._calls else ()
+        return [self._tokenizer.encode(piece, add_special_tokens=False) for piece in pieces]
 
     def reasoning(self, thinking: Thinking, *, constrained: bool = False) -> Reasoning | None:
         """What the guard needs to follow a reply's reasoning, and to end it."""

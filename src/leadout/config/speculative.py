@@ -13,6 +13,8 @@ from leadout.errors import OptionError
 log = logging.getLogger(__name__)
 
 MAX_DEPTH = 63
+# All that drafting keeps of texts. A conversation of 240,000 tokens takes an eighth of it.
+DRAFT_MEMORY_BYTES = 64 * 2**20
 
 # These tune vLLM's drafters, and a draft never changes the output.
 _WITHOUT_EFFECT = frozenset(

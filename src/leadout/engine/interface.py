@@ -110,10 +110,13 @@ class Request:
     grammar_starts_after: int | None = None
     # Prompt lengths at which later prompts may branch off: the ends of messages.
     branch_points: Sequence[int] = ()
-    # Without it, the request takes nothing from the prefix cache and leaves nothing in it.
+    # Pieces that the reply may well hold, such as the fixed text of calls. They serve as drafts.
+    likely_text: Sequence[Sequence[int]] = ()
+    # Without it, the request takes nothing from the prefix cache or from what drafters have learnt,
+    # and leaves nothing there.
     reuse_cached_prefix: bool = True
     speculate: bool = True
-    # Requests share cached prefixes only with those that have the same salt.
+    # Requests share those only with others that have the same salt.
     cache_salt: bytes = b""
     # It stands for the API key. Owners share the engine equally, and `priority` orders the requests
     # of one owner, the lowest first.

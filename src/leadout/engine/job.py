@@ -31,6 +31,8 @@ class Job:
         self.listener = listener
         self.tokens = list(request.prompt)
         self.prompt_length = len(self.tokens)
+        self.scope = request.cache_salt if request.reuse_cached_prefix else None
+        self.likely_text = request.likely_text
         self.max_length = min(
             self.prompt_length + (params.max_tokens or max_model_len), max_model_len
         )

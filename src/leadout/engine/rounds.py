@@ -24,6 +24,7 @@ from leadout.models.decoder import Decoder
 from leadout.sampling.sampler import allows
 from leadout.speculation.cost import Load
 from leadout.speculation.drafters.interface import Draft, ModelDrafter
+from leadout.speculation.drafters.ngram import CopyDrafter
 from leadout.speculation.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -100,6 +101,8 @@ class RoundRunner:
     policy: Policy | None
     buffer: BatchBuffer
     max_draft_rows: int
+    # The policy's, if it has one. It learns from finished replies.
+    copier: CopyDrafter | None = None
     # Only where some experts are in a slow tier.
     experts: ExpertCache | None = None
 
@@ -130,6 +133,9 @@ class RoundRunner:
             for step in steps[: len(streams)]:
                 if step.tokens:
                     self.policy.settle(step.job, [token.id for token in step.tokens])
+        for step in steps:
+            if self.copier and step.job.finish:
+                self.copier.finish(step.job)
         return steps
 
     def settle(self, held: Sequence[Span]) -> None:

@@ -32,6 +32,7 @@ from leadout.models.decoder import Decoder
 from leadout.models.features import Features
 from leadout.models.layout import ModelLayout
 from leadout.models.shard import Shard
+from leadout.speculation.acceptance import NEGLIGIBLE
 from leadout.speculation.cost import CostModel, Mixture
 from leadout.speculation.drafters.binding import bind_drafter
 from leadout.speculation.drafters.interface import Drafter
@@ -151,6 +152,7 @@ def _bind(
         decoder=decoder,
         drafter=drafter,
         policy=policy,
+        copier=next((each for each in drafters if isinstance(each, CopyDrafter)), None),
         buffer=buffer,
         max_draft_rows=MAX_DRAFT_ROWS,
         experts=ExpertCache(tiers) if tiers else None,
@@ -166,7 +168,7 @@ def _policy(plan: Plan, model: Drafter | None) -> tuple[Policy | None, list[Draf
     if not depth:
         log.info("Speculation: off")
         return None, []
-    copier = CopyDrafter()
+    copier = CopyDrafter(NEGLIGIBLE if config.adaptive else 0.0)
     drafter_config = plan.drafter.source.config().values if plan.drafter else {}
     health = Health(fingerprint_matches=matches(drafter_config, plan.files.layout))
     if not config.adaptive:

@@ -7,6 +7,7 @@ from leadout.backends.description import Description
 from leadout.backends.device_memory import DeviceMemory
 from leadout.backends.memory import MAPPING_BYTES
 from leadout.checkpoints.stored import StoredMatrix
+from leadout.config.speculative import DRAFT_MEMORY_BYTES
 from leadout.loader import pytorch_size
 from leadout.models.layout import DrafterLayout, ModelLayout
 
@@ -18,11 +19,11 @@ _TENSOR_BYTES = 500
 
 
 def process_bytes(device: Description, vocab_size: int, tensor_count: int) -> int:
-    """The program in the host's memory, with its tokenizer and its table of tensors."""
+    """The program in the host's memory, with its tokenizer, its tensors' table and drafts' texts."""
     usual = {"cpu": pytorch_size.CPU_BUILD, "cuda": pytorch_size.CUDA_BUILD}
     pytorch = usual[device.other_build] if device.other_build else pytorch_size.installed_size()
     tables = vocab_size * _TOKEN_BYTES + tensor_count * _TENSOR_BYTES
-    return pytorch.resident_bytes + _SERVER_BYTES + tables
+    return pytorch.resident_bytes + _SERVER_BYTES + DRAFT_MEMORY_BYTES + tables
 
 
 def before_process(memory: DeviceMemory) -> DeviceMemory:

@@ -32,6 +32,17 @@ class Stream(Protocol):
         """The prompt and all that is committed. It only ever grows."""
 
     @property
+    def prompt_length(self) -> int: ...
+
+    @property
+    def scope(self) -> bytes | None:
+        """What is learnt from it serves only streams of the same scope, and with `None`, no other."""
+
+    @property
+    def likely_text(self) -> Sequence[Sequence[int]]:
+        """Pieces that its reply may well hold, although its prompt may not."""
+
+    @property
     def slot(self) -> int: ...
 
     @property

@@ -1,117 +1,216 @@
-"""N-gram drafting: what followed the latest tokens when they last occurred will follow again."""
+"""N-gram drafting: what followed the latest tokens when they occurred before will follow again.
 
-import bisect
+They are looked for in the conversation, in the request's likely text, and in its scope's replies.
+"""
+
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from leadout.config.speculative import MAX_DEPTH
 from leadout.speculation.drafters.interface import Draft, Stream
-from leadout.speculation.drafters.ngram_index import GRAM_SIZES, GramIndex
+from leadout.speculation.drafters.ngram_index import GAP, WINDOW, Ending, GramIndex
+from leadout.speculation.drafters.ngram_memory import Text, TextMemory
+from leadout.speculation.drafters.ngram_votes import (
+    BROKE_A_DRAFT,
+    FORESEEN,
+    FRESH,
+    IN_PROMPT,
+    LIKELY,
+    PRIORS,
+    Guess,
+    Voter,
+    elect,
+)
 from leadout.speculation.stats import Source
 
-# A token's evidence is its original's history, and the length of the match that it would extend.
-# In a list of records, the keys were foreseen by a copy and will be again; the values broke one.
-_IN_PROMPT, _FRESH, _FORESEEN, _BROKE_A_COPY = range(4)
-# Lengths are in classes from these on.
-_MATCH_LENGTHS = (2, 3, 4, 6, 8, 12, 20, 32, 64)
-_LONGEST = _MATCH_LENGTHS[-1]
-_CLASSES = tuple(bisect.bisect_right(_MATCH_LENGTHS, n) - 1 for n in range(_LONGEST + 1))
-# By history and length, smoothed from Granite's replies to editing, coding, data and prose prompts.
-_MATCH_PRIORS = (
-    (0.42, 0.51, 0.7, 0.74, 0.84, 0.91, 0.97, 0.99, 0.99),
-    (0.44, 0.54, 0.6, 0.68, 0.72, 0.88, 0.95, 0.98, 0.99),
-    (0.7, 0.72, 0.85, 0.85, 0.9, 0.92, 0.97, 0.99, 0.99),
-    (0.24, 0.24, 0.43, 0.55, 0.6, 0.65, 0.85, 0.95, 0.99),
-)
-# Two more classes: the token after a change to a long copy, and a change that is made again.
-_PRIORS = (*(prior for by_length in _MATCH_PRIORS for prior in by_length), 0.3, 0.8)
-_AFTER_CHANGE, _REPLACED = len(_PRIORS) - 2, len(_PRIORS) - 1
-_LONG = GRAM_SIZES[-1]
+_NOTHING = Guess((), ())
+_NO_REPLACEMENTS: Mapping[int, int] = {}
+# A vote's factor by the bit length of its distance, and in an earlier reply.
+_RECENCY = [2 ** (0.17 * (10 - max(bits, 5))) for bits in range(33)]
+_IN_A_REPLY = 0.8
+# A match of this length is followed as a copy, and a change to a longer copy is expected again.
+_COPY, _LONG_COPY = 4, 8
+# A copy that broke may resume within so many tokens, of the reply and of its original.
+_RESUMES_WITHIN = 24
+# Missing a less likely draft says nothing of a token.
+_EXPECTED = 0.3
+# An earlier reply is kept with the end of its prompt, by which the next one finds its beginning.
+_LEAD_IN = 4
 
 
-class Copier:
-    """Follows one text's copy of its own past, at a cost that does not grow with the text.
+class _Copy:
+    """The place in the text that the reply is copying, or was until just now.
 
     It stays with a match for as long as that holds, which keeps its place in a file whose lines
     repeat. Where a long copy differs in one token and then goes on, as in a renaming, it expects
     the same replacement again.
     """
 
-    def __init__(self, tokens: Sequence[int]) -> None:
-        self._grams = GramIndex(tokens)
-        # One for each token that has been seen.
-        self._histories = bytearray([_IN_PROMPT]) * len(tokens)
-        # The position that would be copied next, and how many tokens before it have matched.
-        self._source = 0
-        self._length = 0
-        # The token that has just broken a long match, after the one that it stands in place of.
-        self._change: tuple[int, int] | None = None
-        self._replacements: dict[int, int] = {}
+    def __init__(self) -> None:
+        # The position that would be copied next, or 0, and how many tokens before it have matched.
+        self.source = self.length = 0
+        # The tokens since it broke.
+        self.strays: list[int] = []
+        self.replacements: dict[int, int] = {}
+
+    def follow(self, tokens: Sequence[int], token: int) -> None:
+        if not self.source:
+            return
+        original, strays = tokens[self.source], self.strays
+        if len(strays) == 1 and self.length >= _LONG_COPY and token == tokens[self.source + 1]:
+            self.replacements[original] = strays.pop()
+            self.source, self.length = self.source + 2, _LONG_COPY
+        elif not strays and token in (original, self.replacements.get(original)):
+            if token == original:
+                self.replacements.pop(original, None)
+            self.source, self.length = self.source + 1, self.length + 1
+        elif len(strays) < _RESUMES_WITHIN:
+            strays.append(token)
+        else:
+            self.source = 0
+
+    def voters(self, index: GramIndex, ending: Ending) -> list[Voter]:
+        """Those of the text. It moves to the best of them if it is broken."""
+        tokens, end = index.tokens, index.end
+        source, strayed = self.source, len(self.strays) if self.source else 0
+        matches = index.matches(ending)
+        voters: list[Voter] = []
+        if source and not strayed:
+            length = max(self.length, matches.pop(source, (0, 0))[0])
+            voters.append(_voter(index, source, length, self.replacements))
+        elif strayed:
+            for position in range(source + 1, min(source + _RESUMES_WITHIN, end)):
+                if tokens[position - 1] == ending.last:
+                    matches[position] = ending.compare(tokens, position)
+            if strayed == 1 and source + 1 not in matches:
+                length = 1 + (self.length >= _LONG_COPY)
+                voters.append(_voter(index, source + 1, length, self.replacements))
+        best = 0, 0
+        for position, (matched, differing) in matches.items():
+            length = matched + _likeness(differing)
+            if strayed and 0 <= position - source < _RESUMES_WITHIN:
+                length += 3 if strayed - matched <= 4 else 2
+            voters.append(_voter(index, position, length, _NO_REPLACEMENTS))
+            if matched > 1:
+                best = max(best, (length, position))
+        if best[0] >= _COPY and (strayed or not source):
+            (self.length, self.source), self.strays = best, []
+        return voters
+
+
+def _voter(index: GramIndex, position: int, length: int, replacements: Mapping[int, int]) -> Voter:
+    distance = index.end - position
+    factor = _RECENCY[distance.bit_length()]
+    if not 0 < distance < MAX_DEPTH:
+        return index.tokens, index.marks, position, length, factor, replacements
+    # A copy that catches up with the text's end goes on copying itself.
+    cycle, times = slice(position, index.end), MAX_DEPTH // distance + 1
+    tokens, marks = index.tokens[cycle].tolist() * times, bytes(index.marks[cycle]) * times
+    return tokens, marks, 0, length, factor, replacements
+
+
+def _likeness(differing_bits: int) -> int:
+    """A match counts as so much longer if the tokens before it mostly agree too."""
+    return 3 if differing_bits < 24 else int(differing_bits < 38)
+
+
+class Copier:
+    """Drafts for one request."""
+
+    def __init__(self, memory: TextMemory, stream: Stream, least_chance: float) -> None:
+        self._memory, self._least_chance = memory, least_chance
+        self._copy = _Copy()
+        self._last = _NOTHING
+        head = [token for piece in stream.likely_text for token in (*piece, GAP)]
+        self._head_length = len(head)
+        self._text = text = memory.open(stream.scope, head, stream.tokens, self)
+        if text:
+            if not len(text.index):
+                text.index.extend(head, bytes([LIKELY]) * len(head))
+            new = stream.tokens[len(text.index) - len(head) :]
+            text.index.extend(new, bytes([IN_PROMPT]) * len(new))
 
     def draft(self, tokens: Sequence[int], depth: int) -> Draft:
-        for token in tokens[len(self._histories) :]:
-            self._histories.append(self._follow(tokens[self._source], token))
-        self._grams.extend(tokens)
-        if self._length < _LONG:
-            self._search(tokens)
-        if not (self._length or self._change):
-            return Draft("ngram", (), ())
+        if text := self._catch_up(tokens):
+            ending = Ending(text.index.tokens, text.index.end)
+            self._last = self._guess(text, self._copy, ending, depth)
+        return (self._last if text else _NOTHING).draft()
 
-        # A copy that catches up with the text's end goes on copying itself.
-        period = len(tokens) - self._source
-        originals = [self._source + i % period for i in range(depth)]
-        copied = [tokens[position] for position in originals]
-        first_length = _LONG if self._change else self._length
-        evidence = [
-            _REPLACED
-            if tokens[position] in self._replacements
-            else self._histories[position] * len(_MATCH_LENGTHS) + _CLASSES[min(length, _LONGEST)]
-            for length, position in enumerate(originals, first_length)
-        ]
-        if self._change:
-            evidence[0] = _AFTER_CHANGE
-        return Draft("ngram", [self._replacements.get(token, token) for token in copied], evidence)
+    def draft_after(self, block: Sequence[int], depth: int) -> Draft:
+        """What would follow `block`, if that followed the tokens of this round's `draft`."""
+        if not (text := self._text):
+            return _NOTHING.draft()
+        tokens = [*text.index.tokens[text.index.end - WINDOW : text.index.end], *block]
+        return self._guess(text, _Copy(), Ending(tokens, len(tokens)), depth).draft()
 
-    def _follow(self, original: int, token: int) -> int:
-        """Move past a committed token, and return its history."""
-        change, self._change = self._change, None
-        if not (self._length or change):
-            return _FRESH
-        self._source += 1
-        if token == original:
-            self._replacements.pop(original, None)
-        elif token != self._replacements.get(original):
-            self._change = (original, token) if self._length >= _LONG else None
-            self._length = 0
-            return _BROKE_A_COPY
-        if change:
-            self._replacements[change[0]] = change[1]
-        self._length = _LONG if change else self._length + 1
-        return _FORESEEN
+    def finish(self, tokens: Sequence[int], prompt_length: int) -> None:
+        if text := self._catch_up(tokens):
+            self._memory.close(text)
+            start = WINDOW + self._head_length + prompt_length - _LEAD_IN
+            # With the gap that follows the text.
+            reply = slice(start, text.index.end + 1)
+            self._memory.add_reply(text, text.index.tokens[reply], bytes(text.index.marks[reply]))
 
-    def _search(self, tokens: Sequence[int]) -> None:
-        for source in self._grams.followers(tokens):
-            length = _shared_ending(tokens, source)
-            # Going on after a change is likelier than a short match elsewhere.
-            if length > (_LONG // 2 if self._change else max(self._length, 1)):
-                self._source, self._length, self._change = source, length, None
+    def _guess(self, text: Text, copy: _Copy, ending: Ending, depth: int) -> Guess:
+        voters = copy.voters(text.index, ending)
+        if replies := self._memory.replies(text.scope):
+            voters += _in_replies(replies, ending)
+        return elect(voters, ending.last, text.habits, depth, self._least_chance)
+
+    def _catch_up(self, tokens: Sequence[int]) -> Text | None:
+        """Index the new tokens, and learn from how the last guess fared with them."""
+        if self._text and not self._memory.reserve(self._text, self._head_length + len(tokens)):
+            self._memory.close(self._text)
+            self._text = None
+        if not (text := self._text):
+            return None
+        index = text.index
+        known = len(index) - self._head_length
+        new = tokens[known:]
+        histories = bytearray([FRESH]) * len(new)
+        for place, (token, guess, chance) in enumerate(zip(new, *self._last, strict=False)):
+            text.habits.record(tokens[known + place - 1], guess, chance, token == guess)
+            if token != guess:
+                histories[place] = BROKE_A_DRAFT if chance > _EXPECTED else FRESH
+                break
+            histories[place] = FORESEEN
+        index.extend(new, bytes(histories))
+        for token in new:
+            self._copy.follow(index.tokens, token)
+        return text
 
 
-def _shared_ending(tokens: Sequence[int], source: int) -> int:
-    length, most = 0, min(source, _LONGEST)
-    while length < most and tokens[source - 1 - length] == tokens[-1 - length]:
-        length += 1
-    return length
+def _in_replies(replies: GramIndex, ending: Ending) -> list[Voter]:
+    tokens, marks = replies.tokens, replies.marks
+    return [
+        (tokens, marks, position, matched + _likeness(differing), _IN_A_REPLY, _NO_REPLACEMENTS)
+        for position, (matched, differing) in replies.matches(ending).items()
+    ]
 
 
 class CopyDrafter:
     source: Source = "ngram"
-    priors = _PRIORS
+    priors = PRIORS
 
-    def __init__(self) -> None:
+    def __init__(self, least_chance: float = 0.0, memory: TextMemory | None = None) -> None:
+        """A draft ends once it is less likely than `least_chance`."""
+        self._least_chance = least_chance
+        self._memory = memory or TextMemory()
         self._copiers = weakref.WeakKeyDictionary[Stream, Copier]()
 
     def propose(self, streams: Sequence[Stream], depth: int) -> list[Draft]:
+        drafts = []
         for stream in streams:
-            if stream not in self._copiers:
-                self._copiers[stream] = Copier(stream.tokens)
-        return [self._copiers[stream].draft(stream.tokens, depth) for stream in streams]
+            if not (copier := self._copiers.get(stream)):
+                copier = self._copiers[stream] = Copier(self._memory, stream, self._least_chance)
+            drafts.append(copier.draft(stream.tokens, depth))
+        return drafts
+
+    def propose_after(self, stream: Stream, block: Sequence[int], depth: int) -> Draft:
+        """Up to `depth` tokens to follow another drafter's, after this round's `propose`."""
+        return self._copiers[stream].draft_after(block, depth)
+
+    def finish(self, stream: Stream) -> None:
+        """Its reply is complete, and later ones may draw on it."""
+        if copier := self._copiers.pop(stream, None):
+            copier.finish(stream.tokens, stream.prompt_length)
