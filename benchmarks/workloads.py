@@ -1,4 +1,4 @@
-"""Prompts to time speculation on. The planner's constants were fitted on others."""
+"""Prompts to time speculation on."""
 
 SAMPLING = {"greedy": {"temperature": 0}, "0.7, top-p 0.95": {"temperature": 0.7, "top_p": 0.95}}
 

@@ -3,6 +3,7 @@
 import queue
 import random
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 from leadout.config.engine import EngineOptions
 from leadout.config.speculative import SpeculativeConfig
@@ -71,6 +72,16 @@ def submit(engine, request):
 
 def ask(engine, request):
     return submit(engine, request)()
+
+
+class Text:
+    """A greedy request, as a drafter sees it."""
+
+    sampler = SimpleNamespace(greedy=True)
+
+    def __init__(self, prompt, scope=b"", likely_text=()):
+        self.tokens, self.prompt_length = list(prompt), len(prompt)
+        self.scope, self.likely_text = scope, likely_text
 
 
 class Oracle:

@@ -5,6 +5,7 @@ import statistics
 import threading
 import time
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from benchmarks.internals import chat_request, engine_of
 from benchmarks.models import PLAIN, load_granite
@@ -68,6 +69,8 @@ def race(models, prompts, sampling, seed):
     """By model, the tokens and the seconds of decoding `prompts` at once."""
     params = {"max_tokens": MAX_TOKENS, "seed": seed, **sampling}
     requests = [chat_request(engine_of(models["plain"]), each, **params) for each in prompts]
+    # Or a prompt that was raced before would be drafted from its earlier reply.
+    requests = [replace(each, reuse_cached_prefix=False) for each in requests]
     racers = {name: Racer(engine_of(model), requests) for name, model in models.items()}
     goal = 0
     while not all(racer.done for racer in racers.values()):

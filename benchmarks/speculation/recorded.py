@@ -1,7 +1,6 @@
 """Recorded conversations as the tokens that an engine would see."""
 
 import hashlib
-import json
 import pickle
 import tempfile
 from array import array

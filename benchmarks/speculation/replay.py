@@ -9,8 +9,8 @@ the agents, so the other half is the one to judge by.
 import itertools
 import math
 import random
+from os.path import commonprefix
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +23,11 @@ from leadout.speculation.cost import CostModel, Load, Mixture
 from leadout.speculation.drafters.ngram import CopyDrafter
 from leadout.speculation.planner import Planner
 from leadout.speculation.policy import FixedDepth
+from support.engines import Text
 
 TUNED_ON = ("claudecode", "hermes", "opencode", "openhands", "pi")
 FIXED_DEPTH, MOST_DEPTH, SPARE_ROWS = 15, 31, 128
-# What drafting and planning are charged for each request in each round.
+# What each search for a copy is charged, with its planning.
 DRAFTING_SECONDS = 1e-4
 
 
@@ -60,15 +61,13 @@ MACHINES = {
 }
 
 
-class Replayed:
+class Replayed(Text):
     """One turn, as a drafter sees it. The prefill has given its first token."""
 
-    slot, sampler = 0, SimpleNamespace(greedy=True)
-
     def __init__(self, recording, turn, scope):
-        self.scope, self.likely_text = scope, recording.likely_text
-        self.prompt_length, self._reply = len(turn.prompt), list(turn.reply)
-        self.tokens = [*turn.prompt, turn.reply[0]]
+        super().__init__(turn.prompt, scope, recording.likely_text)
+        self._reply = list(turn.reply)
+        self.tokens.append(turn.reply[0])
 
     @property
     def left(self):
@@ -76,19 +75,26 @@ class Replayed:
 
     def commit(self, drafted):
         coming = self._reply[-self.left :][: len(drafted) + 1]
-        held = next((n for n, pair in enumerate(zip(drafted, coming)) if pair[0] != pair[1]), None)  # noqa: B905
-        committed = coming if held is None else coming[: held + 1]
+        committed = coming[: len(commonprefix([list(drafted), coming])) + 1]
         self.tokens += committed
         return committed
+
+
+class CountingDrafter(CopyDrafter):
+    searches = 0
+
+    def propose(self, streams, depth):
+        self.searches += len(streams)
+        return super().propose(streams, depth)
 
 
 class Replay:
     """One server. `drafting` is "plain", "fixed" or "planned"."""
 
     def __init__(self, machine, drafting):
-        self.seconds = self.tokens = self.steps = 0
+        self._passes_seconds = self.tokens = self.steps = 0
         self._machine, self._noise = machine, random.Random(0)
-        self._copier = CopyDrafter(NEGLIGIBLE if drafting == "planned" else 0.0)
+        self._copier = CountingDrafter(NEGLIGIBLE if drafting == "planned" else 0.0)
         self._policy = {
             "plain": None,
             "fixed": FixedDepth(self._copier, FIXED_DEPTH),
@@ -96,6 +102,10 @@ class Replay:
         }[drafting]
         for rows in (1, 2, 4, 8, 1):  # the engine's warm-up
             self._pass([1], [rows])
+
+    @property
+    def seconds(self):
+        return self._passes_seconds + DRAFTING_SECONDS * self._copier.searches
 
     def run(self, clients, at_once):
         """Each client is an iterator of turns, and sends the next as soon as one has ended."""
@@ -116,9 +126,9 @@ class Replay:
         drafts = [None] * len(streams)
         if self._policy:
             drafts = self._policy.plan(streams, [MOST_DEPTH] * len(streams), SPARE_ROWS)
-            self.seconds += DRAFTING_SECONDS * len(streams)
         drafted = [draft.tokens if draft else () for draft in drafts]
-        self.seconds += self._pass([len(s.tokens) for s in streams], [1 + len(d) for d in drafted])
+        contexts, rows = [len(s.tokens) for s in streams], [1 + len(each) for each in drafted]
+        self._passes_seconds += self._pass(contexts, rows)
         self.steps += len(streams)
         for stream, tokens in zip(streams, drafted, strict=True):
             self.tokens += len(committed := stream.commit(tokens))

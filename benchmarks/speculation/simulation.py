@@ -47,7 +47,7 @@ class World:
     """One text, its drafter and its clock. Token 1 is the right one, and a wrong draft is 0."""
 
     source, priors = "dflash", PRIORS
-    slot, sampler = 0, SimpleNamespace(greedy=True)
+    slot, scope, sampler = 0, b"", SimpleNamespace(greedy=True)
 
     def __init__(self, stretches, seed, stalls):
         self.stalls, self.neighbours = stalls, random.Random(-seed)

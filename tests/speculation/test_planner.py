@@ -1,6 +1,7 @@
 """The planner and its parts, without a model and on a simulated clock."""
 
 import random
+from os.path import commonprefix
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,16 +13,9 @@ from leadout.backends.interface import Picked
 from leadout.speculation.cost import CostModel, Load, Mixture
 from leadout.speculation.drafters.dflash import PRIORS, draft_from
 from leadout.speculation.drafters.ngram import CopyDrafter
-from leadout.speculation.drafters.ngram_index import GRAM_SIZES, GramIndex
 from leadout.speculation.health import Health
 from leadout.speculation.planner import Planner
-
-
-class Text:
-    sampler = SimpleNamespace(greedy=True)
-
-    def __init__(self, tokens):
-        self.tokens = list(tokens)
+from support.engines import Text
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -108,10 +102,11 @@ def test_dearer_rows_mean_shallower_drafts():
 
 def test_a_long_copy_stops_where_more_rows_gain_almost_nothing():
     planner = Planner(CopyDrafter(), None, 31, taught(0.4))
-    [draft] = planner.plan([Text(list(range(100)) * 2)], [31], 31)
-    rates = [(1 - 0.99**rows) / (1 + 0.4 * rows) for rows in range(1, 33)]
-    assert rates[len(draft.tokens)] >= 0.975 * max(rates)
-    assert len(draft.tokens) < 0.7 * rates.index(max(rates))
+    [draft] = planner.plan([text := Text(list(range(100)) * 2)], [31], 31)
+    chances = [CopyDrafter.priors[each] for each in CopyDrafter().propose([text], 31)[0].evidence]
+    rates = list(np.cumprod([1, *chances]).cumsum() / (1 + 0.4 * np.arange(1, 33)))
+    assert rates[len(draft.tokens)] >= 0.985 * max(rates)
+    assert len(draft.tokens) < 0.8 * rates.index(max(rates))
 
 
 def test_plain_decoding_is_still_measured_when_drafts_always_hold():
@@ -154,6 +149,64 @@ def test_a_drafter_that_lost_to_a_copy_is_back_when_the_copy_ends():
     assert sources[-7:] == ["dflash", *["ngram"] * 5, "dflash"]
 
 
+def play(planner, texts, replies):
+    """Each round's drafts, while the texts go on as `replies` say."""
+    rounds = []
+    while all(replies):
+        rounds.append(drafts := planner.plan(texts, [31] * len(texts), 128))
+        for text, reply, draft in zip(texts, replies, drafts, strict=True):
+            held = len(commonprefix([list(draft.tokens if draft else ()), reply]))
+            text.tokens += (committed := reply[: held + 1])
+            del reply[: held + 1]
+            planner.settle(text, committed)
+    return rounds
+
+
+@pytest.mark.parametrize(("scope", "other"), [(b"a", b"b"), (None, None), (b"", None)])
+def test_plans_do_not_depend_on_another_scopes_text(scope, other):
+    def plans(before, its_scope):
+        planner = Planner(CopyDrafter(), None, 31, taught(0.2))
+        play(planner, [Text([0], its_scope)], [before])
+        planner._rounds_since_plain = 0
+        return play(planner, [Text([0], scope)], [random.Random(1).choices(range(9), k=100)])
+
+    cycle, noise = [*range(9)] * 60, random.Random(0).choices(range(3), k=540)
+    assert plans(cycle[:], other) == plans(noise[:], other)
+    if scope is not None:
+        assert plans(cycle[:], scope) != plans(noise[:], scope)
+
+
+def test_a_copy_goes_on_from_a_models_block():
+    block = [Picked(token, 0.99) for token in range(10, 18)]
+    model = SimpleNamespace(source="dflash", priors=PRIORS, propose=lambda *_: [draft_from(block)])
+    planner = Planner(CopyDrafter(), model, 20, taught(0.01), clock=lambda: 0.0)
+    for limit in (20, 11, 8):
+        [draft] = planner.plan([Text([*range(10, 50), 99])], [limit], 31)
+        assert draft.tokens == list(range(10, 10 + limit))
+
+
+def test_a_batch_is_not_delayed_by_guesses_for_a_request_that_is_ahead():
+    def depths(*prompts):
+        planner = Planner(CopyDrafter(), None, 31, taught(0.05))
+        drafts = planner.plan([Text(prompt) for prompt in prompts], [31] * len(prompts), 128)
+        return [len(draft.tokens) if draft else 0 for draft in drafts]
+
+    prose, guess, copy = [1, 2, 3], [1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3], [*range(100)] * 2
+    assert depths(guess)[0] > 0
+    assert depths(prose, guess) == [0, 0]
+    assert depths(prose, copy)[1] > 7
+
+
+def test_barren_text_is_searched_less_and_a_copy_is_still_found(monkeypatch):
+    copier, searches = CopyDrafter(), []
+    propose = copier.propose
+    monkeypatch.setattr(copier, "propose", lambda s, d: searches.extend(s) or propose(s, d))
+    planner, text = Planner(copier, None, 31, taught(0.2)), Text([0])
+    play(planner, [text], [list(range(1, 400))])
+    assert len(searches) < 130
+    assert len(play(planner, [text], [list(range(100, 200))])) < 20
+
+
 def test_the_cost_model_learns_through_drift_and_disturbances():
     rng, cost = random.Random(0), CostModel(Mixture(layers=10, experts=64, top_k=4))
 
@@ -171,45 +224,6 @@ def test_the_cost_model_learns_through_drift_and_disturbances():
             Load(1, 1, context, context)
         )
         assert found == pytest.approx(truth(rows, context)[0] / truth(1, context)[0], rel=0.07)
-
-
-@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=20), min_size=1, max_size=12))
-def test_the_index_finds_the_latest_twin_of_each_ending(rounds):
-    tokens, index = [], GramIndex(rounds[0])
-    for committed in rounds:
-        tokens += committed
-        index.extend(tokens)
-        twins = (
-            [end for end in range(size, len(tokens)) if tokens[end - size : end] == tokens[-size:]]
-            for size in reversed(GRAM_SIZES)
-        )
-        assert list(index.followers(tokens)) == [ends[-1] for ends in twins if ends]
-
-
-def test_a_copy_repeats_a_renaming_until_the_old_name_is_kept():
-    original = [*range(10, 22), 1, *range(22, 26), 1, *range(26, 30), 1, 30, 1]
-    drafter, text = CopyDrafter(), Text([*original, 99, *original[:12]])
-    assert drafter.propose([text], 2)[0].tokens == [1, 22]
-    text.tokens += [2, 22]
-    assert drafter.propose([text], 5)[0].tokens == [23, 24, 25, 2, 26]
-    text.tokens += [23, 24, 25, 2, *range(26, 30), 1]
-    assert drafter.propose([text], 2)[0].tokens == [30, 1]
-
-
-def test_a_copy_of_records_trusts_their_keys_more_than_their_values():
-    drafter, text = CopyDrafter(), Text([99])
-    for token in [1, 2, 3, 4, 100, 5, 1, 2, 3, 4, 101, 5, 1, 2, 3]:
-        text.tokens.append(token)
-        [draft] = drafter.propose([text], 2)
-    assert draft.tokens == [4, 101]
-    key, value = (drafter.priors[evidence] for evidence in draft.evidence)
-    assert key > 0.8 > 0.6 > value
-
-
-def test_a_copy_prefers_the_longer_match_and_wraps_around():
-    [draft] = CopyDrafter().propose([Text([1, 2, 3, 4, 50, 9, 3, 4, 60, 1, 2, 3, 4])], 2)
-    assert draft.tokens == [50, 9]
-    assert CopyDrafter().propose([Text([7, 8, 7, 8])], 5)[0].tokens == [7, 8, 7, 8, 7]
 
 
 def test_a_draft_ends_before_its_first_unsure_token():

@@ -168,7 +168,7 @@ def _policy(plan: Plan, model: Drafter | None) -> tuple[Policy | None, list[Draf
     if not depth:
         log.info("Speculation: off")
         return None, []
-    copier = CopyDrafter(NEGLIGIBLE if config.adaptive else 0.0)
+    copier = CopyDrafter(NEGLIGIBLE if config.adaptive else 0.0, plan.files.layout.vocab_size)
     drafter_config = plan.drafter.source.config().values if plan.drafter else {}
     health = Health(fingerprint_matches=matches(drafter_config, plan.files.layout))
     if not config.adaptive:

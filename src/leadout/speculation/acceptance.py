@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 # How many outcomes a drafter's first guess counts for, and about how many of a class are kept.
 _PRIOR_OUTCOMES = 40.0
-_ENGINE_MEMORY = 1000
-# How many hits and misses a request is assumed to share with the engine, and how many it keeps.
-_SHARED_OUTCOMES = 2.0
+_SCOPE_MEMORY = 1000
+# How many hits and misses a request is assumed to share with its scope, and how many it keeps.
+_SHARED_OUTCOMES = 6.0
 _REQUEST_MEMORY = 100
 # A text can be poor for guesses and good for near-certainties, so these lean apart.
 _SURE = 0.85
@@ -20,20 +20,20 @@ NEGLIGIBLE = 0.02
 
 
 class Calibration:
-    """The chance of each evidence class, over all of the engine's requests."""
+    """The chance of each evidence class, over all the requests of one scope."""
 
     def __init__(self, priors: Sequence[float]) -> None:
         self.chances = list(priors)
         self._counts = [_PRIOR_OUTCOMES] * len(priors)
 
     def record(self, evidence: int, hit: bool) -> None:
-        count = self._counts[evidence] = min(self._counts[evidence] + 1, _ENGINE_MEMORY)
+        count = self._counts[evidence] = min(self._counts[evidence] + 1, _SCOPE_MEMORY)
         self.chances[evidence] += (hit - self.chances[evidence]) / count
 
 
 @dataclass
 class _Lean:
-    """How a request's outcomes compare with the engine's chances."""
+    """How a request's outcomes compare with its scope's chances."""
 
     hits: float = 0.0
     misses: float = 0.0

@@ -1,8 +1,10 @@
 """Each round, which drafts to make and how much of them to verify.
 
 The aim is the most committed tokens a second over the batch. A drafted token is worth its chance
-of surviving, and costs the time of one more row. Copies are free to make. The model drafter is
+of surviving, and costs the time of one more row. Copies are cheap to make. The model drafter is
 not, so it runs only where its recent drafts would have paid for it, and now and then as a probe.
+
+Costs are the machine's. What is learnt of drafts depends on texts, so it stays within their scope.
 """
 
 import time
@@ -11,9 +13,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from cachetools import LRUCache
+
 from leadout.speculation.acceptance import Acceptance, Calibration
 from leadout.speculation.cost import CostModel, Load
 from leadout.speculation.drafters.interface import Draft, Drafter, Stream
+from leadout.speculation.drafters.ngram import CopyDrafter
 from leadout.speculation.health import Health
 from leadout.speculation.stats import Source
 
@@ -21,12 +26,11 @@ from leadout.speculation.stats import Source
 _PLAIN_EVERY = 128
 # Drafts must promise this much more than plain decoding. The best of many uncertain estimates
 # tends to be too high, and near break-even there is nothing to win.
-_MARGIN = 1.07
+_MARGIN = 1.05
 # Copies stop at the fewest rows that promise this share of the best rate. The rate is nearly flat
 # around its peak, the last rows' chances and costs are the least known, and the copy goes on in
-# the next round. The rest of a model's block would be lost, so that goes to the peak. This rule
-# comes from the benchmark's edit prompts; the other constants were fitted on other prompts.
-_ENOUGH = 0.98
+# the next round. The rest of a model's block would be lost, so that goes to the peak.
+_ENOUGH = 0.99
 # The share of the time that goes to probing a paused drafter.
 _PROBE_SHARE = 0.005
 # Weighing up a paused drafter takes a hundredth of a small model's round. Only a new draft or a
@@ -36,14 +40,42 @@ _RECENT_DRAFTS = 8
 _RECENCY = 0.8
 # The model drafter looks this much further than its recent drafts were worth verifying.
 _LOOK_BEYOND = 3
+# A copy is sought to go on from a model's block that is this likely to hold to its end.
+_WORTH_CONTINUING = 0.25
+# Seeking a copy takes nearly a hundredth of a small model's round. For each so many rounds without
+# a draft, a request leaves out one more round between two searches, up to the most.
+_BARREN_ROUNDS, _MOST_SKIPPED = 12, 3
+# A rejected row delays the whole batch, and an accepted one helps just its own request. So unless
+# every request is so many tokens ahead, all but the last one get only rows that are this sure.
+_SAFE_LEAD, _SURE_ROW = 1.0, 0.75
+_LEAD_MEMORY = 64
+_MOST_SCOPES = 256
+
+
+@dataclass
+class _Scope:
+    # Sampling lowers every chance, so greedy requests are calibrated apart.
+    calibrations: dict[tuple[bool, Source], Calibration] = field(default_factory=dict)
+    # The evidence of the model drafter's latest drafts, newest first.
+    recent: deque[Sequence[int]] = field(default_factory=lambda: deque(maxlen=_RECENT_DRAFTS))
 
 
 @dataclass
 class _Request:
+    scope: _Scope
     acceptance: dict[Source, Acceptance]
-    # The evidence of the model drafter's latest drafts, newest first.
+    # As its scope's, and then of its own drafts.
     recent: deque[Sequence[int]]
-    proposed: list[Draft] = field(default_factory=list)
+    # This round's drafts, each after the tokens that it would follow.
+    proposed: list[tuple[Sequence[int], Draft]] = field(default_factory=list)
+    undrafted_rounds: int = 0
+    # The tokens that it is ahead of a batch without drafts. Older rounds count less.
+    lead: float = 0.0
+
+    @property
+    def seeks_copy(self) -> bool:
+        skipped = min(self.undrafted_rounds // _BARREN_ROUNDS, _MOST_SKIPPED)
+        return self.undrafted_rounds % (1 + skipped) == 0
 
 
 @dataclass
@@ -60,7 +92,7 @@ class _Offer:
 class Planner:
     def __init__(
         self,
-        copier: Drafter | None,
+        copier: CopyDrafter | None,
         model: Drafter | None,
         max_depth: int,
         cost: CostModel,
@@ -74,13 +106,10 @@ class Planner:
         self._clock = clock
         self._draft_cost = CostModel()
         self._health = health or Health()
-        # Sampling lowers every chance, so greedy requests are calibrated apart.
-        self._calibrations = {
-            greedy: {each.source: Calibration(each.priors) for each in (copier, model) if each}
-            for greedy in (False, True)
-        }
+        self._scopes = LRUCache[bytes, _Scope](_MOST_SCOPES)
         self._requests = weakref.WeakKeyDictionary[Stream, _Request]()
-        self._recent = deque[Sequence[int]](maxlen=_RECENT_DRAFTS)
+        # The planned round's time, in plain rounds.
+        self._slowdown = 1.0
         # Each draft spends it, and each round earns a little back.
         self._probe_seconds = 0.0
         self._probes = 0
@@ -103,8 +132,9 @@ class Planner:
         keys = sum(len(stream.tokens) for stream in streams)
         plain = Load(len(streams), len(streams), keys, keys)
         if self._copier:
-            copies = self._copier.propose(streams, self._max_depth)
-            for offer, draft in zip(offers, copies, strict=True):
+            seeking = [offer for offer in offers if self._model or offer.request.seeks_copy]
+            copies = self._copier.propose([offer.stream for offer in seeking], self._max_depth)
+            for offer, draft in zip(seeking, copies, strict=True):
                 offer.draft, offer.survival = draft, self._register(offer, draft)
         depths, rate = self._allot(offers, plain, spare_rows, 0.0, _ENOUGH)
         if self._model and spare_rows:
@@ -112,6 +142,8 @@ class Planner:
             if seconds := self._run_model(self._model, offers, prices, copying=any(depths)):
                 depths, _ = self._allot(offers, plain, spare_rows, seconds, 1.0)
         self._rounds_since_plain = self._rounds_since_plain + 1 if any(depths) else 0
+        for offer, depth in zip(offers, depths, strict=True):
+            offer.request.undrafted_rounds = 0 if depth else offer.request.undrafted_rounds + 1
         return [
             offer.draft.first(depth) if offer.draft and depth else None
             for offer, depth in zip(offers, depths, strict=True)
@@ -119,11 +151,14 @@ class Planner:
 
     def settle(self, stream: Stream, committed: Sequence[int]) -> None:
         request = self._requests[stream]
-        for draft in request.proposed:
+        request.lead += len(committed) - self._slowdown - request.lead / _LEAD_MEMORY
+        for before, draft in request.proposed:
+            if list(committed[: len(before)]) != list(before):
+                continue
             if draft.first_guess is not None:
                 self._health.record(len(stream.tokens), draft.first_guess == committed[0])
             for token, evidence, actual in zip(
-                draft.tokens, draft.evidence, committed, strict=False
+                draft.tokens, draft.evidence, committed[len(before) :], strict=False
             ):
                 request.acceptance[draft.source].record(evidence, token == actual)
                 if token != actual:
@@ -134,24 +169,54 @@ class Planner:
 
     def _request(self, stream: Stream) -> _Request:
         if (request := self._requests.get(stream)) is None:
-            shared = self._calibrations[stream.sampler.greedy]
-            own = {source: Acceptance(calibration) for source, calibration in shared.items()}
-            request = self._requests[stream] = _Request(own, self._recent.copy())
+            scope = _Scope()
+            if stream.scope is not None:
+                scope = self._scopes.setdefault(stream.scope, scope)
+            own = {
+                each.source: Acceptance(
+                    scope.calibrations.setdefault(
+                        (stream.sampler.greedy, each.source), Calibration(each.priors)
+                    )
+                )
+                for each in (self._copier, self._model)
+                if each
+            }
+            request = self._requests[stream] = _Request(scope, own, scope.recent.copy())
             self._rest_rounds = 0
         request.proposed.clear()
         return request
 
-    def _register(self, offer: _Offer, draft: Draft) -> list[float]:
+    def _register(self, offer: _Offer, draft: Draft, before: Sequence[int] = ()) -> list[float]:
         """Keep a draft for scoring, and return the survival of as much as may be verified."""
-        offer.request.proposed.append(draft)
-        return offer.request.acceptance[draft.source].survival(draft.evidence[: offer.limit])
+        offer.request.proposed.append((before, draft))
+        evidence = draft.evidence[: offer.limit - len(before)]
+        return offer.request.acceptance[draft.source].survival(evidence)
+
+    def _continued(self, offer: _Offer, block: Draft) -> tuple[Draft, list[float]]:
+        """A model's block with the copy that would follow it, and their survival."""
+        survival, length = self._register(offer, block), len(block.tokens)
+        is_whole = 0 < len(survival) == length < offer.limit
+        if not (self._copier and is_whole and survival[-1] >= _WORTH_CONTINUING):
+            return block, survival
+        copy = self._copier.propose_after(offer.stream, block.tokens, offer.limit - length)
+        further = [survival[-1] * each for each in self._register(offer, copy, block.tokens)]
+        whole = Draft(
+            block.source, [*block.tokens, *copy.tokens], [*block.evidence, *copy.evidence]
+        )
+        return whole, survival + further
 
     def _allot(
         self, offers: Sequence[_Offer], plain: Load, spare_rows: int, overhead: float, enough: float
     ) -> tuple[list[int], float]:
         """The depths to verify, and their tokens a second. Likelier rows go in first."""
+        last = min((offer.request for offer in offers), key=lambda request: request.lead)
         rows = sorted(
-            ((chance, index) for index, offer in enumerate(offers) for chance in offer.survival),
+            (
+                (chance, index)
+                for index, offer in enumerate(offers)
+                for chance in offer.survival
+                if chance >= _SURE_ROW or offer.request is last or last.lead >= _SAFE_LEAD
+            ),
             reverse=True,
         )[:spare_rows]
         load, tokens = plain, float(plain.sequences)
@@ -164,6 +229,8 @@ class Planner:
         depths = [0] * len(offers)
         for _, index in rows[:count]:
             depths[index] += 1
+        tokens = plain.sequences + sum(chance for chance, _ in rows[:count])
+        self._slowdown = tokens / plain.sequences * rates[0] / rates[count]
         return depths, rates[count]
 
     def _run_model(
@@ -191,10 +258,10 @@ class Planner:
         drafts = model.propose([offer.stream for offer in chosen], depth)
         seconds = self._draft_cost.observe(_draft_load(chosen, depth), self._clock() - started)
         self._probe_seconds, self._rest_rounds = -seconds * self._draft_cost.is_settled, 0
-        for offer, draft in zip(chosen, drafts, strict=True):
-            offer.request.recent.appendleft(draft.evidence)
-            self._recent.appendleft(draft.evidence)
-            survival = self._register(offer, draft)
+        for offer, block in zip(chosen, drafts, strict=True):
+            offer.request.recent.appendleft(block.evidence)
+            offer.request.scope.recent.appendleft(block.evidence)
+            draft, survival = self._continued(offer, block)
             if (
                 prices.surplus(survival)[0] > prices.surplus(offer.survival)[0]
                 or not offer.survival

@@ -27,5 +27,6 @@ def _likely_keys(schema: Mapping[str, Any]) -> Iterator[list[str]]:
     members, required = schema.get("properties"), schema.get("required")
     keys = list(members)[:_MOST_PIECES] if isinstance(members, Mapping) else []
     if isinstance(required, list):
-        yield [key for key in keys if key in required[:_MOST_PIECES]]
+        names = {name for name in required if isinstance(name, str)}
+        yield [key for key in keys if key in names]
     yield keys

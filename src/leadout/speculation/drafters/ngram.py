@@ -117,11 +117,13 @@ def _likeness(differing_bits: int) -> int:
 class Copier:
     """Drafts for one request."""
 
-    def __init__(self, memory: TextMemory, stream: Stream, least_chance: float) -> None:
+    def __init__(
+        self, memory: TextMemory, stream: Stream, head: Sequence[int], least_chance: float
+    ) -> None:
+        """`head` is its likely text, which is indexed before its prompt."""
         self._memory, self._least_chance = memory, least_chance
         self._copy = _Copy()
         self._last = _NOTHING
-        head = [token for piece in stream.likely_text for token in (*piece, GAP)]
         self._head_length = len(head)
         self._text = text = memory.open(stream.scope, head, stream.tokens, self)
         if text:
@@ -192,9 +194,12 @@ class CopyDrafter:
     source: Source = "ngram"
     priors = PRIORS
 
-    def __init__(self, least_chance: float = 0.0, memory: TextMemory | None = None) -> None:
+    def __init__(
+        self, least_chance: float = 0.0, vocab_size: int = GAP, memory: TextMemory | None = None
+    ) -> None:
         """A draft ends once it is less likely than `least_chance`."""
         self._least_chance = least_chance
+        self._vocab_size = vocab_size
         self._memory = memory or TextMemory()
         self._copiers = weakref.WeakKeyDictionary[Stream, Copier]()
 
@@ -202,7 +207,11 @@ class CopyDrafter:
         drafts = []
         for stream in streams:
             if not (copier := self._copiers.get(stream)):
-                copier = self._copiers[stream] = Copier(self._memory, stream, self._least_chance)
+                pieces = (token for piece in stream.likely_text for token in (*piece, GAP))
+                # A tokenizer may have more tokens than its model.
+                head = [token if 0 <= token < self._vocab_size else GAP for token in pieces]
+                copier = Copier(self._memory, stream, head, self._least_chance)
+                self._copiers[stream] = copier
             drafts.append(copier.draft(stream.tokens, depth))
         return drafts
 

@@ -24,11 +24,11 @@ IN_PROMPT, FRESH, FORESEEN, BROKE_A_DRAFT, LIKELY = range(5)
 # A vote's weight, by the history of its token and by the length of its match, from these on.
 _LENGTHS = (1, 2, 3, 4, 5, 6, 8, 12, 20, 32, 64)
 _WEIGHTS = (
-    (0.079, 0.24, 0.6, 1.1, 1.9, 3, 4.7, 6.5, 9, 15, 40),
-    (0.13, 0.31, 0.43, 0.65, 0.87, 1.2, 1.7, 2.5, 4.6, 11, 33),
-    (0.15, 0.47, 0.85, 1.3, 2.1, 3.4, 4.8, 7.3, 14, 35, 130),
-    (0.11, 0.26, 0.4, 0.56, 0.75, 0.9, 1.1, 1.7, 4.1, 13, 55),
-    (0.33, 0.7, 1.5, 2.8, 5.2, 9.2, 15, 21, 28, 36, 47),
+    (0.08, 0.25, 0.63, 1.2, 2, 3, 4.6, 6.6, 9.5, 22, 80),
+    (0.15, 0.36, 0.55, 0.85, 1.2, 1.7, 2.4, 3.5, 6.5, 14, 36),
+    (0.09, 0.3, 0.6, 0.95, 1.5, 2.5, 4.1, 6.2, 13, 34, 120),
+    (0.13, 0.31, 0.52, 0.75, 1, 1.4, 1.8, 2.9, 6.5, 18, 59),
+    (0.46, 0.85, 1.6, 2.9, 5, 8.6, 14, 22, 32, 45, 64),
 )
 _LONGEST = _LENGTHS[-1]
 _BY_LENGTH = [
@@ -37,8 +37,6 @@ _BY_LENGTH = [
 ]
 # A token that stands in place of its original, as it did the last time.
 _REPLACED_WEIGHT = 4.0
-# Each rival of the winner adds this to the weight of "none of these".
-_DISSENT = 0.0
 
 _SLOTS = 8192
 _PRIOR_KNOWN, _MOST_KNOWN = 1.5, 8.0
@@ -46,7 +44,7 @@ _MOST_FACTOR = 30.0
 
 # A token's evidence is its chance, in classes split here.
 _EDGES = (0.08, 0.14, 0.2, 0.28, 0.36, 0.45, 0.55, 0.65, 0.75, 0.83, 0.9, 0.94, 0.965, 0.98)
-PRIORS = (0.06, 0.11, 0.17, 0.24, 0.32, 0.4, 0.5, 0.6, 0.7, 0.79, 0.87, 0.92, 0.955, 0.975, 0.99)
+PRIORS = (0.07, 0.11, 0.18, 0.23, 0.3, 0.39, 0.5, 0.6, 0.7, 0.8, 0.87, 0.93, 0.965, 0.98, 0.993)
 
 # Tokens, their histories, the position of its vote, the length of its match, a factor of its
 # weight, and the tokens that it replaces.
@@ -114,8 +112,7 @@ def elect(
         if not weights:
             break
         token = max(weights, key=weights.__getitem__)
-        doubt = none_of_these * (1 + _DISSENT * (len(weights) - 1))
-        chance = weights[token] / (doubt + sum(weights.values()))
+        chance = weights[token] / (none_of_these + sum(weights.values()))
         drafted.append(token)
         chances.append(chance)
         if (survival := survival * chance) < least_chance:
