@@ -83,6 +83,14 @@ class Text:
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.scope, self.likely_text = scope, likely_text
 
+    def commit(self, drafted, coming):
+        """Add what a round with this draft would of the `coming` tokens, and return that."""
+        held = 0
+        while held < min(len(drafted), len(coming)) and drafted[held] == coming[held]:
+            held += 1
+        self.tokens += coming[: held + 1]
+        return coming[: held + 1]
+
 
 class Oracle:
     """Drafts from a text that is known in advance, each token right with a given chance."""

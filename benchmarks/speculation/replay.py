@@ -9,7 +9,7 @@ the agents, so the other half is the one to judge by.
 import itertools
 import math
 import random
-from os.path import commonprefix
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +35,8 @@ class Machine(NamedTuple):
     mixture: Mixture
     # Distinct experts a layer, by rows.
     union: dict
-    seconds: object
+    # Of a pass, from that count and from each sequence's context and rows.
+    seconds: Callable
 
 
 def _granite_seconds(experts, contexts, rows):
@@ -73,11 +74,9 @@ class Replayed(Text):
     def left(self):
         return self.prompt_length + len(self._reply) - len(self.tokens)
 
-    def commit(self, drafted):
-        coming = self._reply[-self.left :][: len(drafted) + 1]
-        committed = coming[: len(commonprefix([list(drafted), coming])) + 1]
-        self.tokens += committed
-        return committed
+    def verify(self, drafted):
+        start = len(self.tokens) - self.prompt_length
+        return self.commit(drafted, self._reply[start : start + len(drafted) + 1])
 
 
 class CountingDrafter(CopyDrafter):
@@ -131,7 +130,7 @@ class Replay:
         self._passes_seconds += self._pass(contexts, rows)
         self.steps += len(streams)
         for stream, tokens in zip(streams, drafted, strict=True):
-            self.tokens += len(committed := stream.commit(tokens))
+            self.tokens += len(committed := stream.verify(tokens))
             if self._policy:
                 self._policy.settle(stream, committed)
 

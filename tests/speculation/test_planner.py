@@ -1,7 +1,6 @@
 """The planner and its parts, without a model and on a simulated clock."""
 
 import random
-from os.path import commonprefix
 from types import SimpleNamespace
 
 import numpy as np
@@ -155,9 +154,8 @@ def play(planner, texts, replies):
     while all(replies):
         rounds.append(drafts := planner.plan(texts, [31] * len(texts), 128))
         for text, reply, draft in zip(texts, replies, drafts, strict=True):
-            held = len(commonprefix([list(draft.tokens if draft else ()), reply]))
-            text.tokens += (committed := reply[: held + 1])
-            del reply[: held + 1]
+            committed = text.commit(draft.tokens if draft else (), reply)
+            del reply[: len(committed)]
             planner.settle(text, committed)
     return rounds
 

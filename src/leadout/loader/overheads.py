@@ -19,7 +19,7 @@ _TENSOR_BYTES = 500
 
 
 def process_bytes(device: Description, vocab_size: int, tensor_count: int) -> int:
-    """The program in the host's memory, with its tokenizer, its tensors' table and drafts' texts."""
+    """The program in the host's memory, with its tokenizer, tables and the drafter's texts."""
     usual = {"cpu": pytorch_size.CPU_BUILD, "cuda": pytorch_size.CUDA_BUILD}
     pytorch = usual[device.other_build] if device.other_build else pytorch_size.installed_size()
     tables = vocab_size * _TOKEN_BYTES + tensor_count * _TENSOR_BYTES

@@ -36,7 +36,7 @@ class Stream(Protocol):
 
     @property
     def scope(self) -> bytes | None:
-        """What is learnt from it serves only streams of the same scope, and with `None`, no other."""
+        """What is learnt from it serves only streams of the same scope. `None` shares nothing."""
 
     @property
     def likely_text(self) -> Sequence[Sequence[int]]:

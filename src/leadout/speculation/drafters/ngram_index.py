@@ -32,7 +32,7 @@ class Ending:
         self._bits = int.from_bytes(array("I", tokens[end - WINDOW : end]), "little")
 
     def compare(self, tokens: memoryview, end: int) -> tuple[int, int]:
-        """The length of the match before `end`, and the bits that differ in 9 tokens before that."""
+        """The length of the match before `end`, and the differing bits of 9 tokens before that."""
         difference = int.from_bytes(tokens[end - WINDOW : end], "little") ^ self._bits
         unmatched = (difference.bit_length() + 31) // 32
         return WINDOW - unmatched, (difference >> 32 * max(unmatched - 9, 0)).bit_count()

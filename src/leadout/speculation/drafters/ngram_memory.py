@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from leadout.config.speculative import DRAFT_MEMORY_BYTES
 from leadout.speculation.drafters.ngram_index import WINDOW, GramIndex
@@ -151,6 +152,6 @@ def _closest(
     return best
 
 
-def _agreement(held: np.ndarray, tokens: Sequence[int]) -> int:
+def _agreement(held: NDArray[np.uint32], tokens: Sequence[int]) -> int:
     length = min(len(held), len(tokens))
     return int(np.append(held[:length] != tokens[:length], True).argmax())

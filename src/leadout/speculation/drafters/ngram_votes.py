@@ -2,10 +2,10 @@
 
 Each occurrence votes for the token after it. The one with the most weight is drafted, and those
 who voted for it vote again. Its share of the weight, beside a weight of 1 for "none of these", is
-its chance: so a match's length, its age, and the number and agreement of matches meet in one figure.
+its chance. So the length, age, number and agreement of the matches meet in one figure.
 
 The weights are those of greatest likelihood on the replay benchmark's tuning half and on Granite's
-prose and code, smoothed.
+prose and code, smoothed. Those of long matches in the prompt are raised, to suit whole-file edits.
 """
 
 import bisect
@@ -39,6 +39,7 @@ _BY_LENGTH = [
 _REPLACED_WEIGHT = 4.0
 
 _SLOTS = 8192
+# What a factor of 1 counts for, and the most that is remembered. An even bet adds a quarter.
 _PRIOR_KNOWN, _MOST_KNOWN = 1.5, 8.0
 _MOST_FACTOR = 30.0
 
@@ -60,7 +61,7 @@ class Guess(NamedTuple):
 
 
 class Habits:
-    """Factors of a vote's weight that are learnt while serving: by its token, and by the one before.
+    """Factors of a vote's weight, learnt while serving: by its token, and by the one before.
 
     The rest of a word or of a tag holds far more often than a match's length says, and a number or
     what follows an opening quote far less. Tokens whose ids differ by `_SLOTS` share their factors.
