@@ -18,17 +18,16 @@ import numpy as np
 from benchmarks.speculation import simulation
 from benchmarks.speculation.recorded import recordings
 from benchmarks.tables import print_table
-from leadout.speculation.acceptance import NEGLIGIBLE
 from leadout.speculation.cost import CostModel, Load, Mixture
 from leadout.speculation.drafters.ngram import CopyDrafter
-from leadout.speculation.planner import Planner
+from leadout.speculation.planner import LEAST_COPY_CHANCE, Planner
 from leadout.speculation.policy import FixedDepth
 from support.engines import Text
 
 TUNED_ON = ("claudecode", "hermes", "opencode", "openhands", "pi")
 FIXED_DEPTH, MOST_DEPTH, SPARE_ROWS = 15, 31, 128
-# What each search for a copy is charged, with its planning.
-DRAFTING_SECONDS = 1e-4
+# CPU time with cold caches: of any planned round, of one that seeks copies, and of each search.
+PLANNING_SECONDS, SEEKING_SECONDS, SEARCH_SECONDS = 4e-5, 1e-4, 5e-5
 
 
 class Machine(NamedTuple):
@@ -79,11 +78,11 @@ class Replayed(Text):
         return self.commit(drafted, self._reply[start : start + len(drafted) + 1])
 
 
-class CountingDrafter(CopyDrafter):
-    searches = 0
+class ChargedDrafter(CopyDrafter):
+    seconds = 0.0
 
     def propose(self, streams, depth):
-        self.searches += len(streams)
+        self.seconds += SEEKING_SECONDS + SEARCH_SECONDS * len(streams)
         return super().propose(streams, depth)
 
 
@@ -91,9 +90,9 @@ class Replay:
     """One server. `drafting` is "plain", "fixed" or "planned"."""
 
     def __init__(self, machine, drafting):
-        self._passes_seconds = self.tokens = self.steps = 0
+        self._own_seconds = self.tokens = self.steps = 0
         self._machine, self._noise = machine, random.Random(0)
-        self._copier = CountingDrafter(NEGLIGIBLE if drafting == "planned" else 0.0)
+        self._copier = ChargedDrafter(LEAST_COPY_CHANCE if drafting == "planned" else 0.0)
         self._policy = {
             "plain": None,
             "fixed": FixedDepth(self._copier, FIXED_DEPTH),
@@ -104,7 +103,7 @@ class Replay:
 
     @property
     def seconds(self):
-        return self._passes_seconds + DRAFTING_SECONDS * self._copier.searches
+        return self._own_seconds + self._copier.seconds
 
     def run(self, clients, at_once):
         """Each client is an iterator of turns, and sends the next as soon as one has ended."""
@@ -125,9 +124,10 @@ class Replay:
         drafts = [None] * len(streams)
         if self._policy:
             drafts = self._policy.plan(streams, [MOST_DEPTH] * len(streams), SPARE_ROWS)
+            self._own_seconds += PLANNING_SECONDS
         drafted = [draft.tokens if draft else () for draft in drafts]
         contexts, rows = [len(s.tokens) for s in streams], [1 + len(each) for each in drafted]
-        self._passes_seconds += self._pass(contexts, rows)
+        self._own_seconds += self._pass(contexts, rows)
         self.steps += len(streams)
         for stream, tokens in zip(streams, drafted, strict=True):
             self.tokens += len(committed := stream.verify(tokens))

@@ -165,7 +165,7 @@ def test_plans_do_not_depend_on_another_scopes_text(scope, other):
     def plans(before, its_scope):
         planner = Planner(CopyDrafter(), None, 31, taught(0.2))
         play(planner, [Text([0], its_scope)], [before])
-        planner._rounds_since_plain = 0
+        planner._rounds = planner._rounds_since_plain = 0
         return play(planner, [Text([0], scope)], [random.Random(1).choices(range(9), k=100)])
 
     cycle, noise = [*range(9)] * 60, random.Random(0).choices(range(3), k=540)

@@ -32,14 +32,13 @@ from leadout.models.decoder import Decoder
 from leadout.models.features import Features
 from leadout.models.layout import ModelLayout
 from leadout.models.shard import Shard
-from leadout.speculation.acceptance import NEGLIGIBLE
 from leadout.speculation.cost import CostModel, Mixture
 from leadout.speculation.drafters.binding import bind_drafter
 from leadout.speculation.drafters.interface import Drafter
 from leadout.speculation.drafters.ngram import CopyDrafter
 from leadout.speculation.fingerprint import matches
 from leadout.speculation.health import Health
-from leadout.speculation.planner import Planner
+from leadout.speculation.planner import LEAST_COPY_CHANCE, Planner
 from leadout.speculation.policy import FixedDepth, Policy
 
 log = logging.getLogger(__name__)
@@ -168,7 +167,9 @@ def _policy(plan: Plan, model: Drafter | None) -> tuple[Policy | None, list[Draf
     if not depth:
         log.info("Speculation: off")
         return None, []
-    copier = CopyDrafter(NEGLIGIBLE if config.adaptive else 0.0, plan.files.layout.vocab_size)
+    copier = CopyDrafter(
+        LEAST_COPY_CHANCE if config.adaptive else 0.0, plan.files.layout.vocab_size
+    )
     drafter_config = plan.drafter.source.config().values if plan.drafter else {}
     health = Health(fingerprint_matches=matches(drafter_config, plan.files.layout))
     if not config.adaptive:

@@ -16,7 +16,7 @@ _REQUEST_MEMORY = 100
 # A text can be poor for guesses and good for near-certainties, so these lean apart.
 _SURE = 0.85
 # A chance below this is not worth a row on any machine.
-NEGLIGIBLE = 0.02
+_NEGLIGIBLE = 0.02
 
 
 class Calibration:
@@ -70,7 +70,7 @@ class Acceptance:
             chance = self._calibration.chances[kind]
             leaning = chance * self._leans[chance >= _SURE].odds_factor
             survival *= leaning / (leaning + 1 - chance)
-            if survival < NEGLIGIBLE:
+            if survival < _NEGLIGIBLE:
                 break
             curve.append(survival)
         return curve

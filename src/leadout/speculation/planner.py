@@ -42,9 +42,12 @@ _RECENCY = 0.8
 _LOOK_BEYOND = 3
 # A copy is sought to go on from a model's block that is this likely to hold to its end.
 _WORTH_CONTINUING = 0.25
-# Seeking a copy takes nearly a hundredth of a small model's round. For each so many rounds without
-# a draft, a request leaves out one more round between two searches, up to the most.
-_BARREN_ROUNDS, _MOST_SKIPPED = 12, 3
+# Seeking a copy takes nearly a hundredth of a small model's round. For each so many rounds in which
+# no draft held, a request seeks half as often, down to the rarest. Requests seek in the same rounds,
+# since most of the cost is that of cold caches.
+_BARREN_ROUNDS, _MOST_HALVINGS = 24, 3
+# A copy is made up to where its chance falls below this.
+LEAST_COPY_CHANCE = 0.08
 # A rejected row delays the whole batch, and an accepted one helps just its own request. So unless
 # every request is so many tokens ahead, all but the last one get only rows that are this sure.
 _SAFE_LEAD, _SURE_ROW = 1.0, 0.75
@@ -68,14 +71,12 @@ class _Request:
     recent: deque[Sequence[int]]
     # This round's drafts, each after the tokens that it would follow.
     proposed: list[tuple[Sequence[int], Draft]] = field(default_factory=list)
-    undrafted_rounds: int = 0
+    barren_rounds: int = 0
     # The tokens that it is ahead of a batch without drafts. Older rounds count less.
     lead: float = 0.0
 
-    @property
-    def seeks_copy(self) -> bool:
-        skipped = min(self.undrafted_rounds // _BARREN_ROUNDS, _MOST_SKIPPED)
-        return self.undrafted_rounds % (1 + skipped) == 0
+    def seeks_copy(self, round_number: int) -> bool:
+        return not round_number % (1 << min(self.barren_rounds // _BARREN_ROUNDS, _MOST_HALVINGS))
 
 
 @dataclass
@@ -114,7 +115,7 @@ class Planner:
         self._probe_seconds = 0.0
         self._probes = 0
         self._rest_rounds = 0
-        self._rounds_since_plain = 0
+        self._rounds = self._rounds_since_plain = 0
 
     @property
     def warning(self) -> str | None:
@@ -129,10 +130,14 @@ class Planner:
         ]
         if self._rounds_since_plain >= _PLAIN_EVERY:
             spare_rows = 0
+        self._rounds += 1
+        seeking = [each for each in offers if self._model or each.request.seeks_copy(self._rounds)]
+        if not seeking:
+            self._rounds_since_plain, self._slowdown = 0, 1.0
+            return [None] * len(offers)
         keys = sum(len(stream.tokens) for stream in streams)
         plain = Load(len(streams), len(streams), keys, keys)
         if self._copier:
-            seeking = [offer for offer in offers if self._model or offer.request.seeks_copy]
             copies = self._copier.propose([offer.stream for offer in seeking], self._max_depth)
             for offer, draft in zip(seeking, copies, strict=True):
                 offer.draft, offer.survival = draft, self._register(offer, draft)
@@ -142,8 +147,6 @@ class Planner:
             if seconds := self._run_model(self._model, offers, prices, copying=any(depths)):
                 depths, _ = self._allot(offers, plain, spare_rows, seconds, 1.0)
         self._rounds_since_plain = self._rounds_since_plain + 1 if any(depths) else 0
-        for offer, depth in zip(offers, depths, strict=True):
-            offer.request.undrafted_rounds = 0 if depth else offer.request.undrafted_rounds + 1
         return [
             offer.draft.first(depth) if offer.draft and depth else None
             for offer, depth in zip(offers, depths, strict=True)
@@ -151,6 +154,7 @@ class Planner:
 
     def settle(self, stream: Stream, committed: Sequence[int]) -> None:
         request = self._requests[stream]
+        request.barren_rounds = 0 if len(committed) > 1 else request.barren_rounds + 1
         request.lead += len(committed) - self._slowdown - request.lead / _LEAD_MEMORY
         for before, draft in request.proposed:
             if list(committed[: len(before)]) != list(before):

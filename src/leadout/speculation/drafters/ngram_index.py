@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Each size of gram, and how many of its latest twins a search finds. More foresee no better.
-TWINS = {1: 3, 2: 3, 4: 3, 8: 2}
+TWINS = {1: 2, 2: 2, 4: 2, 8: 1}
 # Matches are measured up to this length.
 WINDOW = 32
 # No token. It stands before a text, after it, and between the pieces of one.
@@ -59,7 +59,7 @@ class GramIndex:
 
     @staticmethod
     def bytes_for(capacity: int) -> int:
-        positions, buckets = WINDOW + capacity + 1, 2 ** _bucket_bits(capacity)
+        positions, buckets = WINDOW + capacity + 1, 1 << _bucket_bits(capacity)
         return 5 * positions + 4 * len(TWINS) * (positions + buckets)
 
     def __len__(self) -> int:
