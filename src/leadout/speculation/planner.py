@@ -43,7 +43,7 @@ _LOOK_BEYOND = 3
 # A copy is sought to go on from a model's block that is this likely to hold to its end.
 _WORTH_CONTINUING = 0.25
 # Seeking a copy takes nearly a hundredth of a small model's round. For each so many rounds in which
-# no draft held, a request seeks half as often, down to the rarest. Requests seek in the same rounds,
+# no draft held, a request seeks half as often, down to a limit. Requests seek in the same rounds,
 # since most of the cost is that of cold caches.
 _BARREN_ROUNDS, _MOST_HALVINGS = 24, 3
 # A copy is made up to where its chance falls below this.
