@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Each size of gram, and how many of its latest twins a search finds. More foresee no better.
-TWINS = {1: 2, 2: 2, 4: 2, 8: 1}
+TWINS = {1: 2, 2: 3, 4: 3, 8: 2}
 # Matches are measured up to this length.
 WINDOW = 32
 # No token. It stands before a text, after it, and between the pieces of one.
