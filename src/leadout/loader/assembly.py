@@ -38,7 +38,7 @@ from leadout.speculation.drafters.interface import Drafter
 from leadout.speculation.drafters.ngram import CopyDrafter
 from leadout.speculation.fingerprint import matches
 from leadout.speculation.health import Health
-from leadout.speculation.planner import Planner
+from leadout.speculation.planner import LEAST_COPY_CHANCE, Planner
 from leadout.speculation.policy import FixedDepth, Policy
 
 log = logging.getLogger(__name__)
@@ -151,6 +151,7 @@ def _bind(
         decoder=decoder,
         drafter=drafter,
         policy=policy,
+        copier=next((each for each in drafters if isinstance(each, CopyDrafter)), None),
         buffer=buffer,
         max_draft_rows=MAX_DRAFT_ROWS,
         experts=ExpertCache(tiers) if tiers else None,
@@ -166,7 +167,9 @@ def _policy(plan: Plan, model: Drafter | None) -> tuple[Policy | None, list[Draf
     if not depth:
         log.info("Speculation: off")
         return None, []
-    copier = CopyDrafter()
+    copier = CopyDrafter(
+        LEAST_COPY_CHANCE if config.adaptive else 0.0, plan.files.layout.vocab_size
+    )
     drafter_config = plan.drafter.source.config().values if plan.drafter else {}
     health = Health(fingerprint_matches=matches(drafter_config, plan.files.layout))
     if not config.adaptive:
