@@ -8,7 +8,8 @@ import sys
 BENCHMARKS = {
     "builds": ("builds.command", "this build against another: its speed and its tokens"),
     "speed": ("speed.command", "the CPU, against llama.cpp and the machine's limits"),
-    "agent": ("agent", "whole turns of agents' conversations, against llama-server programs"),
+    "agent": ("peers.agent", "whole turns of agents' conversations, against llama-server programs"),
+    "short": ("peers.short", "a short prefill and decoding, against llama-server programs"),
     "preparation": ("preparation", "the server's own time for one more turn of a long history"),
     "accuracy": ("accuracy.formats", "what each format of weights and cache costs"),
     "gguf-logits": ("accuracy.gguf_logits", "our logits and llama.cpp's, on the same files"),

@@ -63,7 +63,7 @@ def turns_of(chat, path):
                 assert whole.startswith(text)
                 reply, end, _ = whole[len(text) :].partition("</assistant>")
                 replies.append(chat.encode(reply + end))
-            yield chat.prompt(asked, text, SamplingParams()).request, replies
+            yield chat.prompt(asked, SamplingParams()).request, replies
 
 
 def common_length(first, second):

@@ -128,5 +128,5 @@ def test_the_readmes_job_answers_through_mlx_with_256_experts_a_layer(tiny_draft
         process.terminate()
         assert process.wait(60) == 0
     log = (tmp_path / "log").read_text()
-    assert "mlx back end" in log and "DFlash" in log and "Falling back" not in log
+    assert "mlx back end" in log and "dflash" in log and "Falling back" not in log
     assert len(list((tmp_path / "kv/leadout-pages").iterdir())) > 2

@@ -1,6 +1,7 @@
 """How each API sets the guard and a thinking budget, and hears of what it did."""
 
 import logging
+import re
 import threading
 
 import pytest
@@ -150,7 +151,7 @@ def test_an_event_shows_in_the_reply_the_log_and_the_metrics(http, engine, route
     assert list(filter(None, reports)) == [[REPORT]]
     assert counted(http, "closed") == before + 2
     warnings = [record.getMessage() for record in caplog.records if record.levelno > logging.INFO]
-    assert warnings == [str(CLOSED)] * 2
+    assert [re.sub(r"^\[\w+\] ", "", each) for each in warnings] == [str(CLOSED)] * 2
 
 
 def test_an_event_is_counted_although_the_client_hangs_up(http, engine):

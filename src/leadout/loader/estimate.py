@@ -87,7 +87,7 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
     parts = fixed + Counter(
         workspaces=rounding(in_use if fits else {}),
         kv_cache=demand.growing_bytes,
-        groups=least - demand.growing_bytes,
+        windows=least - demand.growing_bytes,
         spare_cache=asked - least,
     )
     unlimited = replace(demand, max_model_len=layout.max_positions)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from leadout.config.replies import store_path
 from leadout.errors import OptionError
 from leadout.server.settings import ServerSettings
 from leadout.server.store import database, file
@@ -19,7 +20,7 @@ LIMIT = 10**6
 
 @pytest.fixture
 def path(tmp_path):
-    return file.store_path(tmp_path)
+    return store_path(tmp_path)
 
 
 @pytest.fixture

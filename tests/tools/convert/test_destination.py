@@ -210,6 +210,7 @@ def test_a_snapshot_is_copied_without_links_or_old_weights(tmp_path, sharded, re
 def test_no_shard_is_held_in_memory(tmp_path, report, monkeypatch):
     source = tiny.write_model(tmp_path / "a", vocab_size=65536)
     monkeypatch.setattr(shards, "CHUNK_BYTES", 2**16)
+    report("quantize", source, "first")  # so that what it imports is not counted
     tracemalloc.start()
     report("quantize", source, "b")
     _, peak_bytes = tracemalloc.get_traced_memory()

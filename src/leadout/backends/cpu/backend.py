@@ -1,6 +1,7 @@
 """Binding weights for the CPU kernels."""
 
 import functools
+import hashlib
 import platform
 from collections.abc import Iterable, Sequence
 from itertools import starmap
@@ -9,7 +10,6 @@ from typing import Final
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from leadout.backends.cpu import _native, ops
@@ -65,7 +65,8 @@ class CpuBackend(TensorBackend):
         kernels = kernels or supported_kernels()[0]
         self.device = torch.device("cpu")
         self.description = f"cpu back end, {kernels} kernels, {threads} thread(s)"
-        compiled = xxhash.xxh3_128_hexdigest(Path(_native.__file__).read_bytes())
+        with Path(_native.__file__).open("rb") as file:
+            compiled = hashlib.file_digest(file, "sha256").hexdigest()
         # The C library computes the rotary angles.
         self.arithmetic = f"cpu, {kernels}, {compiled}, {platform.libc_ver()}"
         self._kernels = kernels

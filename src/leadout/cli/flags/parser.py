@@ -23,7 +23,7 @@ _METAVARS: Mapping[Callable[[str], Any], str] = {
     values.context_length: "N",
     values.number: "X",
     values.json_object: "JSON",
-    values.json_strings: "JSON",
+    values.json_origins: "JSON",
     values.location: "PATH",
     values.file_text: "FILE",
     values.key_file: "FILE",
@@ -155,7 +155,7 @@ class Parser:
             gives_keys = use.flag.read in (values.key_file, keys.named_file)
             if value is None and use.flag.takes != "many" and not gives_keys:
                 continue
-            takes_json = use.keys or use.flag.read in (values.json_object, values.json_strings)
+            takes_json = use.keys or use.flag.read in (values.json_object, values.json_origins)
             items = value if use.flag.takes == "many" and isinstance(value, list) else [value]
             if use.keys or (takes_json and not isinstance(value, str)):
                 items = [json.dumps(yaml_file.as_json(value))]

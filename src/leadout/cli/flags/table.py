@@ -30,10 +30,6 @@ def _token_limit(value: str) -> int | None:
     return None if value in ("-1", "-2") else values.integer(value)
 
 
-def _origins(read: Callable[[str], list[str]]) -> Callable[[str], list[str]]:
-    return lambda value: list(map(values.origin, read(value)))
-
-
 def _overrides(value: str) -> list[tuple[str, str]]:
     """Patterns, each with the device that it names."""
     pairs = [item.rpartition("=")[::2] for item in values.comma_separated(value)]
@@ -260,10 +256,10 @@ SERVER = (
     ),
     Flag(
         "--allowed-origins",
-        _origins(values.json_strings),
+        values.json_origins,
         "sites whose pages may call the server, or localhost",
     ),
-    Flag("--cors-origins", _origins(values.comma_separated), into="allowed_origins"),
+    Flag("--cors-origins", values.listed_origins, into="allowed_origins"),
     Flag("--tool-call-parser", help=f"{', '.join(TOOL_CALL_PARSERS)}; chosen from the checkpoint"),
     Flag("--loop-nudge", values.boolean, "tell the model when it keeps repeating a tool call"),
     Flag(

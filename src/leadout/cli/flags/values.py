@@ -120,11 +120,15 @@ def json_object(value: str) -> dict[str, Any]:
     return decoded
 
 
-def json_strings(value: str) -> list[str]:
+def json_origins(value: str) -> list[str]:
     decoded = _decode(value)
     if not isinstance(decoded, list) or not all(isinstance(item, str) for item in decoded):
         raise ValueError('must be a JSON list of strings, such as \'["a", "b"]\'')
-    return decoded
+    return list(map(origin, decoded))
+
+
+def listed_origins(value: str) -> list[str]:
+    return list(map(origin, comma_separated(value)))
 
 
 def json_or_text(value: str) -> Any:

@@ -1,0 +1,1 @@
+"""Leadout's server against llama-server programs, on the same GGUF file."""
