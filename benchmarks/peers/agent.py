@@ -69,7 +69,7 @@ def main(parser, words):
         run = stack.enter_context(asyncio.Runner()).run
         results, sides, shared = {}, [], nonce()
         for name, url in start(stack, options, options.gguf, options.context, folder).items():
-            session = run(connect(name, url, asked, folder / f"{name}.json"))
+            session = run(connect(name, url, asked, folder / f"{len(sides)}.json"))
             stack.callback(lambda client=session.client: run(client.close()))
             replay = agent.Replay(session, asked)
             scripts = run(replay.prepare(recorded, shared))

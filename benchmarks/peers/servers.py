@@ -15,22 +15,23 @@ from support.servers import server
 
 PLAIN, DRAFTING = "Leadout plain", "Leadout drafting"
 OURS = {PLAIN: ["--speculative-config.method=none"], DRAFTING: []}
+# Each setting is a server of its own. Repacking helps some of ik's types and harms others, and
 # llama.cpp repacks by default.
 PEERS = {
-    "ik_llama.cpp": "--run-time-repack -fa on -ctk q8_0 -ctv q8_0",
-    "llama.cpp": "-fa on",
+    "ik_llama.cpp": ["-fa on -ctk q8_0 -ctv q8_0", "-fa on -ctk q8_0 -ctv q8_0 -rtr"],
+    "llama.cpp": ["-fa on", "-fa off"],
 }
 
 
 def add_options(parser):
-    for name, flags in PEERS.items():
+    for name, settings in PEERS.items():
         flag = "--" + name.removesuffix(".cpp").replace("_", "-")
         parser.add_argument(flag, dest=name, type=Path, metavar="PROGRAM", help="its llama-server")
         parser.add_argument(
             f"{flag}-flags",
             dest=f"{name} flags",
-            default=flags,
-            help=f"default: {flags}",
+            action="append",
+            help=f"once for each setting; by default {' and '.join(map(repr, settings))}",
             metavar="FLAGS",
         )
     parser.add_argument("--kernels", choices=KERNELS, default=KERNELS[0], help="Leadout's")
@@ -38,18 +39,21 @@ def add_options(parser):
 
 
 def start(stack, options, gguf, context, logs, ours=tuple(OURS)):
-    """Each side's URL."""
+    """Each side's URL. A peer's side is named by the peer and its flags."""
     urls, threads = {}, options.threads
     launcher = [sys.executable, "-m", "benchmarks.peers.with_kernels", options.kernels]
     for name in ours:
         flags = [f"--threads={threads}", f"--max-model-len={context}", *OURS[name]]
         flags += ["--kv-cache-dtype=int8", "--dense-precision=checkpoint"]
         urls[name], _ = stack.enter_context(server(gguf, flags, logs / f"{name}.log", launcher))
-    for name in PEERS:
-        if program := getattr(options, name):
-            command = [program, "-m", gguf, "-t", threads, "-tb", threads, "-c", context]
-            command += ["-np", 1, "--jinja", *getattr(options, f"{name} flags").split()]
-            urls[name] = stack.enter_context(_peer(command, logs / f"{name}.log"))
+    for name, settings in PEERS.items():
+        if not (program := getattr(options, name)):
+            continue
+        command = [program, "-m", gguf, "-t", threads, "-tb", threads, "-c", context, "-np", 1]
+        for flags in getattr(options, f"{name} flags") or settings:
+            log = logs / f"{name}-{len(urls)}.log"
+            peer = _peer([*command, "--jinja", *flags.split()], log)
+            urls[f"{name} {flags}"] = stack.enter_context(peer)
     return urls
 
 

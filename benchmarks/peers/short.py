@@ -1,12 +1,14 @@
 """A short prefill and decoding at a short context, on Leadout and on peers' llama-server programs.
 
 Each side is a server of its own, without speculative decoding. They take turns on the same token
-ids. The bandwidth is the bytes of weights that Leadout reads in a second, over the memory's.
+ids, and a peer is credited with its fastest setting in each figure. The bandwidth is the bytes of
+weights that Leadout reads in a second, over the memory's.
 """
 
 import tempfile
 from contextlib import ExitStack
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from statistics import median
 
@@ -44,9 +46,10 @@ def decode_rate(client, text):
 def rows(options, gguf, probe):
     with ExitStack() as stack:
         logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        urls = start(stack, options, gguf, 2 * PREFILL, logs, [PLAIN])
         clients = [
             stack.enter_context(httpx.Client(base_url=url, timeout=None, trust_env=False))
-            for url in start(stack, options, gguf, 2 * PREFILL, logs, [PLAIN]).values()
+            for url in urls.values()
         ]
         ids = clients[0].post("/tokenize", json={"content": prose()[:3000] + code()[:3000]}).json()
         texts = [ids["tokens"][SHORT_PROMPT * turn :] for turn in range(options.turns)]
@@ -56,7 +59,9 @@ def rows(options, gguf, probe):
         *decodes, bandwidths = in_turns([*sides, lambda _: probe.bytes_per_second()], texts)
     share = Weights(gguf).bytes_for_one_token * median_ratio(decodes[0], bandwidths)
     works = ("prefill", prefills, ""), ("decode", decodes, f"{share:.0%}")
-    for work, (ours, *peers), last in works:
+    for work, rates, last in works:
+        by_peer = groupby(zip(urls, rates, strict=True), lambda side: side[0].split()[0])
+        ours, *peers = (max((own for _, own in sides), key=median) for _, sides in by_peer)
         cells = (cell for theirs in peers for cell in paired(ours, theirs)[1:])
         yield gguf.name, work, f"{median(ours):.1f}", *cells, last
 

@@ -8,10 +8,9 @@ Q8_0, llama-cpp-python 0.3.38 aborts while it builds Granite's graph.
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from statistics import median
-from typing import get_args
 
 from benchmarks.internals import Weights
-from benchmarks.peer import LowBit, Peer, prepare
+from benchmarks.peer import Peer, prepare
 from benchmarks.speed.bandwidth import MemoryProbe
 from benchmarks.tables import print_table
 from benchmarks.timing import generate, in_turns, median_ratio, paired, timed
@@ -19,11 +18,6 @@ from benchmarks.timing import generate, in_turns, median_ratio, paired, timed
 Q4_0 = ("q4_0", "q4_0")
 # The model, our dense precision, the peer's formats, and the prompt's length. Without a precision
 # of our own, both sides read the peer's file.
-GGUF = {
-    "Granite, Q4_K_M": ("granite", None, "q4_k_m", 512),
-    "Granite, Q4_0": ("granite", None, Q4_0, 512),
-}
-LOW_BIT = {f"Granite, {each.upper()}": ("granite", None, each, 512) for each in get_args(LowBit)}
 AT_LOAD = {
     "Granite, NVFP4 experts, 8-bit dense": ("granite", "8bit", ("nvfp4", "q8_0"), 512),
     "Granite, all NVFP4": ("granite", "nvfp4", Q4_0, 512),
@@ -108,18 +102,14 @@ def long_rows(bench, name, model, dense, formats, length):
         yield name, f"decode at {length:,}", *against_best(*decode_rates(ours, peers, text))
 
 
-def short_table(title, cases, bench):
+def at_load_table(bench):
     probe = MemoryProbe(bench.threads)
+    cases = {name: case for name, case in AT_LOAD.items() if case[0] in bench.models}
     print_table(
-        f"Tokens a second, {title}",
+        "Tokens a second, quantised at load",
         ["Model", "Decode", *COLUMNS, "Prefill", *COLUMNS, "MB a token", "Bandwidth used"],
-        ((name, *short_row(bench, probe, *c)) for name, c in cases.items() if c[0] in bench.models),
+        ((name, *short_row(bench, probe, *case)) for name, case in cases.items()),
     )
-
-
-gguf_table = partial(short_table, "on the same GGUF file", GGUF)
-low_bit_table = partial(short_table, "on the same low-bit file", LOW_BIT)
-at_load_table = partial(short_table, "quantised at load", AT_LOAD)
 
 
 def long_context_table(bench):

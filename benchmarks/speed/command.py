@@ -7,8 +7,6 @@ models to the work folder.
 from benchmarks.models import Bench
 
 TABLES = {
-    "gguf": "benchmarks.speed.against_peer:gguf_table",
-    "low-bit": "benchmarks.speed.against_peer:low_bit_table",
     "at-load": "benchmarks.speed.against_peer:at_load_table",
     "long-context": "benchmarks.speed.against_peer:long_context_table",
     "rounds": "benchmarks.speed.rounds:table",

@@ -42,10 +42,20 @@ LEADOUT_INLINE auto max_lanes(Vector x) {
   return reduce(x, [](Vector a, Vector b) { return larger(a, b); });
 }
 
+LEADOUT_INLINE FourFloats max_of_each(const Floats (&x)[4]) {
+  const auto pair = [](Floats a, Floats b) LEADOUT_INLINE_LAMBDA {
+    return __m256d(_mm256_max_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b)));
+  };
+  const __m256d low = pair(x[0], x[1]), high = pair(x[2], x[3]);
+  const __m256 all =
+      _mm256_max_ps(__m256(_mm256_unpacklo_pd(low, high)), __m256(_mm256_unpackhi_pd(low, high)));
+  return _mm_max_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps(all, 1));
+}
+
 LEADOUT_INLINE void store_narrow(void* to, Ints x) {
-  const __m128i shorts =
-      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
-  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+  const __m256i lowest = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
+  store(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(lowest),
+                                                 _mm256_extracti128_si256(lowest, 1))));
 }
 
 LEADOUT_INLINE Words load_bytes(const uint8_t* from) {

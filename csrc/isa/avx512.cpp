@@ -29,6 +29,18 @@ LEADOUT_INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
 LEADOUT_INLINE float max_lanes(Floats x) { return _mm512_reduce_max_ps(x); }
 LEADOUT_INLINE int32_t sum_lanes(Ints x) { return _mm512_reduce_add_epi32(__m512i(x)); }
 LEADOUT_INLINE int32_t max_lanes(Ints x) { return _mm512_reduce_max_epi32(__m512i(x)); }
+
+LEADOUT_INLINE FourFloats max_of_each(const Floats (&x)[4]) {
+  const auto pair = [](Floats a, Floats b) LEADOUT_INLINE_LAMBDA {
+    return __m512d(_mm512_max_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b)));
+  };
+  const __m512d low = pair(x[0], x[1]), high = pair(x[2], x[3]);
+  const __m512 all =
+      _mm512_max_ps(__m512(_mm512_unpacklo_pd(low, high)), __m512(_mm512_unpackhi_pd(low, high)));
+  const __m256 half = _mm256_max_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps(all, 1));
+  return _mm_max_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps(half, 1));
+}
+
 LEADOUT_INLINE void store_narrow(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m512i(x))); }
 LEADOUT_INLINE Words load_bytes(const uint8_t* from) {
   return Words(_mm512_cvtepu8_epi32(load<__m128i>(from)));

@@ -27,6 +27,10 @@ LEADOUT_INLINE float max_lanes(Floats x) { return vmaxvq_f32(x); }
 LEADOUT_INLINE int32_t sum_lanes(Ints x) { return vaddvq_s32(x); }
 LEADOUT_INLINE int32_t max_lanes(Ints x) { return vmaxvq_s32(x); }
 
+LEADOUT_INLINE FourFloats max_of_each(const Floats (&x)[4]) {
+  return vpmaxq_f32(vpmaxq_f32(x[0], x[1]), vpmaxq_f32(x[2], x[3]));
+}
+
 LEADOUT_INLINE void store_narrow(void* to, Ints x) {
   const uint8x16_t low_bytes = {0, 4, 8, 12};
   store(to, Words(vqtbl1q_u8(uint8x16_t(x), low_bytes))[0]);

@@ -29,6 +29,10 @@ LEADOUT_INLINE auto max_lanes(Vector x) {
   return larger(larger(x[0], x[1]), larger(x[2], x[3]));
 }
 
+LEADOUT_INLINE FourFloats max_of_each(const Floats (&x)[4]) {
+  return FourFloats{max_lanes(x[0]), max_lanes(x[1]), max_lanes(x[2]), max_lanes(x[3])};
+}
+
 LEADOUT_INLINE void store_narrow(void* to, Ints x) {
   for (int lane = 0; lane < kLanes; ++lane) static_cast<int8_t*>(to)[lane] = x[lane];
 }

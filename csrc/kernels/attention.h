@@ -128,8 +128,8 @@ void multiply_page(StripProduct product, int rows, float* widened) {
 }
 
 // Of one query's scores for columns [begin, end) of a span, only [first, last) stay visible.
-// Returns their peak.
-LEADOUT_INLINE float mask_scores(float* scores, int begin, int end, int first, int last) {
+// Returns their peak in each lane.
+LEADOUT_INLINE Floats mask_scores(float* scores, int begin, int end, int first, int last) {
   if (first > begin || last < end) {
     for (int i = begin; i < end; i += kLanes) {
       const Ints columns = lane_numbers() + i;
@@ -139,22 +139,20 @@ LEADOUT_INLINE float mask_scores(float* scores, int begin, int end, int first, i
   }
   Floats peaks = splat(-__builtin_inff());
   for (int i = begin; i < end; i += kLanes) peaks = larger(peaks, load<Floats>(scores + i));
-  return max_lanes(peaks);
-}
-
-// Rescales what a query has gathered so far, when its peak has risen.
-LEADOUT_INLINE void decay_by(Floats decay, float* totals, float* out, int head_dim) {
-  store(totals, load<Floats>(totals) * decay);
-  for (int i = 0; i < head_dim; i += kLanes) store(out + i, load<Floats>(out + i) * decay);
+  return peaks;
 }
 
 // Turns one query's scores into weights. The columns are as in `mask_scores`.
 LEADOUT_INLINE void advance_softmax(float* scores, int begin, int end, int first, int last,
                                     float& peak, float* totals, float* out, int head_dim) {
-  const float new_peak = larger(peak, mask_scores(scores, begin, end, first, last));
-  if (new_peak != peak) decay_by(exponential(splat(peak - new_peak)), totals, out, head_dim);
-  peak = new_peak;
+  const float new_peak = larger(peak, max_lanes(mask_scores(scores, begin, end, first, last)));
   Floats total = load<Floats>(totals);
+  if (new_peak != peak) {
+    const Floats decay = exponential(splat(peak - new_peak));
+    total *= decay;
+    for (int i = 0; i < head_dim; i += kLanes) store(out + i, load<Floats>(out + i) * decay);
+  }
+  peak = new_peak;
   for (int i = begin; i < end; i += kLanes) {
     const Floats weights = exponential(load<Floats>(scores + i) - new_peak);
     store(scores + i, weights);

@@ -35,7 +35,7 @@ void to_int8(float* values, int count, int8_t* codes, uint16_t* scales) {
     for (int i = first; i < first + 32; i += kLanes) {
       const Floats scaled = load<Floats>(values + i) / divisor;
       const Floats rounded = larger(smaller(scaled, splat(127.0f)), splat(-127.0f)) + kIntegerBase;
-      store_narrow(codes + i, Ints(rounded) - kIntegerBaseBits);
+      store_narrow(codes + i, Ints(rounded));
     }
   }
 }

@@ -82,7 +82,9 @@ struct SpanTile {
   const int first;
   alignas(64) float scores[kRows][kSpanTokens];
   alignas(64) uint8_t weights[kSpanPages][kRows][kPageTokens];
-  float weight_scales[kSpanPages][kRows];
+  float weight_scales[kRows][kSpanPages];
+  // What each query has gathered so far shrinks by this, as its peak rises.
+  float decays[kRows];
 
   SpanTile(const Attend& task, const RoundedQueries& queries, const SpanPages& pages, int first)
       : task(task), queries(queries), pages(pages), first(first) {}
@@ -123,56 +125,66 @@ struct SpanTile {
     }
   }
 
-  __attribute__((noinline)) void weigh(Lookahead& ahead) {
-    const int head_dim = task.head_dim, tokens = pages.count * kPageTokens;
-    float* const totals = queries.totals + first * kLanes;
-    float peaks[kRows];
+  // A peak rises at random, so a branch on that would often be mispredicted.
+  LEADOUT_INLINE void raise_peaks() {
+    const int tokens = pages.count * kPageTokens;
     LEADOUT_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      peaks[row] =
-          mask_scores(scores[row], 0, tokens, task.first_key[first + row] - pages.first_key,
-                      task.end_key[first + row] - pages.first_key);
-    }
-    LEADOUT_KEEP_LOOP
-    for (int row = 0; row < kRows; ++row) {
-      ahead.step();
-      float& peak = task.peaks[first + row];
-      peaks[row] = larger(peak, peaks[row]);
-      if (peaks[row] == peak) continue;
-      decay_by(rough_power_of_two(splat(peak - peaks[row])), totals + row * kLanes,
-               task.out + (first + row) * head_dim, head_dim);
-      peak = peaks[row];
-    }
-    LEADOUT_KEEP_LOOP
-    for (int page = 0; page < pages.count; ++page) {
-      ahead.step();
-      const uint8_t* value_scales = pages.heads[page] + int8_head_bytes(head_dim) - 4 * kPageTokens;
-      // The rows go side by side, since each waits long for its peak and its division.
-      Floats scaled[kRows][kPageVectors];
-      float largest[kRows];
+    for (int low = 0; low < kRows; low += 4) {
+      const int count = smaller(kRows - low, 4);
+      Floats found[4] = {}, falls = {};
+      FourFloats before = {};
       LEADOUT_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        Floats total = load<Floats>(totals + row * kLanes), top = splat(1e-35f);
-        LEADOUT_UNROLL
-        for (int i = 0; i < kPageVectors; ++i) {
-          const Floats weight = rough_power_of_two(
-              load<Floats>(scores[row] + page * kPageTokens + i * kLanes) - peaks[row]);
-          total += weight;
-          scaled[row][i] = weight * load<Floats>(value_scales + i * kVectorBytes);
-          top = larger(top, scaled[row][i]);
-        }
-        store(totals + row * kLanes, total);
-        largest[row] = max_lanes(top);
+      for (int i = 0; i < count; ++i) {
+        const int query = first + low + i;
+        found[i] =
+            mask_scores(scores[low + i], 0, kSpanTokens, task.first_key[query] - pages.first_key,
+                        smaller(task.end_key[query] - pages.first_key, tokens));
+        before[i] = task.peaks[query];
       }
+      const FourFloats after = larger(before, max_of_each(found));
+      store(&falls, before - after);
+      const Floats factors = rough_power_of_two(falls);
+      __builtin_memcpy(task.peaks + first + low, &after, count * sizeof(float));
+      __builtin_memcpy(decays + low, &factors, count * sizeof(float));
+    }
+  }
+
+  // Pages beyond the span's count are masked, and get weights of zero.
+  __attribute__((noinline)) void weigh(Lookahead& ahead) {
+    static_assert(kSpanPages == 4);
+    raise_peaks();
+    const size_t value_scales = int8_head_bytes(task.head_dim) - 4 * kPageTokens;
+    float inverses[kRows][kSpanPages];
+    LEADOUT_KEEP_LOOP
+    for (int row = 0; row < kRows; ++row) {
+      ahead.step();
+      float* const totals = queries.totals + (first + row) * kLanes;
+      const Floats peak = splat(task.peaks[first + row]);
+      Floats total = load<Floats>(totals) * decays[row], tops[kSpanPages];
       LEADOUT_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const Floats inverse = splat(kLargestInput / largest[row]);
-        weight_scales[page][row] = largest[row] * (1.0f / kLargestInput);
-        LEADOUT_UNROLL
-        for (int i = 0; i < kPageVectors; ++i) {
-          const Floats rounded = fused(scaled[row][i], inverse, splat(kIntegerBase));
-          store_narrow(weights[page][row] + i * kLanes, Ints(rounded) - kIntegerBaseBits);
-        }
+      for (int i = 0; i < kSpanPages * kPageVectors; ++i) {
+        const int page = i / kPageVectors, within = i % kPageVectors;
+        const Floats weight = rough_power_of_two(load<Floats>(scores[row] + i * kLanes) - peak);
+        total += weight;
+        const Floats scaled =
+            weight * load<Floats>(pages.heads[page] + value_scales + within * kVectorBytes);
+        store(scores[row] + i * kLanes, scaled);
+        tops[page] = within ? larger(tops[page], scaled) : scaled;
+      }
+      store(totals, total);
+      const FourFloats largest = larger(1e-35f - FourFloats{}, max_of_each(tops));
+      store(inverses[row], float(kLargestInput) / largest);
+      store(weight_scales[row], largest * (1.0f / kLargestInput));
+    }
+    // In a pass of its own, which does not wait for each row's division.
+    LEADOUT_KEEP_LOOP
+    for (int row = 0; row < kRows; ++row) {
+      LEADOUT_UNROLL
+      for (int i = 0; i < kSpanPages * kPageVectors; ++i) {
+        const int page = i / kPageVectors;
+        const Floats rounded = fused(load<Floats>(scores[row] + i * kLanes),
+                                     splat(inverses[row][page]), splat(kIntegerBase));
+        store_narrow(weights[page][row] + i % kPageVectors * kLanes, Ints(rounded));
       }
     }
   }
@@ -185,7 +197,8 @@ struct SpanTile {
       Floats sums[kRows][2];
       LEADOUT_UNROLL
       for (int i = 0; i < 2 * kRows; ++i) {
-        sums[i / 2][i % 2] = load<Floats>(out + i / 2 * head_dim + channel + i % 2 * kLanes);
+        sums[i / 2][i % 2] =
+            load<Floats>(out + i / 2 * head_dim + channel + i % 2 * kLanes) * decays[i / 2];
       }
       LEADOUT_KEEP_LOOP
       for (int page = 0; page < count; ++page) {
@@ -196,7 +209,7 @@ struct SpanTile {
             [](int, int) LEADOUT_INLINE_LAMBDA { return Ints{}; },
             [&](int row, int half, Ints dot) LEADOUT_INLINE_LAMBDA {
               sums[row][half] = fused(__builtin_convertvector(dot, Floats),
-                                      splat(weight_scales[page][row]), sums[row][half]);
+                                      splat(weight_scales[row][page]), sums[row][half]);
             });
       }
       LEADOUT_UNROLL
@@ -252,7 +265,7 @@ void attend_int8(const Attend& task) {
   };
   const int tiles = (count + kInt8AttentionTileRows - 1) / kInt8AttentionTileRows;
   // As many as the tiles take in a whole span.
-  const int steps = tiles * kSpanPages * (2 * head_dim / kStrip + 1) + count;
+  const int steps = tiles * kSpanPages * 2 * head_dim / kStrip + count;
   for (int begin = task.first_key[0] / kPageTokens, end; begin < end_page; begin = end) {
     end = smaller((begin / kSpanPages + 1) * kSpanPages, end_page);
     SpanPages pages{{}, end - begin, begin * kPageTokens};

@@ -11,7 +11,8 @@
 //   kLargestInput            under kUnsignedInputs
 //   fused(a, b, c)           a * b + c; kFusedRoundsOnce says whether it is really fused
 //   sum_lanes, max_lanes     for Floats and Ints
-//   store_narrow             Ints as bytes
+//   max_of_each              the `max_lanes` of four vectors at once
+//   store_narrow             the lowest byte of each of the Ints
 //   load_bytes               one vector from unsigned bytes
 //   load_halves              one vector from FP16
 //   load_e4m3_scales         one vector from non-negative E4M3, divided by kE4m3Unit

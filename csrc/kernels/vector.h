@@ -13,6 +13,7 @@ constexpr int kVectorBytes = 4 * kLanes;
 typedef float Floats __attribute__((vector_size(kVectorBytes)));
 typedef int32_t Ints __attribute__((vector_size(kVectorBytes)));
 typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
+typedef float FourFloats __attribute__((vector_size(16)));
 typedef int8_t Levels __attribute__((vector_size(16)));
 
 template <class T>
