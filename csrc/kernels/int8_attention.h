@@ -154,13 +154,13 @@ struct SpanTile {
     static_assert(kSpanPages == 4);
     raise_peaks();
     const size_t value_scales = int8_head_bytes(task.head_dim) - 4 * kPageTokens;
-    float inverses[kRows][kSpanPages];
+    Floats tops[kRows][kSpanPages];
     LEADOUT_KEEP_LOOP
     for (int row = 0; row < kRows; ++row) {
       ahead.step();
       float* const totals = queries.totals + (first + row) * kLanes;
       const Floats peak = splat(task.peaks[first + row]);
-      Floats total = load<Floats>(totals) * decays[row], tops[kSpanPages];
+      Floats total = load<Floats>(totals) * decays[row];
       LEADOUT_UNROLL
       for (int i = 0; i < kSpanPages * kPageVectors; ++i) {
         const int page = i / kPageVectors, within = i % kPageVectors;
@@ -169,14 +169,18 @@ struct SpanTile {
         const Floats scaled =
             weight * load<Floats>(pages.heads[page] + value_scales + within * kVectorBytes);
         store(scores[row] + i * kLanes, scaled);
-        tops[page] = within ? larger(tops[page], scaled) : scaled;
+        tops[row][page] = within ? larger(tops[row][page], scaled) : scaled;
       }
       store(totals, total);
-      const FourFloats largest = larger(1e-35f - FourFloats{}, max_of_each(tops));
+    }
+    // The rows go side by side, since each waits long for its largest weights and its division.
+    float inverses[kRows][kSpanPages];
+    LEADOUT_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const FourFloats largest = larger(1e-35f - FourFloats{}, max_of_each(tops[row]));
       store(inverses[row], float(kLargestInput) / largest);
       store(weight_scales[row], largest * (1.0f / kLargestInput));
     }
-    // In a pass of its own, which does not wait for each row's division.
     LEADOUT_KEEP_LOOP
     for (int row = 0; row < kRows; ++row) {
       LEADOUT_UNROLL
