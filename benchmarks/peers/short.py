@@ -28,7 +28,8 @@ def seconds(client, prompt, tokens):
     def complete():
         body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
         reply = client.post("/v1/completions", json=body | {"cache_prompt": False})
-        usage = reply.raise_for_status().json()["usage"]
+        assert reply.is_success, reply.text
+        usage = reply.json()["usage"]
         assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt), tokens), usage
 
     return timed(complete)
@@ -38,8 +39,7 @@ def prefill_rate(client, text):
     return PREFILL / seconds(client, text[:PREFILL], 1)
 
 
-def decode_rate(client, text):
-    prompt = text[:SHORT_PROMPT]
+def decode_rate(client, prompt, _turn):
     return DECODE / (seconds(client, prompt, DECODE + 1) - seconds(client, prompt, 1))
 
 
@@ -55,7 +55,8 @@ def rows(options, gguf, probe):
         texts = [ids["tokens"][SHORT_PROMPT * turn :] for turn in range(options.turns)]
         in_turns([partial(prefill_rate, client) for client in clients], texts[-1:])  # a warm-up
         prefills = in_turns([partial(prefill_rate, client) for client in clients], texts)
-        sides = [partial(decode_rate, client) for client in clients]
+        # One that starts within a line may get a reply of broken UTF-8, which ik_llama.cpp refuses.
+        sides = [partial(decode_rate, client, texts[0][:SHORT_PROMPT]) for client in clients]
         *decodes, bandwidths = in_turns([*sides, lambda _: probe.bytes_per_second()], texts)
     share = Weights(gguf).bytes_for_one_token * median_ratio(decodes[0], bandwidths)
     works = ("prefill", prefills, ""), ("decode", decodes, f"{share:.0%}")
