@@ -15,6 +15,7 @@
 
 #include "attention.h"
 #include "convert.h"
+#include "convolution.h"
 #include "feed_forward.h"
 #include "sampler.h"
 #include "tap.h"
@@ -261,6 +262,26 @@ void bind_rows(nb::module_& module) {
         project(runtime, rows.data(), int(rows.shape(0)), {}, {&projection, 1});
       },
       Unlocked());
+  module.def(
+      "convolve",
+      [](Runtime& runtime, const Array<const float, 2>& base, const Logits& kernels,
+         const Spans& spans, const Rows& rows, const std::optional<Rows>& less,
+         const std::optional<Rows>& onto, const Rows& out) {
+        const int taps = int(base.shape(0)), width = int(base.shape(1));
+        const int groups = int(kernels.shape(1)) / taps;
+        const Round round = round_of(rows, spans, width);
+        require(
+            groups > 0 && width % groups == 0 && kernels.shape(0) == rows.shape(0) &&
+                kernels.stride(1) == 1 && out.size() == rows.size() &&
+                (less ? onto && less->size() == rows.size() && onto->size() == rows.size() : !onto),
+            "the operands do not fit the convolution");
+        const size_t stride = kernels.stride(0);
+        const Convolution convolution{base.data(), taps, width, kernels.data(), stride, groups};
+        convolution.apply(runtime, round, rows.data(), less ? less->data() : nullptr,
+                          onto ? onto->data() : nullptr, out.data());
+      },
+      "runtime"_a, "base"_a, "kernels"_a, "spans"_a, "rows"_a, "less"_a.none(), "onto"_a.none(),
+      "out"_a.noconvert());
   module.def("pick",
              [](Runtime& runtime, const Logits& logits, const std::vector<PickFields>& requests,
                 const Indices& tokens, bool confidence) {

@@ -6,7 +6,7 @@ import torch
 from compressed_tensors.compressors.nvfp4 import NVFP4PackedCompressor
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from dflash.model import DFlashDraftModel
+from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from safetensors.torch import save_file
 from torch import nn
 from transformers import LagunaConfig, Qwen3Config
@@ -20,6 +20,7 @@ DRAFT_WINDOW = 24
 TAPS = [0, 2]
 SHAPE = {**tiny.COMMON, "num_hidden_layers": 2, "sliding_window": DRAFT_WINDOW}
 DFLASH = {"block_size": BLOCK, "mask_token_id": tiny.MASK, "target_layer_ids": TAPS}
+DFLASH2 = {"conv_kernel_size": 3, "conv_group_size": 16, "selector_rank": 32, "selector_top_k": 6}
 
 
 def compress(weight, stretch=1):
@@ -55,27 +56,57 @@ def draft_block(target, anchor, depth):
 
 
 class GenericDrafter:
+    kind, own_settings = DFlashDraftModel, DFLASH
+
     def __init__(self, folder, layer_types=("sliding_attention", "full_attention"), **settings):
         config = Qwen3Config(
             **SHAPE,
             use_sliding_window=True,
             layer_types=list(layer_types),
             num_target_layers=3,
-            dflash_config=DFLASH,
+            dflash_config=self.own_settings,
             rope_parameters={"rope_type": "default", "rope_theta": 1e6},
             **settings,
         )
-        self.model = tiny.randomize(DFlashDraftModel(config), seed=1)
+        self.model = self.randomized(self.kind(config))
         self.model.save_pretrained(folder)
         self.folder = folder
 
+    def randomized(self, model):
+        return tiny.randomize(model, seed=1)
+
     def logits(self, target, context, anchor, depth=BLOCK - 1):
+        return target.lm_head(self.final_rows(target, context, anchor, depth))
+
+    def final_rows(self, target, context, anchor, depth):
         hidden = self.model(
             position_ids=torch.arange(len(context) + depth + 1)[None],
             noise_embedding=draft_block(target, anchor, depth)[None],
             target_hidden=torch.cat(target_features(target, context), -1)[None],
         )
-        return target.lm_head(hidden[0, 1:])
+        return hidden[0, 1:]
+
+
+class SecondDrafter(GenericDrafter):
+    """DFlash2."""
+
+    kind, own_settings = DFlash2DraftModel, DFLASH | DFLASH2
+
+    @torch.no_grad()
+    def randomized(self, model):
+        """The selector overrules about half of the likeliest tokens. Codebooks are held in BF16."""
+        for name, tensor in super().randomized(model).named_parameters():
+            if "base_kernel" in name:
+                tensor.mul_(4)
+            elif "kernel_projection" in name:
+                tensor.mul_(0.3)
+            elif "codebook" in name:
+                tensor.copy_((1.5 * tensor).bfloat16())
+        return model
+
+    def path(self, target, context, anchor, depth=BLOCK - 1):
+        rows = self.final_rows(target, context, anchor, depth)[None]
+        return self.model.propose(rows, torch.tensor([anchor]), target.lm_head, 0)[0][0].tolist()
 
 
 class LagunaDrafter(nn.Module):

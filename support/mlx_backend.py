@@ -36,5 +36,11 @@ class TorchFacing(MlxBackend):
         normalize = super().norm(norm)
         return lambda hidden, rows=None: normalize(mx.array(hidden), rows)
 
+    def convolution(self, base, side):
+        convolve = super().convolution(base, side)
+        return lambda rows, kernels, *others, **named: convolve(
+            rows, mx.array(kernels), *others, **named
+        )
+
     def pick(self, logits, picks, **options):
         return super().pick(mx.array(logits), picks, **options)

@@ -97,6 +97,7 @@ def tiny_drafters(tmp_path_factory):
     return {
         "laguna": judges.LagunaDrafter(tmp_path_factory.mktemp("drafter")),
         "generic": judges.GenericDrafter(tmp_path_factory.mktemp("drafter")),
+        "dflash2": judges.SecondDrafter(tmp_path_factory.mktemp("drafter")),
     }
 
 

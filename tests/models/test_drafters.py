@@ -66,6 +66,21 @@ def test_generic_drafters_obey_is_causal(tiny_model, tmp_path, backend, is_causa
     assert error_against(drafter, tiny_model("qwen3"), rig, 60) < 0.005
 
 
+@pytest.mark.parametrize(
+    ("backend", "cache_dtype", "tolerance"),
+    [
+        *((name, torch.float32, 1e-4) for name in ("reference", *MLX)),
+        *((name, torch.bfloat16, 0.01) for name in KERNELS),
+        (KERNELS[0], FP8, 0.12),
+    ],
+)
+def test_dflash2_logits(tiny_model, tiny_drafters, backend, cache_dtype, tolerance):
+    drafter, model = tiny_drafters["dflash2"], tiny_model("qwen3")
+    rig = Rig(model, backend, drafter=drafter.folder, cache_dtype=cache_dtype)
+    for length in (3, 100):
+        assert error_against(drafter, model, rig, length) < tolerance
+
+
 def test_rejected_rows_and_earlier_blocks_leave_no_trace(tiny_model, drafter):
     rig = Rig(tiny_model(), KERNELS[0], drafter=drafter.folder)
     expected = drafted(rig, 70)
@@ -141,7 +156,10 @@ def test_a_reduced_head_names_the_targets_tokens(tiny_model, tiny_drafters, tmp_
         ({"intermediate_size": 64}, r"gate_proj.weight .* shape \[96, 64\].* implies \[64, 64\]"),
         ({"dflash_config": {**judges.DFLASH, "target_layer_ids": [0, 3]}}, "taps layers"),
         ({"num_target_layers": 48}, "num_target_layers 48 and the target 3"),
-        ({"architectures": ["DFlash2DraftModel"]}, "DFlash2DraftModel is not supported"),
+        ({"architectures": ["DSparkDraftModel"]}, "DSparkDraftModel is not supported"),
+        ({"architectures": ["DFlash2DraftModel"]}, "conv_kernel_size"),
+        (judges.DFLASH2, "lacks the tensor layers.0.attention_conv.base_kernel"),
+        (judges.DFLASH2 | {"conv_group_size": 7}, "conv_group_size must divide hidden_size"),
     ],
 )
 def test_a_drafter_that_does_not_fit(tiny_model, tiny_drafters, tmp_path, changes, message):

@@ -65,7 +65,7 @@ class AttentionSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionWeights:
-    input_norm: Norm
+    input_norm: Norm | None
     query: Matrix
     key: Matrix
     value: Matrix
@@ -130,6 +130,15 @@ class Picked(NamedTuple):
     logprobs: Logprobs | None = None
 
 
+class Ranking(NamedTuple):
+    """The highest logits of each row, in no order. A row with a NaN has no finite total."""
+
+    columns: NDArray[np.int32]  # [rows, count]
+    logits: NDArray[np.float32]
+    # The log-sum-exp of each whole row.
+    totals: NDArray[np.float32]
+
+
 # The token of a row that has a NaN, or no finite logit that is allowed.
 NO_TOKEN = -1
 
@@ -163,6 +172,23 @@ class Linear(Protocol):
 
 class Embedding(Protocol):
     def __call__(self, tokens: Tensor, scale: float) -> Activations: ...
+
+
+class Convolution(Protocol):
+    def __call__(
+        self,
+        rows: Activations,
+        kernels: Activations,
+        spans: Tensor,
+        less: Activations | None = None,
+        onto: Activations | None = None,
+    ) -> Activations:
+        """`onto` plus the convolution of `rows` minus `less`. The last two come together.
+
+        Row r sums, over taps t, row r - t of its span times a weight for each channel. That weight
+        is the base's plus row r's own for the channel's group. `kernels` holds the latter, as
+        [rows, 2 sides * taps * groups].
+        """
 
 
 class Backend(Protocol):
@@ -219,12 +245,15 @@ class Backend(Protocol):
         """For the caches of all its attention blocks, which are given by group."""
 
     def feed_forward(
-        self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
+        self, norm: Norm | None, experts: Experts | None, shared: Mlp | None, output_scale: float
     ) -> Block:
         """`shared` is the MLP that every row takes: a shared expert, or a dense layer's.
 
         The block takes any rows, and does not look at the spans.
         """
+
+    def convolution(self, base: Tensor, side: int) -> Convolution:
+        """One side of DFlash2's. `base` is [2 sides, taps, width]."""
 
     def taps(self, norms: Sequence[Norm | None], max_rows: int, width: int) -> Taps:
         """A block for each norm, through which it passes the rows that it keeps."""
@@ -255,3 +284,9 @@ class Backend(Protocol):
         `tokens` (int32) names the columns of a reduced vocabulary, whose picks may have only the
         options of the distribution. The logits are left as they are.
         """
+
+    def rank(self, logits: Activations, count: int) -> Callable[[], Ranking]:
+        """It is queued like a pick, and the function that it returns reads it."""
+
+    def fetch(self, rows: Activations) -> Callable[[], NDArray[np.float32]]:
+        """A copy for the host, queued and read in the same way."""

@@ -1,10 +1,12 @@
 """What the back ends share whose activations and caches are PyTorch's tensors."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.interface import Backend, Block, Norm, Taps
@@ -33,3 +35,7 @@ class TensorBackend(Backend):
         rows = torch.empty(max_rows, len(norms) * width, device=self.device)
         parts = zip(norms, rows.chunk(len(norms), 1), strict=True)
         return Taps([self.tap(*each) for each in parts], lambda count: rows[:count])
+
+    def fetch(self, rows: Tensor) -> Callable[[], NDArray[np.float32]]:
+        copy = rows.cpu().numpy().copy()
+        return lambda: copy

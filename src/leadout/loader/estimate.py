@@ -69,6 +69,7 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
     fixed["weights"] -= experts - placement.fast_bytes if placement else 0
     if machine.memory.is_hosts:
         fixed["process"] = machine.process_bytes + sizes.HOST_BYTES
+        fixed["drafter"] += draft.host_bytes if draft else 0
         fixed["process"] += buffer_bytes(page_bytes.values()) if options.kv_cache_dir else 0
 
     def rounding(pages: Mapping[CacheGroup, int]) -> int:

@@ -19,6 +19,7 @@ from leadout.backends.interface import (
     AttentionWeights,
     Backend,
     Block,
+    Convolution,
     Embedding,
     Experts,
     Linear,
@@ -32,7 +33,7 @@ from leadout.backends.offload import ExpertTiers, Offload, Offloading
 from leadout.backends.paging import CacheGroup, PagedCache
 from leadout.checkpoints.read_ahead import read_ahead
 from leadout.checkpoints.stored import StoredMatrix, read_scale, read_vector
-from leadout.checkpoints.tensors import Reading
+from leadout.checkpoints.tensors import Reading, StoredTensor
 from leadout.errors import CheckpointError
 from leadout.models.cache_scales import bounding_scales
 from leadout.models.layout import (
@@ -82,6 +83,11 @@ class Binder:
         [matrix] = self._read("dense", stored)
         return self.backend.linear(self._finite(matrix, stored) if fills_cache else matrix)
 
+    def convolutions(self, base: StoredTensor) -> tuple[Convolution, Convolution]:
+        """For a block's input, and for its result."""
+        values = self._vector(base)
+        return self.backend.convolution(values, 0), self.backend.convolution(values, 1)
+
     def taps(self, layouts: Sequence[NormLayout | None], max_rows: int, width: int) -> Taps:
         norms = [self._norm(layout) if layout else None for layout in layouts]
         return self.backend.taps(norms, max_rows, width)
@@ -93,11 +99,16 @@ class Binder:
         raise AssertionError(f"{type(layout).__name__} has no block")
 
     def attention(
-        self, layout: AttentionLayout, output_scale: float, context_gain: Tensor | None = None
+        self,
+        layout: AttentionLayout,
+        output_scale: float,
+        context_gain: Tensor | None = None,
+        *,
+        normed: bool = True,
     ) -> AttentionBlock:
         query, key, value = self._read("dense", layout.query, layout.key, layout.value)
         weights = AttentionWeights(
-            input_norm=self._norm(layout.input_norm),
+            input_norm=self._norm(layout.input_norm) if normed else None,
             query=query,
             key=self._finite(key, layout.key),
             value=self._finite(value, layout.value),
@@ -130,7 +141,12 @@ class Binder:
         return lambda backend, at: next(binder(backend=backend)._mlps("experts", [routed[at]]))
 
     def feed_forward(
-        self, layer: LayerLayout, shared_role: MatrixRole, output_scale: float
+        self,
+        layer: LayerLayout,
+        shared_role: MatrixRole,
+        output_scale: float,
+        *,
+        normed: bool = True,
     ) -> Block:
         experts = None
         if stored := layer.experts:
@@ -141,8 +157,8 @@ class Binder:
                 self._mlps("experts", stored.mlps),
             )
         [shared] = self._mlps(shared_role, [layer.shared]) if layer.shared else [None]
-        block = self.backend.feed_forward(self._norm(layer.mlp_norm), experts, shared, output_scale)
-        return self.shard.summed(block)
+        norm = self._norm(layer.mlp_norm) if normed else None
+        return self.shard.summed(self.backend.feed_forward(norm, experts, shared, output_scale))
 
     def chain(self, blocks: Sequence[Block]) -> Block:
         return self.shard.leading(self.backend.chain(blocks))
@@ -209,4 +225,7 @@ class Binder:
         return peak
 
     def _norm(self, layout: NormLayout) -> Norm:
-        return Norm(read_vector(layout.weight), layout.epsilon)
+        return Norm(self._vector(layout.weight), layout.epsilon)
+
+    def _vector(self, stored: StoredTensor) -> Tensor:
+        return read_vector(stored)

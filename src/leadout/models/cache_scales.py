@@ -19,10 +19,9 @@ from leadout.quant.matrices import Matrix
 def bounding_scales(
     weights: AttentionWeights, settings: AttentionSettings, context_gain: Tensor | None
 ) -> tuple[float, float]:
-    """`context_gain` is the weight of a second norm whose rows also become keys and values."""
-    gain = weights.input_norm.weight.abs()
-    if context_gain is not None:
-        gain = torch.maximum(gain, context_gain.abs())
+    """`context_gain` bounds the weights of other norms whose rows also become keys and values."""
+    own = weights.input_norm.weight if weights.input_norm else None
+    gain = torch.stack([each.abs() for each in (own, context_gain) if each is not None]).amax(0)
     if weights.key_norm:
         key_bound = math.sqrt(settings.head_dim) * float(weights.key_norm.weight.abs().max())
     else:

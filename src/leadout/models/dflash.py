@@ -1,18 +1,23 @@
-"""A DFlash drafter's two passes: caching the target's features, and drafting a block."""
+"""A DFlash or DFlash2 drafter's two passes: caching the target's features, and drafting a block."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from leadout.backends.batch import Batch
-from leadout.backends.interface import Activations, AttentionBlock, Block
+from leadout.backends.interface import Activations, Block
 from leadout.checkpoints.stored import read_vector
 from leadout.errors import CheckpointError
 from leadout.models.binding import Binder
+from leadout.models.convolution import convolved
 from leadout.models.decoder import Decoder
 from leadout.models.features import Features, Feed, LazyFeed
 from leadout.models.layout import DFlashLayout
+
+_Writer = Callable[[Activations, Tensor], None]
 
 
 class DFlash:
@@ -37,34 +42,71 @@ class DFlash:
         self._head = binder.linear(layout.head) if layout.head else target.head
         self._final_norm = binder.norm(layout.final_norm)
 
-        gain = None if layout.normalizes_context else read_vector(layout.context_norm.weight)
-        attentions: list[AttentionBlock] = []
+        # DFlash2's: from the final rows to their part in the selector's scores.
+        self.gates = binder.linear(layout.selector.projection) if layout.selector else None
+
+        writers: list[_Writer] = []
         blocks: list[Block] = []
-        for layer in layout.layers:
-            own = replace(
-                layer.attention, settings=replace(layer.attention.settings, has_context=True)
-            )
-            attentions.append(binder.attention(own, 1.0, gain))
-            blocks += attentions[-1], binder.feed_forward(layer, "dense", 1.0)
+        for index in range(len(layout.layers)):
+            write, *halves = _bind_layer(layout, index, binder)
+            writers.append(write)
+            blocks += halves
         self._layers = binder.backend.chain(blocks)
         fuse, norm = binder.linear(layout.fuse, fills_cache=True), binder.norm(layout.context_norm)
 
         def write_context(rows: Activations, spans: Tensor) -> None:
             context = norm(fuse(rows))
-            for attention in attentions:
-                attention.write_context(context, spans, normalize=layout.normalizes_context)
+            for write in writers:
+                write(context, spans)
 
         on_host = binder.backend.device.type == "cpu" and not binder.backend.is_asynchronous
         self.context = (feed or (LazyFeed if on_host else Feed))(features, write_context)
 
     def __call__(self, batch: Batch) -> Activations:
+        return self.logits(self.final_rows(batch))
+
+    def final_rows(self, batch: Batch) -> Activations:
         """Each segment is an anchor and masks; a mask's row predicts the token in its own place.
 
         The block's keys and values go where the context of those positions will later go.
         """
         self.context.flush(batch.spans)
         hidden = self._layers(self._embed(batch.tokens, self._layout.embedding_scale), batch.spans)
-        return self._head(self._final_norm(hidden, batch.output_rows), self._layout.logit_scale)
+        return self._final_norm(hidden, batch.output_rows)
+
+    def logits(self, final_rows: Activations) -> Activations:
+        return self._head(final_rows, self._layout.logit_scale)
+
+
+def _bind_layer(layout: DFlashLayout, index: int, binder: Binder) -> tuple[_Writer, Block, Block]:
+    """What caches its context, and its two halves."""
+    layer = layout.layers[index]
+    own = replace(layer.attention, settings=replace(layer.attention.settings, has_context=True))
+    context_norm = own.input_norm if layout.normalizes_context else layout.context_norm
+    gain = read_vector(context_norm.weight).abs()
+    if not layout.convolutions:
+        attention = binder.attention(own, 1.0, gain)
+        write = partial(attention.write_context, normalize=layout.normalizes_context)
+        return write, attention, binder.feed_forward(layer, "dense", 1.0)
+
+    first, second = layout.convolutions[index]
+    # A row's own part of a kernel has no bound, but the cache's scales leave room for it.
+    spread = read_vector(first.base)[0].abs().sum(0)
+    gain = gain.maximum(read_vector(own.input_norm.weight).abs() * spread)
+    attention = binder.attention(own, 1.0, gain, normed=False)
+    mlp = binder.feed_forward(layer, "dense", 1.0, normed=False)
+    normalize = binder.norm(own.input_norm) if layout.normalizes_context else None
+
+    def write_unconvolved(context: Activations, spans: Tensor) -> None:
+        attention.write_context(
+            normalize(context) if normalize else context, spans, normalize=False
+        )
+
+    return (
+        write_unconvolved,
+        convolved(attention, own.input_norm, first, binder),
+        convolved(mlp, layer.mlp_norm, second, binder),
+    )
 
 
 def _reduced_tokens(layout: DFlashLayout, vocab_size: int, device: torch.device) -> Tensor | None:

@@ -1,5 +1,6 @@
 """A model as its headers describe it: every tensor located and checked, and none read."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -162,6 +163,26 @@ class ModelLayout:
         )
 
 
+@dataclass(frozen=True)
+class ConvolutionLayout:
+    """DFlash2's pair around half a layer: one after its norm, and one on its result."""
+
+    base: StoredTensor  # [2, taps, hidden]
+    # From the normed row to its own part of both kernels.
+    projection: StoredMatrix
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectorLayout:
+    """DFlash2's. Token b after a scores the sum of predecessors[a] * projection * successors[b]."""
+
+    # How many of a row's likeliest tokens it chooses among.
+    candidates: int
+    projection: StoredMatrix
+    predecessors: StoredMatrix
+    successors: StoredMatrix
+
+
 @dataclass(frozen=True, kw_only=True)
 class DrafterLayout:
     """A model drafter, as the plan knows it. Its layers' mixers name its cache groups.
@@ -182,6 +203,16 @@ class DrafterLayout:
     # For a reduced head: target token = column + offset.
     token_offsets: StoredTensor | None
 
+    @property
+    def other_matrices(self) -> Sequence[StoredMatrix]:
+        """Those of its own kind, which are converted with the other dense weights."""
+        return ()
+
+    @property
+    def host_bytes(self) -> int:
+        """What it keeps in the host's memory, on any back end."""
+        return 0
+
 
 @dataclass(frozen=True, kw_only=True)
 class DFlashLayout(DrafterLayout):
@@ -191,3 +222,16 @@ class DFlashLayout(DrafterLayout):
     mask_token: int
     embedding_scale: float
     logit_scale: float
+    # DFlash2 has both: each layer's convolutions for its attention and its MLP, and a selector.
+    convolutions: Sequence[tuple[ConvolutionLayout, ConvolutionLayout]] = ()
+    selector: SelectorLayout | None = None
+
+    @property
+    def other_matrices(self) -> Sequence[StoredMatrix]:
+        own = [each.projection for pair in self.convolutions for each in pair]
+        return [*own, self.selector.projection] if self.selector else own
+
+    @property
+    def host_bytes(self) -> int:
+        """Two codebooks in BF16."""
+        return 2 * 2 * math.prod(self.selector.successors.shape) if self.selector else 0

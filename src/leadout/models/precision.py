@@ -73,7 +73,7 @@ def matrices_by_kind(
     if layout.head:
         yield layout.head, "dense", "head"
     if isinstance(layout, DrafterLayout):
-        yield layout.fuse, "dense", "mlps"
+        yield from ((matrix, "dense", "mlps") for matrix in (layout.fuse, *layout.other_matrices))
     shared = shared_role(layout)
     for layer in layout.layers:
         yield from ((matrix, "dense", "attention") for matrix in layer.mixer.projections)

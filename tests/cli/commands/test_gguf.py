@@ -68,7 +68,7 @@ def tensor_bytes(path):
     return [(name, kind, a.shape, a.tobytes()) for name, a, kind in ggufs.read(path)[1]]
 
 
-@pytest.mark.parametrize("kind", ["laguna", "generic"])
+@pytest.mark.parametrize("kind", ["laguna", "generic", "dflash2"])
 @pytest.mark.parametrize(("weight_type", "tolerance"), [("bf16", 0.01), ("Q8_0", 0.04)])
 def test_exports_draft_as_the_reference_does(
     leadout, tiny_drafters, tiny_model, kind, weight_type, tolerance

@@ -19,7 +19,7 @@ DFLASH = {**judges.DFLASH, "num_target_layers": 3}
 NO_SECOND_LIST = {"eagle_aux_hidden_state_layer_ids": None}
 
 
-@pytest.mark.parametrize("kind", ["laguna", "generic"])
+@pytest.mark.parametrize("kind", ["laguna", "generic", "dflash2"])
 def test_sound_drafters_raise_nothing(tiny_model, tiny_drafters, findings, kind):
     assert findings(tiny_model(), "--drafter", tiny_drafters[kind].folder) == []
 
@@ -48,7 +48,8 @@ def test_sound_drafters_raise_nothing(tiny_model, tiny_drafters, findings, kind)
         ({"partial_rotary_factor": 0.5}, "fault rotary: .*all channels"),
         ({"max_position_embeddings": 1024}, "warning drafter_context"),
         ({"architectures": ["LagunaForCausalLM"], "dflash_config": None}, "fault unsupported"),
-        ({"architectures": ["DFlash2DraftModel"]}, "fault layout: .*DFlash2"),
+        ({"architectures": ["DSparkDraftModel"]}, "fault layout: .*DSpark"),
+        (judges.DFLASH2, "fault layout: .*attention_conv"),
     ],
 )
 def test_a_fault_gives_one_finding(model, drafter, findings, changes, expected):

@@ -24,6 +24,7 @@ from leadout.backends.interface import (
     AttentionWeights,
     Backend,
     Block,
+    Convolution,
     Embedding,
     Experts,
     Linear,
@@ -93,12 +94,16 @@ class CheckedBackend:
         return self._backend.attention(weights, settings, cache, output_scale)
 
     def feed_forward(
-        self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
+        self, norm: Norm | None, experts: Experts | None, shared: Mlp | None, output_scale: float
     ) -> Block:
         kind, experts = MlpKind.of(norm, experts, shared)
         if self._is_new(kind):
             self._compare(kind.name, kind.build, kind.clear_rows(self._trials.rows), kind.codings)
         return self._backend.feed_forward(norm, experts, shared, output_scale)
+
+    def convolution(self, base: Tensor, side: int) -> Convolution:
+        self._check("the drafter's convolution", self._trials.convolution, side, *base.shape[1:])
+        return self._backend.convolution(base, side)
 
     def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
         with self._checking("reading experts from the host"):

@@ -3,7 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -120,10 +120,11 @@ class MlpKind:
 
     @classmethod
     def of(
-        cls, norm: Norm, experts: Experts | None, shared: Mlp | None
+        cls, norm: Norm | None, experts: Experts | None, shared: Mlp | None
     ) -> tuple["MlpKind", Experts | None]:
         """It reads the first expert, so it also returns the experts as they were."""
-        kind = cls(len(norm.weight), codings_of(shared) if shared else ())
+        width = len(norm.weight) if norm else cast(Mlp, shared).gate.shape[1]
+        kind = cls(width, codings_of(shared) if shared else ())
         if not experts:
             return kind, None
         mlps = iter(experts.mlps)

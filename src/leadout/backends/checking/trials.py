@@ -116,6 +116,19 @@ class Trials:
         found = normalize(self.upload(hidden), rows.to(self.backend.device))
         require_close(self.download(found), expected[rows], TOLERANCE, "chosen rows")
 
+    def convolution(self, side: int, taps: int, width: int) -> None:
+        samples = Samples()
+        base, kernels = samples.normal(2, taps, width), samples.normal(8, 2 * taps * 2)
+        rows, others = samples.normal(8, width), samples.normal(2 * side, 8, width)
+
+        def convolve(trials: Trials) -> Tensor:
+            spans = spans_of(trials.backend, [0, 3, 9, 1], [3, 5, 0, 0])
+            operands = trials.upload(rows), trials.upload(kernels), spans
+            found = trials.backend.convolution(base, side)(*operands, *map(trials.upload, others))
+            return trials.download(found)
+
+        require_close(convolve(self), convolve(Trials(self.reference)), TOLERANCE, "two blocks")
+
     def block(self, build: Build, hidden: Tensor, tolerance: float, *, w4a4: bool) -> bool:
         """Whether its rounds had the very bits of its prefill, of two sequences."""
         long = len(hidden) - SHORT_ROWS

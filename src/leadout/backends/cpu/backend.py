@@ -2,7 +2,7 @@
 
 import functools
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import starmap
 from pathlib import Path
 from typing import Final
@@ -24,6 +24,7 @@ from leadout.backends.interface import (
     AttentionSettings,
     AttentionWeights,
     Block,
+    Convolution,
     Embedding,
     Experts,
     Linear,
@@ -31,6 +32,7 @@ from leadout.backends.interface import (
     Norm,
     Pick,
     Picked,
+    Ranking,
     RowNorm,
 )
 from leadout.backends.logprobs import finish_pick
@@ -142,8 +144,11 @@ class CpuBackend(TensorBackend):
         return self._tiers
 
     def feed_forward(
-        self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
+        self, norm: Norm | None, experts: Experts | None, shared: Mlp | None, output_scale: float
     ) -> Block:
+        if not norm:
+            assert shared
+            norm = _neutral_norm(shared.gate.shape[1])
         if experts and self._tiers:
             store = self._tiers.store
             first, records = self._tiers.next_layer(experts.router.shape[0])
@@ -161,6 +166,9 @@ class CpuBackend(TensorBackend):
             first_stored=first,
         )
         return ops.Blocks([block])
+
+    def convolution(self, base: Tensor, side: int) -> Convolution:
+        return ops.Convolution(self._runtime, base, side)
 
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
         return ops.Blocks([_native.Tap(self._runtime, _norm(norm), out.numpy())])
@@ -191,6 +199,13 @@ class CpuBackend(TensorBackend):
             for pick, (token, chance) in zip(picks, chosen, strict=True)
         ]
 
+    def rank(self, logits: Tensor, count: int) -> Callable[[], Ranking]:
+        ranked = [self._rank(logits, row, count) for row in range(logits.shape[0])]
+        columns = np.array([best or [0] * count for _, best in ranked], np.int32)
+        totals = np.array([total for total, _ in ranked], np.float32)
+        ranking = Ranking(columns, np.take_along_axis(logits.numpy(), columns, 1), totals)
+        return lambda: ranking
+
     def _repack(self, source: ExpertSource, number: int) -> Packed:
         return next(self._pack.experts([source.read(self, number)]))
 
@@ -215,3 +230,8 @@ class CpuBackend(TensorBackend):
 
 def _norm(norm: Norm | None) -> _native.Norm:
     return _native.Norm(norm.weight.tolist(), norm.epsilon) if norm else _native.Norm([], 0.0)
+
+
+def _neutral_norm(width: int) -> Norm:
+    """The native MLP needs a norm. This epsilon drowns any row, and the weight undoes it."""
+    return Norm(torch.full((width,), 2.0**40), 2.0**80)

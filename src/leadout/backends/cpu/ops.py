@@ -66,6 +66,29 @@ class Linear:
         return torch.from_numpy(out[:, : self._outputs])
 
 
+class Convolution:
+    def __init__(self, runtime: _native.Runtime, base: Tensor, side: int) -> None:
+        self._runtime = runtime
+        self._base, self._side = base[side].numpy().copy(), side
+        self._out = Buffer()
+
+    def __call__(
+        self,
+        rows: Tensor,
+        kernels: Tensor,
+        spans: Tensor,
+        less: Tensor | None = None,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        out, size = self._out.take(*rows.shape), kernels.shape[1] // 2
+        own = kernels.numpy()[:, self._side * size : (self._side + 1) * size]
+        minus, plus = (None if each is None else each.numpy() for each in (less, onto))
+        _native.convolve(
+            self._runtime, self._base, own, spans.numpy(), rows.numpy(), minus, plus, out
+        )
+        return torch.from_numpy(out)
+
+
 class Blocks:
     def __init__(self, blocks: Sequence[_native.Block]) -> None:
         self.blocks = list(blocks)

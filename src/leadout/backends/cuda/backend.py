@@ -1,17 +1,21 @@
 """Binding weights for the Triton kernels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.cuda.attention import Attention
 from leadout.backends.cuda.converter import CudaConverter
+from leadout.backends.cuda.convolution import Convolution
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.feed_forward import FeedForward
 from leadout.backends.cuda.graphs import GraphRecorder, Graphs
 from leadout.backends.cuda.kernels.embedding import embed
-from leadout.backends.cuda.picking import pick_tokens
+from leadout.backends.cuda.picking import pick_tokens, rank_rows
 from leadout.backends.cuda.products import Product, Projections, lane_run, multiply
 from leadout.backends.cuda.residual import (
     PartialSums,
@@ -36,6 +40,7 @@ from leadout.backends.interface import (
     Norm,
     Pick,
     Picked,
+    Ranking,
     RowNorm,
 )
 from leadout.backends.offload import ExpertTiers, Offload
@@ -119,9 +124,12 @@ class CudaBackend(TensorBackend):
         return tiers
 
     def feed_forward(
-        self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
+        self, norm: Norm | None, experts: Experts | None, shared: Mlp | None, output_scale: float
     ) -> Block:
         return FeedForward(self._device, self._run, norm, experts, shared, output_scale, self._home)
+
+    def convolution(self, base: Tensor, side: int) -> Convolution:
+        return Convolution(self._device, base, side)
 
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
         return TapBlock(self._device, norm, out)
@@ -145,3 +153,10 @@ class CudaBackend(TensorBackend):
         confidence: bool = False,
     ) -> Sequence[Picked]:
         return pick_tokens(self._device, logits, picks, tokens, confidence)
+
+    def rank(self, logits: Tensor, count: int) -> Callable[[], Ranking]:
+        return rank_rows(self._device, logits, count)
+
+    def fetch(self, rows: Tensor) -> Callable[[], NDArray[np.float32]]:
+        words = self._device.download(rows.contiguous().view(torch.int32))
+        return lambda: words().view(np.float32)

@@ -23,7 +23,7 @@ class FeedForward(Residual):
         self,
         device: Device,
         run: int,
-        norm: Norm,
+        norm: Norm | None,
         experts: Experts | None,
         shared: Mlp | None,
         output_scale: float,

@@ -9,7 +9,7 @@ log-probabilities add a wait.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.kernels import sampling
-from leadout.backends.interface import NO_TOKEN, Pick, Picked
+from leadout.backends.interface import NO_TOKEN, Pick, Picked, Ranking
 from leadout.backends.logprobs import LazyPicks
 from leadout.backends.scores import Logprobs
 from leadout.backends.transfers import upload_into
@@ -27,11 +27,40 @@ from leadout.backends.transfers import upload_into
 def pick_tokens(
     device: Device, logits: Tensor, picks: Sequence[Pick], names: Tensor | None, confidence: bool
 ) -> Sequence[Picked]:
-    assert logits.stride(1) == 1
     if not picks:
         return []
+    counts = [
+        -1 if pick.logprobs is None else min(pick.logprobs, logits.shape[1]) for pick in picks
+    ]
+    fetch = _launch(device, logits, picks, counts, names, confidence)
+    return LazyPicks(len(picks), lambda index: _unpack(fetch()[index], counts[index]))
+
+
+def rank_rows(device: Device, logits: Tensor, count: int) -> Callable[[], Ranking]:
+    """A forced pick costs nothing, and is ranked like any other."""
+    picks = [Pick(row, forced=0) for row in range(len(logits))]
+    fetch = _launch(device, logits, picks, [count] * len(picks), None, False)
+
+    def read() -> Ranking:
+        words, top = fetch(), sampling.TOP.value
+        floats = words.view(np.float32)
+        return Ranking(
+            words[:, top::2], floats[:, top + 1 :: 2], floats[:, 2] + np.log(floats[:, 3])
+        )
+
+    return read
+
+
+def _launch(
+    device: Device,
+    logits: Tensor,
+    picks: Sequence[Pick],
+    counts: Sequence[int],
+    names: Tensor | None,
+    confidence: bool,
+) -> Callable[[], NDArray[np.int32]]:
+    assert logits.stride(1) == 1
     size = logits.shape[1]
-    counts = [-1 if pick.logprobs is None else min(pick.logprobs, size) for pick in picks]
     words = _request(picks, counts)
     request = upload_into(device.empty(len(words), dtype=torch.int32), words)
     results = device.empty(len(picks), sampling.TOP.value + 2 * max(*counts, 0), dtype=torch.int32)
@@ -42,8 +71,7 @@ def pick_tokens(
     )
     if max(counts) >= 0:
         launch(sampling.rank, (len(picks),), *common)
-    fetch = device.download(results)
-    return LazyPicks(len(picks), lambda index: _unpack(fetch()[index], counts[index]))
+    return device.download(results)
 
 
 def _unpack(row: NDArray[np.int32], count: int) -> Picked:

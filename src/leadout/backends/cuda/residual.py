@@ -71,7 +71,7 @@ class Residual(ABC):
     # The routing counts that have to be zero when it starts.
     counts: Tensor | None = None
 
-    def __init__(self, device: Device, norm: Norm) -> None:
+    def __init__(self, device: Device, norm: Norm | None) -> None:
         self.device = device
         self.norm = own_norm(device, norm)
 

@@ -7,6 +7,7 @@ from typing import cast
 import mlx.core as mx
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.cpu.backend import CpuBackend
@@ -23,12 +24,14 @@ from leadout.backends.interface import (
     Norm,
     Pick,
     Picked,
+    Ranking,
     RowNorm,
     Taps,
 )
 from leadout.backends.mlx import ops
 from leadout.backends.mlx.attention import Attention
 from leadout.backends.mlx.cache import GroupCopier, PageGroup
+from leadout.backends.mlx.convolution import Convolution
 from leadout.backends.mlx.feed_forward import FeedForward
 from leadout.backends.mlx.graph import Graph
 from leadout.backends.mlx.memory import SPARE_BYTES
@@ -109,9 +112,12 @@ class MlxBackend(Backend):
         return GroupCopier({group: first.passes.group for group, first in firsts.items()})
 
     def feed_forward(
-        self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
+        self, norm: Norm | None, experts: Experts | None, shared: Mlp | None, output_scale: float
     ) -> Block:
         return FeedForward(self._graph, norm, experts, shared, output_scale, self.dtype)
+
+    def convolution(self, base: Tensor, side: int) -> Convolution:
+        return Convolution(base, side)
 
     def taps(self, norms: Sequence[Norm | None], max_rows: int, width: int) -> Taps:
         def narrowed(normalize: Callable[[mx.array], mx.array]) -> Callable[[mx.array], mx.array]:
@@ -139,6 +145,15 @@ class MlxBackend(Backend):
         confidence: bool = False,
     ) -> Sequence[Picked]:
         return pick_tokens(self._graph, logits, picks, tokens, confidence)
+
+    def rank(self, logits: mx.array, count: int) -> Callable[[], Ranking]:
+        columns = mx.argpartition(-logits, count - 1, 1)[:, :count].astype(mx.int32)
+        parts = columns, mx.take_along_axis(logits, columns, 1), mx.logsumexp(logits, 1)
+        readers = list(map(self._graph.reader, parts))
+        return lambda: Ranking(*(read() for read in readers))
+
+    def fetch(self, rows: mx.array) -> Callable[[], NDArray[np.float32]]:
+        return self._graph.reader(rows)
 
     def _linear(self, matrix: Weights) -> Linear:
         def project(rows: mx.array, scale: float = 1.0) -> mx.array:

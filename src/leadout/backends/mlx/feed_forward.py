@@ -17,7 +17,7 @@ class FeedForward:
     def __init__(
         self,
         graph: Graph,
-        norm: Norm,
+        norm: Norm | None,
         experts: Experts | None,
         shared: Mlp | None,
         output_scale: float,

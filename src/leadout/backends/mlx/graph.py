@@ -1,5 +1,7 @@
 """The work that a round has queued. MLX computes nothing until `evaluate`."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 import numpy as np
 
@@ -15,6 +17,16 @@ class Graph:
 
     def include(self, *outputs: mx.array) -> None:
         self._outputs += outputs
+
+    def reader(self, output: mx.array) -> Callable[[], np.ndarray]:
+        """Includes it, and returns a function that waits for it."""
+        self.include(output)
+
+        def read() -> np.ndarray:
+            self.evaluate()
+            return np.array(output)
+
+        return read
 
     def count_experts(self, chosen: mx.array) -> None:
         self._routings.append(chosen)

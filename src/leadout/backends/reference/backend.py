@@ -1,7 +1,8 @@
 """Binding weights for the reference back end. Quantised ones stay packed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from leadout.backends.interface import (
     AttentionSettings,
     AttentionWeights,
     Block,
+    Convolution,
     Embedding,
     Experts,
     Linear,
@@ -21,6 +23,7 @@ from leadout.backends.interface import (
     Norm,
     Pick,
     Picked,
+    Ranking,
     RowNorm,
 )
 from leadout.backends.logprobs import finish_pick
@@ -75,12 +78,16 @@ class ReferenceBackend(TensorBackend):
         return Attention(self._own(weights), settings, cache, output_scale)
 
     def feed_forward(
-        self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
+        self, norm: Norm | None, experts: Experts | None, shared: Mlp | None, output_scale: float
     ) -> Block:
         if experts:
             experts = replace(self._own(experts), mlps=[self._own(mlp) for mlp in experts.mlps])
         shared = self._own(shared) if shared else None
-        return FeedForward(self._own(norm), experts, shared, output_scale, self._count_experts)
+        norm = self._own(norm) if norm else None
+        return FeedForward(norm, experts, shared, output_scale, self._count_experts)
+
+    def convolution(self, base: Tensor, side: int) -> Convolution:
+        return partial(ops.convolve, base.to(self.device), side)
 
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
         normalize = self.norm(norm)
@@ -105,6 +112,11 @@ class ReferenceBackend(TensorBackend):
             finish_pick(logits, pick, *pick_token(logits[pick.row], pick, tokens), rank_tokens)
             for pick in picks
         ]
+
+    def rank(self, logits: Tensor, count: int) -> Callable[[], Ranking]:
+        values, columns = logits.topk(count)
+        parts = columns.int(), values, logits.logsumexp(1)
+        return lambda: Ranking(*(part.cpu().numpy() for part in parts))
 
     def _count_experts(self, count: int) -> None:
         self.experts_read += count

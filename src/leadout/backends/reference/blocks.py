@@ -113,7 +113,7 @@ class Attention:
 class FeedForward:
     def __init__(
         self,
-        norm: Norm,
+        norm: Norm | None,
         experts: Experts | None,
         shared: Mlp | None,
         output_scale: float,

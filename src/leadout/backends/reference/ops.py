@@ -93,6 +93,29 @@ def swiglu(rows: Tensor, mlp: Mlp) -> Tensor:
     return project(gates * project(rows, mlp.up), mlp.down)
 
 
+def convolve(
+    base: Tensor,
+    side: int,
+    rows: Tensor,
+    kernels: Tensor,
+    spans: Tensor,
+    less: Tensor | None = None,
+    onto: Tensor | None = None,
+) -> Tensor:
+    """With its first two arguments, it is a `Convolution`."""
+    first_rows, lengths = spans.to(rows.device).long().T[:2]
+    places = torch.arange(len(rows), device=rows.device) - first_rows.repeat_interleave(lengths)
+    own = torch.unflatten(kernels, 1, (2, base.shape[1], -1, 1))[:, side]
+    groups = own.shape[2], -1
+    values = torch.unflatten(rows if less is None else rows - less, 1, groups)
+    weights = torch.unflatten(base[side], 1, groups)
+    total = (weights[0] + own[:, 0]) * values
+    for tap in range(1, len(weights)):
+        earlier = values.roll(tap, 0).masked_fill((places < tap)[:, None, None], 0)
+        total = total + (weights[tap] + own[:, tap]) * earlier
+    return total.flatten(1) if onto is None else onto + total.flatten(1)
+
+
 def score_experts(
     logits: Tensor, routing: Routing, selection_bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:

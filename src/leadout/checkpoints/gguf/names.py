@@ -16,6 +16,8 @@ from leadout.errors import CheckpointError, UnsupportedTypeError
 from leadout.quant.formats import GGML_FORMATS
 
 TAP_NORMS = "enc.aux_norm.weight"
+# It marks a DFlash2 drafter.
+SELECTOR = "selector_hidden.weight"
 # The config holds this one.
 ROTARY_DIVISORS = "rope_freqs.weight"
 
@@ -29,7 +31,15 @@ def _by_gguf_name(parent: str, *modules: str) -> dict[str, str]:
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _OUTER = ("model.embed_tokens", "model.norm", "lm_head")
-_DRAFTERS_OWN = {"enc.output_norm": "hidden_norm", "fc": "fc"}
+_DRAFTERS_OWN = {
+    "enc.output_norm": "hidden_norm",
+    "fc": "fc",
+    "selector_hidden": "candidate_selector.hidden_projection",
+    "selector_predecessor": "candidate_selector.predecessor_codebook",
+    "selector_successor": "candidate_selector.successor_codebook",
+}
+_CONVOLUTIONS = {"attn": "attention_conv", "ffn": "mlp_conv"}
+_CONVOLUTION_BASE = re.compile(r"blk\.(\d{1,9})\.(attn|ffn)_conv_base")
 _LAYER = (
     "input_layernorm",
     "post_attention_layernorm",
@@ -82,6 +92,11 @@ class _Names:
             unrooted = {name: own.removeprefix("model.") for name, own in self._outer.items()}
             self._outer = unrooted | _DRAFTERS_OWN
         self._layer = _by_gguf_name("model.layers.0.", *_LAYER)
+        if drafter:
+            self._layer |= {
+                f"{name}_conv_proj": f"{own}.kernel_projection"
+                for name, own in _CONVOLUTIONS.items()
+            }
         self._stacks = _by_gguf_name("model.layers.0.mlp.experts.", *_PROJECTIONS)
         self._root = "" if drafter else "model."
         self._experts = config.count("num_experts", config.values.get("num_local_experts", 1))
@@ -94,6 +109,8 @@ class _Names:
         if info.name == TAP_NORMS and len(info.shape) == 2 and info.shape[0] <= MAX_LAYERS:
             for index, row in enumerate(_pieces(tensor)):
                 yield f"aux_hidden_norms.{index}.weight", row
+        elif base := _CONVOLUTION_BASE.fullmatch(info.name):
+            yield f"layers.{base[1]}.{_CONVOLUTIONS[base[2]]}.base_kernel", tensor
         elif parsed and parsed[1] and int(parsed[1]) < self._config.count("num_hidden_layers"):
             layer = f"{self._root}layers.{parsed[1]}"
             for name, part in self._in_layer(parsed[2], parsed[3], tensor):

@@ -7,7 +7,7 @@ from typing import Any
 from leadout.checkpoints.config import MAX_LAYERS, Config
 from leadout.checkpoints.files import parse_object
 from leadout.checkpoints.gguf.container import GgufFile
-from leadout.checkpoints.gguf.names import ROTARY_DIVISORS, TAP_NORMS, stored_tensor
+from leadout.checkpoints.gguf.names import ROTARY_DIVISORS, SELECTOR, TAP_NORMS, stored_tensor
 from leadout.checkpoints.gguf.vocabulary import end_tokens
 from leadout.checkpoints.stored import read_vector
 from leadout.errors import CheckpointError
@@ -19,6 +19,8 @@ FINGERPRINT, FINGERPRINT_IN_CONFIG = "leadout.target_fingerprint", "leadout_targ
 LAGUNA_DRAFTER_WINDOW = 512
 LAGUNA_DRAFTER_THETA = 500_000.0
 USUAL_THETA = 10_000.0
+# They have the same names in a config.
+DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 
 _MAX_EXPERTS = 4096
 _SIGMOID = 2
@@ -196,7 +198,8 @@ def _dflash(file: GgufFile, keys: Config, head_dim: int) -> Values:
             "causal": keys.values.get("attention.causal"),
             "input_embedding_scale": keys.number("embedding_scale", 1.0),
             "output_multiplier": keys.number("logit_scale", 1.0),
-        },
+        }
+        | {key: keys.count(key) for key in DFLASH2_KEYS if SELECTOR in file.tensors},
     } | ({"vocab_size": keys.count("vocab_size")} if "vocab_size" in keys else {})
 
 

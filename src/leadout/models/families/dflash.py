@@ -1,14 +1,17 @@
-"""DFlash drafters: the generic kind, with Qwen3's layers, and Laguna's."""
+"""DFlash drafters: the generic kind, with Qwen3's layers, and Laguna's. Either may be DFlash2."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 
 from leadout.backends.interface import AttentionSettings
 from leadout.checkpoints.config import MAX_LAYERS, Config
+from leadout.checkpoints.gguf.settings import DFLASH2_KEYS
+from leadout.checkpoints.stored import StoredMatrix
 from leadout.models.families.laguna import is_gated, layer_rotary
-from leadout.models.layout import DFlashLayout, ModelLayout
+from leadout.models.layout import ConvolutionLayout, DFlashLayout, ModelLayout, SelectorLayout
 from leadout.models.parts import Parts
 from leadout.models.rotary import flat_section
 
@@ -25,6 +28,7 @@ _FIXED = {
     "add_swa_attention_sink_bias": (False, "an attention sink"),
     "use_aux_hidden_state": (True, "a context that is not fused from tapped layers"),
 }
+_MOST_CANDIDATES = 256
 OTHER_DRAFTER = 'use another drafter, or "method": "ngram" in --speculative-config'
 
 
@@ -36,6 +40,19 @@ def is_drafter(config: Config) -> bool:
 
 def is_laguna(config: Config) -> bool:
     return config.text("model_type", "qwen3") == "laguna"
+
+
+def dflash2_sizes(config: Config) -> dict[str, int]:
+    """By key. A DFlash drafter has none."""
+    settings = own_settings(config)
+    named = any("DFlash2" in name for name in config.items("architectures", str, []))
+    if not (named or any(key in settings for key in DFLASH2_KEYS)):
+        return {}
+    limits = {"conv_kernel_size": MAX_BLOCK_SIZE, "selector_top_k": _MOST_CANDIDATES}
+    sizes = {key: settings.count(key, most=limits.get(key, 2**16)) for key in DFLASH2_KEYS}
+    if (hidden := config.count("hidden_size")) % sizes["conv_group_size"]:
+        raise config.fault(f"conv_group_size must divide hidden_size, which is {hidden}")
+    return sizes
 
 
 def plain_config(config: Config) -> Config:
@@ -101,9 +118,9 @@ def _with_logit_scale(config: Config) -> Config:
 
 def check_kind(config: Config) -> None:
     kinds = " ".join(config.items("architectures", str, []))
-    if "DFlash2" in kinds or "DSpark" in kinds or not is_drafter(config):
+    if "DSpark" in kinds or not is_drafter(config):
         raise config.fault(
-            f"{kinds or 'this model'} is not supported as a drafter; use a DFlash drafter"
+            f"{kinds or 'this model'} is not supported as a drafter; use DFlash or DFlash2"
         )
     config.expect("model_type", "qwen3", "laguna")
     own_settings(config).expect("final_logit_softcapping", 0)
@@ -143,6 +160,7 @@ def describe(parts: Parts, target: ModelLayout | None) -> DFlashLayout:
     own_embedding = catalog.has_matrix("embed_tokens")
     own_head = reduced or catalog.has_matrix("lm_head")
     catalog.discard("t2d")
+    sizes = dflash2_sizes(config)
     return DFlashLayout(
         taps=taps,
         tap_norms=[
@@ -162,6 +180,42 @@ def describe(parts: Parts, target: ModelLayout | None) -> DFlashLayout:
         token_offsets=(
             catalog.tensor("d2t", columns, dtypes=(torch.int64, torch.int32)) if reduced else None
         ),
+        convolutions=[
+            (
+                _convolution(parts, f"{name}.attention_conv", sizes),
+                _convolution(parts, f"{name}.mlp_conv", sizes),
+            )
+            for name in (parts.layer_names if sizes else ())
+        ],
+        selector=_selector(parts, sizes, vocab_size, columns) if sizes else None,
+    )
+
+
+def _convolution(parts: Parts, module: str, sizes: Mapping[str, int]) -> ConvolutionLayout:
+    taps, hidden = sizes["conv_kernel_size"], parts.hidden_size
+    outputs = 2 * taps * hidden // sizes["conv_group_size"]
+    return ConvolutionLayout(
+        parts.catalog.tensor(f"{module}.base_kernel", 2, taps, hidden),
+        parts.catalog.matrix(f"{module}.kernel_projection", outputs, hidden),
+    )
+
+
+def _selector(
+    parts: Parts, sizes: Mapping[str, int], vocab_size: int, columns: int
+) -> SelectorLayout:
+    catalog, rank = parts.catalog, sizes["selector_rank"]
+
+    def codebook(role: str) -> StoredMatrix:
+        """Published files leave out `.weight`, and those that transformers saves have it."""
+        if catalog.has_matrix(module := f"candidate_selector.{role}_codebook"):
+            return catalog.embedding(module, vocab_size, rank)
+        return StoredMatrix(catalog.tensor(module, vocab_size, rank))
+
+    return SelectorLayout(
+        candidates=min(sizes["selector_top_k"], columns),
+        projection=catalog.matrix("candidate_selector.hidden_projection", rank, parts.hidden_size),
+        predecessors=codebook("predecessor"),
+        successors=codebook("successor"),
     )
 
 

@@ -8,7 +8,9 @@ from typing import Any
 from leadout.checkpoints.catalog import Catalog
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.gguf.container import GgufFile
+from leadout.checkpoints.gguf.names import SELECTOR
 from leadout.checkpoints.gguf.settings import (
+    DFLASH2_KEYS,
     LAGUNA_DRAFTER_THETA,
     LAGUNA_DRAFTER_WINDOW,
     MASK_TOKEN,
@@ -105,6 +107,7 @@ def drafter_keys(config: Config) -> dict[str, Value]:
         MASK_TOKEN: own.count("mask_token_id", least=0),
         _CHANNELS: 2 * len(layers[0].rotary.frequencies),
     }
+    keys |= {f"dflash.{key}": size for key, size in dflash.dflash2_sizes(config).items()}
     section = rotary_section(config, layers[0].window) if laguna else flat_section(config)
     keys |= _rotary_keys(section, config)
     if any(layer.window for layer in layers):
@@ -189,6 +192,11 @@ def _check_shapes(file: GgufFile, config: Config, keys: Mapping[str, Any]) -> No
         f"blk.{last}.ffn_up": (keys["dflash.feed_forward_length"], hidden),
         f"blk.{last + 1}.attn_q": None,
     }
+    rank, kernels = keys.get("dflash.selector_rank"), None
+    if rank:
+        kernels = 2 * keys["dflash.conv_kernel_size"] * hidden // keys["dflash.conv_group_size"]
+    shapes["selector_hidden"] = (rank, hidden) if rank else None
+    shapes[f"blk.{last}.attn_conv_proj"] = (kernels, hidden) if kernels else None
     for name, shape in shapes.items():
         tensor = file.tensors.get(f"{name}.weight")
         if (found := tensor.shape if tensor else None) != shape:
@@ -201,6 +209,8 @@ def _check_shapes(file: GgufFile, config: Config, keys: Mapping[str, Any]) -> No
 
 def _missing(file: GgufFile) -> list[KeyFault]:
     needed: dict[str, Value | None] = dict.fromkeys(_ESSENTIAL)
+    if SELECTOR in file.tensors:
+        needed |= dict.fromkeys(f"dflash.{key}" for key in DFLASH2_KEYS)
     if is_laguna_drafter(file):
         keys = own_keys(file)
         layers = sum(name.endswith(".attn_q.weight") for name in file.tensors)

@@ -7,6 +7,7 @@ from leadout.models.features import Features
 from leadout.models.layout import DFlashLayout, DrafterLayout
 from leadout.speculation.drafters.dflash import DFlashDrafter
 from leadout.speculation.drafters.interface import ModelDrafter
+from leadout.speculation.drafters.selector import Selector
 
 
 def bind_drafter(
@@ -22,5 +23,6 @@ def bind_drafter(
     match layout:
         case DFlashLayout():
             model = DFlash(layout, binder, target, features)
-            return DFlashDrafter(model, binder.backend, max_rows, min_confidence)
+            selector = Selector(layout.selector) if layout.selector else None
+            return DFlashDrafter(model, binder.backend, max_rows, min_confidence, selector)
     raise AssertionError(f"{type(layout).__name__} has no drafter")

@@ -1,13 +1,17 @@
-"""Drafting a block of tokens in one pass of a DFlash model."""
+"""Drafting a block of tokens in one pass of a DFlash or DFlash2 model."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from leadout.backends.batch import Batch, BatchBuffer, Segment
-from leadout.backends.interface import NO_TOKEN, Backend, Picked, Span
+from leadout.backends.interface import NO_TOKEN, Backend, Picked, Ranking, Span
 from leadout.models.dflash import DFlash
 from leadout.speculation.drafters.interface import Draft, Stream
+from leadout.speculation.drafters.selector import Links, Selector, walk
 from leadout.speculation.stats import Source
+
+# Waits for a pass, and gives the tokens that each of its streams chose.
+_Paths = Callable[[], Iterable[Sequence[Picked]]]
 
 # A token's evidence is the drafter's own probability of it, in classes split here. Tokens after
 # the first have classes of their own: that the earlier ones were right says something too.
@@ -33,9 +37,16 @@ class DFlashDrafter:
     priors = PRIORS
 
     def __init__(
-        self, model: DFlash, backend: Backend, max_rows: int, min_confidence: float
+        self,
+        model: DFlash,
+        backend: Backend,
+        max_rows: int,
+        min_confidence: float,
+        selector: Selector | None,
     ) -> None:
         self._model = model
+        self._selector = selector
+        self._tokens = None if model.tokens is None else model.tokens.cpu().numpy()
         self._backend = backend
         self._max_rows = max(max_rows, model.block_size)
         self._buffer = BatchBuffer(self._max_rows, backend.device)
@@ -48,7 +59,10 @@ class DFlashDrafter:
         self._model.context.settle(held)
 
     def warm_up(self, segment: Segment) -> None:
-        self._model(self._buffer.fill([segment]))
+        rows = self._model.final_rows(self._buffer.fill([segment]))
+        self._model.logits(rows)
+        if self._model.gates:
+            self._model.gates(rows)
 
     def propose(self, streams: Sequence[Stream], depth: int) -> list[Draft]:
         most = self._model.block_size - 1
@@ -60,22 +74,33 @@ class DFlashDrafter:
             self._run_pass(streams[start : start + at_once], masks, depth)
             for start in range(0, len(streams), at_once)
         ]
-        return [
-            draft_from(picked[start : start + depth], self._min_confidence)
-            for picked in passes
-            for start in range(0, len(picked), depth)
-        ]
+        return [draft_from(path, self._min_confidence) for read in passes for path in read()]
 
-    def _run_pass(self, streams: Sequence[Stream], masks: int, depth: int) -> Sequence[Picked]:
+    def _run_pass(self, streams: Sequence[Stream], masks: int, depth: int) -> _Paths:
         block = [self._model.mask_token] * masks
         segments = [
             Segment(s.slot, len(s.tokens) - 1, [s.tokens[-1], *block], depth, masks - depth)
             for s in streams
         ]
-        logits = self._model(self._buffer.fill(segments))
+        rows = self._model.final_rows(self._buffer.fill(segments))
         picks = [
             stream.sampler.draft_pick(index * depth + ahead, ahead)
             for index, stream in enumerate(streams)
             for ahead in range(depth)
         ]
-        return self._backend.pick(logits, picks, tokens=self._model.tokens, confidence=True)
+        blocks = [slice(start, start + depth) for start in range(0, len(picks), depth)]
+        logits, selector = self._model.logits(rows), self._selector
+        if not (selector and self._model.gates):
+            picked = self._backend.pick(logits, picks, tokens=self._model.tokens, confidence=True)
+            return lambda: [picked[own] for own in blocks]
+        read_ranking = self._backend.rank(logits, selector.candidates)
+        read_gates = self._backend.fetch(self._model.gates(rows))
+
+        def read() -> Iterator[Sequence[Picked]]:
+            (columns, highest, totals), gates = read_ranking(), read_gates()
+            tokens = columns if self._tokens is None else self._tokens[columns]
+            for stream, own in zip(streams, blocks, strict=True):
+                ranking = Ranking(tokens[own], highest[own], totals[own])
+                yield walk(ranking, stream.tokens[-1], picks[own], Links(selector, gates[own]))
+
+        return read

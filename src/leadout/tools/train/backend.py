@@ -59,7 +59,7 @@ class TrainingBackend(ReferenceBackend):
         return _Attention(weights, settings, output_scale)
 
     def feed_forward(
-        self, norm: Norm, experts: Experts | None, shared: Mlp | None, output_scale: float
+        self, norm: Norm | None, experts: Experts | None, shared: Mlp | None, output_scale: float
     ) -> Block:
         assert shared and not experts
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from leadout.backends.batch import Batch
-from leadout.backends.interface import Norm
 from leadout.backends.paging import PagedCache
 from leadout.checkpoints.stored import StoredMatrix, read_vector
 from leadout.checkpoints.tensors import StoredTensor
@@ -16,7 +15,7 @@ from leadout.models.binding import Binder
 from leadout.models.decoder import Decoder
 from leadout.models.dflash import DFlash
 from leadout.models.features import Features, Feed
-from leadout.models.layout import DFlashLayout, ModelLayout, NormLayout
+from leadout.models.layout import DFlashLayout, ModelLayout
 from leadout.quant.matrices import FloatMatrix, Matrix
 from leadout.tools.train.backend import TrainingBackend
 from leadout.tools.train.workspace import RecordedReply
@@ -39,14 +38,11 @@ class _TrainingBinder(Binder):
 
     def _fetch(self, stored: Sequence[StoredMatrix]) -> Iterator[Matrix]:
         return (
-            FloatMatrix(self.frozen[each] if each in self.frozen else self._parameter(each.values))
+            FloatMatrix(self.frozen[each] if each in self.frozen else self._vector(each.values))
             for each in stored
         )
 
-    def _norm(self, layout: NormLayout) -> Norm:
-        return Norm(self._parameter(layout.weight), layout.epsilon)
-
-    def _parameter(self, stored: StoredTensor) -> Tensor:
+    def _vector(self, stored: StoredTensor) -> Tensor:
         if stored not in self.parameters:
             self.parameters[stored] = nn.Parameter(read_vector(stored).to(self.backend.device))
         return self.parameters[stored]

@@ -39,7 +39,7 @@ _MARKS_AT_ONCE = tl.constexpr(128)
 
 
 @device_function
-def _find_span(spans, sequences, target, group, TILES: tl.constexpr):
+def find_span(spans, sequences, target, group, TILES: tl.constexpr):
     """The last span that starts at or before a row, or a tile. If none does, it has no rows."""
     index = tl.program_id(0) * 0 - 1
     for first in range(0, sequences, 128):
@@ -112,7 +112,7 @@ def prepare_heads(
     DIM_BLOCK: tl.constexpr,
 ):
     row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    _, first_row, rows, first_position, slot = _find_span(spans, sequences, row, 1, False)
+    _, first_row, rows, first_position, slot = find_span(spans, sequences, row, 1, False)
     if row >= first_row + rows:
         return
     position = first_position + row - first_row
@@ -362,7 +362,7 @@ def attend(
 ):
     """Decoding and prefill have one tile shape, so that their sums are ordered alike."""
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest start first
-    index, first_row, rows, first_position, slot = _find_span(spans, sequences, tile, group, True)
+    index, first_row, rows, first_position, slot = find_span(spans, sequences, tile, group, True)
     first = (tile - first_row * group // QUERIES - index) * QUERIES
     last_position = first_position + rows - 1
     first_page = tl.maximum(first_position + first // group - behind, 0) // PAGE

@@ -20,7 +20,7 @@ from gguf import (
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.gguf.checkpoint import GgufCheckpoint
 from leadout.checkpoints.gguf.container import TensorInfo
-from leadout.checkpoints.gguf.names import TAP_NORMS
+from leadout.checkpoints.gguf.names import SELECTOR, TAP_NORMS
 from leadout.checkpoints.gguf.settings import FINGERPRINT, FINGERPRINT_IN_CONFIG
 from leadout.checkpoints.gguf.vocabulary import PREFIX, splitting_name
 from leadout.checkpoints.gguf.writer import Value, encode, encode_header, encode_table, write_file
@@ -29,14 +29,14 @@ from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_lone_drafter, drafter_config
 from leadout.models.families.dflash_gguf_keys import drafter_keys
-from leadout.models.layout import DFlashLayout, NormLayout
+from leadout.models.layout import ConvolutionLayout, DFlashLayout, NormLayout
 from leadout.quant.formats import INT8_BLOCK
 
 log = logging.getLogger(__name__)
 
 WeightType = Literal["BF16", "Q8_0"]
-# A matrix, norms one after the other, or the offsets of a reduced head.
-_Content = StoredMatrix | Sequence[NormLayout] | StoredTensor
+# A matrix, norms one after the other, the offsets of a reduced head, or a convolution's base.
+_Content = StoredMatrix | Sequence[NormLayout] | StoredTensor | ConvolutionLayout
 
 _CHUNK_WEIGHTS = 2**22
 # Beyond it, Q8_0's FP16 scale overflows.
@@ -106,6 +106,14 @@ def _contents(layout: DFlashLayout) -> dict[str, _Content | None]:
             "ffn_down": mlp.down,
         }
         contents |= {f"blk.{index}.{name}.weight": content for name, content in modules.items()}
+    for index, pair in enumerate(layout.convolutions):
+        for half, convolution in zip(("attn", "ffn"), pair, strict=True):
+            contents[f"blk.{index}.{half}_conv_base"] = convolution
+            contents[f"blk.{index}.{half}_conv_proj.weight"] = convolution.projection
+    if selector := layout.selector:
+        contents[SELECTOR] = selector.projection
+        contents["selector_predecessor.weight"] = selector.predecessors
+        contents["selector_successor.weight"] = selector.successors
     return contents
 
 
@@ -114,6 +122,8 @@ def _stored_as(name: str, content: _Content, weight_type: str) -> tuple[tuple[in
         return content.shape, "BF16" if content.shape[1] % INT8_BLOCK else weight_type
     if isinstance(content, StoredTensor):
         return content.shape, "I64"
+    if isinstance(content, ConvolutionLayout):
+        return content.base.shape, "F32"
     shape = content[0].weight.shape
     return (len(content), *shape) if name == TAP_NORMS else shape, "F32"
 
@@ -129,6 +139,8 @@ def _data(tensors: Sequence[TensorInfo], contents: Mapping[str, _Content]) -> It
             yield from _matrix_data(content, tensor.kind)
         elif isinstance(content, StoredTensor):
             yield (content.read() + torch.arange(content.shape[0])).numpy().tobytes()
+        elif isinstance(content, ConvolutionLayout):
+            yield read_vector(content.base).numpy().tobytes()
         else:
             yield from (read_vector(norm.weight).numpy().tobytes() for norm in content)
         yield bytes(_padding(tensor))
