@@ -36,8 +36,8 @@ class BatchBuffer:
         self._device = None if device.type == "cpu" else torch.from_numpy(self._host).to(device)
         self._place = device
 
-    def rows(self, rows: range) -> Tensor:
-        """More output rows of the current batch, which stays valid."""
+    def rows(self, rows: Sequence[int]) -> Tensor:
+        """More output rows, or rows of a table. The current batch stays valid."""
         target = torch.empty(len(rows), dtype=torch.int32, device=self._place)
         return upload_into(target, np.array(rows, np.int32))
 

@@ -70,6 +70,8 @@ class Description:
     cpu_stands_in: bool = False
     # Whether a further pass of the drafter costs more than buffers for a whole round's rows.
     drafts_in_one_pass: bool = False
+    # Whether a draft's rows cost much more than one, so that a cheap head saves more than it takes.
+    is_slow_to_multiply: bool = False
     # Whether the device fails to allocate what the host's page cache holds.
     needs_free_pages: bool = False
     # The build of PyTorch that goes with the device, if this installation cannot be it.

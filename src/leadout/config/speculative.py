@@ -57,6 +57,8 @@ class SpeculativeConfig:
     min_confidence: Annotated[float, Interval(ge=0, le=1)] = 0.0
     adaptive: bool = True
     quantization: Literal["nvfp4", "8bit", "none"] = "nvfp4"
+    # How many of the first tokens a drafter without a head of its own takes for the likely ones.
+    draft_vocab_size: Annotated[int | None, Interval(ge=256, le=2**24)] = None
 
     def __post_init__(self) -> None:
         for setting in fields(self):

@@ -133,7 +133,9 @@ def _bind(
         assert not features
         decoder = tapped(plan.files.layout, binder, rows)
     else:
-        decoder = Decoder(plan.files.layout, binder, features.taps if features else ())
+        reduced = bool(layout and layout.has_reduced_head(plan.files.layout.vocab_size))
+        taps = features.taps if features else ()
+        decoder = Decoder(plan.files.layout, binder, taps, looks_up_head=reduced)
     drafter = None
     if layout and features:
         drafter = bind_drafter(
@@ -161,9 +163,14 @@ def _bind(
 
 def _policy(plan: Plan, model: Drafter | None) -> tuple[Policy | None, list[Drafter]]:
     config, depth = plan.options.speculative, plan.max_draft_tokens
-    for name in ("min_confidence", "quantization", "revision"):
+    for name in ("min_confidence", "quantization", "revision", "draft_vocab_size"):
         if not model and getattr(config, name) != getattr(SpeculativeConfig, name):
             log.warning("The speculative setting %s has no effect without a draft model.", name)
+    if model and config.draft_vocab_size and plan.files.drafter and plan.files.drafter.layout.head:
+        log.warning(
+            "The speculative setting draft_vocab_size has no effect: "
+            "this draft model has a head of its own."
+        )
     if not depth:
         log.info("Speculation: off")
         return None, []

@@ -14,6 +14,7 @@ from leadout.config.engine import CacheType, EngineOptions
 from leadout.config.speculative import SpeculativeConfig
 from leadout.errors import OptionError
 from leadout.loader import overheads
+from leadout.loader.draft_head import with_cheap_head
 from leadout.loader.machine import Machine
 from leadout.loader.plan import MAX_DRAFT_ROWS, Placement, Plan
 from leadout.loader.resolve import ModelFiles
@@ -31,6 +32,8 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
     check_divisible(layout, ranks)
     speculative = options.speculative
     drafter = None if speculative.method == "ngram" else files.drafter
+    if drafter:
+        drafter = with_cheap_head(drafter, layout, speculative.draft_vocab_size, machine.device)
     draft = drafter.layout if drafter else None
     conversion = Conversion.choose(layout, options.quantization, options.dense_precision)
     drafter_conversion = Conversion(
@@ -69,7 +72,7 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
     fixed["weights"] -= experts - placement.fast_bytes if placement else 0
     if machine.memory.is_hosts:
         fixed["process"] = machine.process_bytes + sizes.HOST_BYTES
-        fixed["drafter"] += draft.host_bytes if draft else 0
+        fixed["drafter"] += overheads.drafter_host_bytes(layout, draft, options.max_num_seqs)
         fixed["process"] += buffer_bytes(page_bytes.values()) if options.kv_cache_dir else 0
 
     def rounding(pages: Mapping[CacheGroup, int]) -> int:

@@ -7,7 +7,7 @@ from leadout.backends.description import Description
 from leadout.backends.device_memory import DeviceMemory
 from leadout.backends.memory import MAPPING_BYTES
 from leadout.checkpoints.stored import StoredMatrix
-from leadout.config.caches import DRAFT_MEMORY_BYTES, TOKEN_CACHE_BYTES
+from leadout.config.caches import DRAFT_MEMORY_BYTES, REQUEST_HEAD_ROWS, TOKEN_CACHE_BYTES
 from leadout.config.replies import REPLY_PLANNED_BYTES
 from leadout.loader import pytorch_size
 from leadout.models.layout import DrafterLayout, ModelLayout
@@ -26,6 +26,14 @@ def process_bytes(device: Description, vocab_size: int, tensor_count: int) -> in
     tables = vocab_size * _TOKEN_BYTES + tensor_count * _TENSOR_BYTES
     caches = REPLY_PLANNED_BYTES + TOKEN_CACHE_BYTES + DRAFT_MEMORY_BYTES
     return pytorch.resident_bytes + _SERVER_BYTES + caches + tables
+
+
+def drafter_host_bytes(target: ModelLayout, drafter: DrafterLayout | None, requests: int) -> int:
+    """Its own tables, and the FP32 rows that each request adds to a cheap head."""
+    if not drafter:
+        return 0
+    rows = requests * REQUEST_HEAD_ROWS if drafter.has_reduced_head(target.vocab_size) else 0
+    return drafter.host_bytes + 4 * rows * target.hidden_size
 
 
 def before_process(memory: DeviceMemory) -> DeviceMemory:

@@ -68,13 +68,20 @@ class Binder:
     def embedding(self, stored: StoredMatrix) -> Embedding:
         return self.backend.embedding(self._read("kept", stored)[0])
 
-    def ends(self, layout: ModelLayout) -> tuple[Embedding, Linear]:
-        """The embedding and the head."""
+    def ends(
+        self, layout: ModelLayout, *, looks_up_head: bool = False
+    ) -> tuple[Embedding, Linear, Embedding | None]:
+        """The embedding, the head, and if asked a way to look up rows of the head."""
         if not self.conversion.ties(layout.embedding, layout.head):
-            return self.embedding(layout.embedding), self.linear(layout.head)
+            embed = self.embedding(layout.embedding)
+            if not looks_up_head:
+                return embed, self.linear(layout.head), None
+            look_up, head = self.backend.tied(self._read("dense", layout.head)[0])
+            return embed, head, look_up
         [table] = self._read("kept", layout.embedding)
         self.on_read(layout.head.nbytes)
-        return self.backend.tied(table)
+        embed, head = self.backend.tied(table)
+        return embed, head, embed if looks_up_head else None
 
     def norm(self, layout: NormLayout | None) -> RowNorm:
         return self.backend.norm(self._norm(layout) if layout else None)

@@ -30,9 +30,16 @@ def bind_layers(layout: ModelLayout, binder: Binder, taps: Sequence[Tap] = ()) -
 
 
 class Decoder:
-    def __init__(self, layout: ModelLayout, binder: Binder, taps: Sequence[Tap] = ()) -> None:
+    def __init__(
+        self,
+        layout: ModelLayout,
+        binder: Binder,
+        taps: Sequence[Tap] = (),
+        *,
+        looks_up_head: bool = False,
+    ) -> None:
         # The two largest matrices go first, while there is most room to read them.
-        self.embed, self.head = binder.ends(layout)
+        self.embed, self.head, self.head_rows = binder.ends(layout, looks_up_head=looks_up_head)
         self.vocab_size, self.settle = layout.vocab_size, binder.settle
         self._logit_scale = layout.logit_scale
         self._embedding_scale = layout.embedding_scale

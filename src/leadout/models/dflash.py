@@ -40,6 +40,7 @@ class DFlash:
         self._layout = layout
         self._embed = binder.embedding(layout.embedding) if layout.embedding else target.embed
         self._head = binder.linear(layout.head) if layout.head else target.head
+        self._whole_head = target.head
         self._final_norm = binder.norm(layout.final_norm)
 
         # DFlash2's: from the final rows to their part in the selector's scores.
@@ -74,8 +75,9 @@ class DFlash:
         hidden = self._layers(self._embed(batch.tokens, self._layout.embedding_scale), batch.spans)
         return self._final_norm(hidden, batch.output_rows)
 
-    def logits(self, final_rows: Activations) -> Activations:
-        return self._head(final_rows, self._layout.logit_scale)
+    def logits(self, final_rows: Activations, *, whole: bool = False) -> Activations:
+        """With `whole`, from the target's head in place of a reduced one."""
+        return (self._whole_head if whole else self._head)(final_rows, self._layout.logit_scale)
 
 
 def _bind_layer(layout: DFlashLayout, index: int, binder: Binder) -> tuple[_Writer, Block, Block]:

@@ -200,8 +200,11 @@ class DrafterLayout:
     block_size: int
     embedding: StoredMatrix | None
     head: StoredMatrix | None
-    # For a reduced head: target token = column + offset.
+    # For a reduced head: target token = column + offset. Without offsets, it has the first tokens.
     token_offsets: StoredTensor | None
+
+    def has_reduced_head(self, vocab_size: int) -> bool:
+        return self.head is not None and self.head.shape[0] < vocab_size
 
     @property
     def other_matrices(self) -> Sequence[StoredMatrix]:

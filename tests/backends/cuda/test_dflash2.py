@@ -1,4 +1,4 @@
-"""A DFlash2 drafter, through the real loader, self-check, graphs and engine."""
+"""A DFlash2 drafter with a cheap head, through the real loader, self-check, graphs and engine."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -12,6 +12,7 @@ pytest.importorskip("dflash")
 from leadout.engine.pacing import Pacer
 from support import engines, judges, tiny
 
+LIKELY = 256
 PROMPT = tiny.random_tokens(judges.DRAFT_WINDOW + 6)
 
 
@@ -19,6 +20,7 @@ PROMPT = tiny.random_tokens(judges.DRAFT_WINDOW + 6)
 def engine(gpu, tiny_model, tiny_drafters):
     folder = tiny_drafters["dflash2"].folder
     drafting = {"model": str(folder), "adaptive": False, "quantization": "none"}
+    drafting["draft_vocab_size"] = LIKELY
     options = {"backend": "cuda", "max_model_len": 128, "threads": None}
     with closing(engines.start(tiny_model("qwen3"), drafting, **options)) as started:
         started.recorder = engines.DraftRecorder(started)
@@ -44,6 +46,7 @@ def test_each_drafted_token_is_the_packages_or_ties_with_it(engine, tiny_drafter
             before = selector.predecessor_codebook(torch.tensor([tokens[-1], *draft.tokens[:-1]]))
             links = before * selector.hidden_projection(rows) @ selector.successor_codebook.weight.T
             logits = target.lm_head(rows)
+        logits[:, sorted(set(range(LIKELY, tiny.VOCAB)) - set(tokens))] = -torch.inf
         last = logits.topk(selector.top_k).values[:, -1:]
         best = (logits + links).masked_fill(logits < last + 0.1, -torch.inf).amax(1)
         chosen = range(len(rows)), draft.tokens

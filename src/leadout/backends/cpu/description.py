@@ -32,6 +32,7 @@ def describe(memory: DeviceMemory) -> Description:
         slow_tier=disk,
         why_not=_why_not,
         instead="reference",
+        is_slow_to_multiply=True,
     )
 
 

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from leadout.backends.batch import Batch, BatchBuffer, Segment
 from leadout.backends.interface import NO_TOKEN, Backend, Picked, Ranking, Span
 from leadout.models.dflash import DFlash
+from leadout.speculation.drafters.cheap_head import CheapHead
 from leadout.speculation.drafters.interface import Draft, Stream
 from leadout.speculation.drafters.selector import Links, Selector, walk
 from leadout.speculation.stats import Source
 
+# Without a selector, a cheap head keeps so many tokens of each row for the noise to choose among.
+_CANDIDATES = 32
 # Waits for a pass, and gives the tokens that each of its streams chose.
 _Paths = Callable[[], Iterable[Sequence[Picked]]]
 
@@ -43,9 +46,10 @@ class DFlashDrafter:
         max_rows: int,
         min_confidence: float,
         selector: Selector | None,
+        cheap_head: CheapHead | None,
     ) -> None:
         self._model = model
-        self._selector = selector
+        self._selector, self._cheap_head = selector, cheap_head
         self._tokens = None if model.tokens is None else model.tokens.cpu().numpy()
         self._backend = backend
         self._max_rows = max(max_rows, model.block_size)
@@ -69,14 +73,22 @@ class DFlashDrafter:
         depth = min(depth, most)
         masks = depth if self._model.causal else most
         at_once = self._max_rows // (masks + 1)
+        by_head: dict[bool, list[Stream]] = {False: [], True: []}
+        for stream in streams:
+            by_head[bool(self._cheap_head and not self._cheap_head.serves(stream))].append(stream)
         # Every pass is queued before any result is read, so that a GPU is waited for once.
         passes = [
-            self._run_pass(streams[start : start + at_once], masks, depth)
-            for start in range(0, len(streams), at_once)
+            self._run_pass(alike[start : start + at_once], masks, depth, whole=whole)
+            for whole, alike in by_head.items()
+            for start in range(0, len(alike), at_once)
         ]
-        return [draft_from(path, self._min_confidence) for read in passes for path in read()]
+        paths = (path for read in passes for path in read())
+        found = dict(zip(by_head[False] + by_head[True], paths, strict=True))
+        return [draft_from(found[stream], self._min_confidence) for stream in streams]
 
-    def _run_pass(self, streams: Sequence[Stream], masks: int, depth: int) -> _Paths:
+    def _run_pass(
+        self, streams: Sequence[Stream], masks: int, depth: int, *, whole: bool
+    ) -> _Paths:
         block = [self._model.mask_token] * masks
         segments = [
             Segment(s.slot, len(s.tokens) - 1, [s.tokens[-1], *block], depth, masks - depth)
@@ -89,18 +101,24 @@ class DFlashDrafter:
             for ahead in range(depth)
         ]
         blocks = [slice(start, start + depth) for start in range(0, len(picks), depth)]
-        logits, selector = self._model.logits(rows), self._selector
-        if not (selector and self._model.gates):
-            picked = self._backend.pick(logits, picks, tokens=self._model.tokens, confidence=True)
+        logits, selector = self._model.logits(rows, whole=whole), self._selector
+        cheap_head = None if whole else self._cheap_head
+        if not (selector or cheap_head):
+            names = None if whole else self._model.tokens
+            picked = self._backend.pick(logits, picks, tokens=names, confidence=True)
             return lambda: [picked[own] for own in blocks]
-        read_ranking = self._backend.rank(logits, selector.candidates)
-        read_gates = self._backend.fetch(self._model.gates(rows))
+
+        count = selector.candidates if selector else min(_CANDIDATES, logits.shape[1])
+        read_ranking = self._backend.rank(logits, count)
+        read_gates = self._backend.fetch(self._model.gates(rows)) if self._model.gates else None
+        extend = cheap_head.extend(streams, rows) if cheap_head else list
 
         def read() -> Iterator[Sequence[Picked]]:
-            (columns, highest, totals), gates = read_ranking(), read_gates()
-            tokens = columns if self._tokens is None else self._tokens[columns]
-            for stream, own in zip(streams, blocks, strict=True):
-                ranking = Ranking(tokens[own], highest[own], totals[own])
-                yield walk(ranking, stream.tokens[-1], picks[own], Links(selector, gates[own]))
+            columns, highest, totals = read_ranking()
+            tokens = columns if whole or self._tokens is None else self._tokens[columns]
+            rankings = extend([Ranking(tokens[own], highest[own], totals[own]) for own in blocks])
+            for stream, ranking, own in zip(streams, rankings, blocks, strict=True):
+                links = Links(selector, read_gates()[own]) if selector and read_gates else None
+                yield walk(ranking, stream.tokens[-1], picks[own], links)
 
         return read
