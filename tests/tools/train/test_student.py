@@ -1,5 +1,7 @@
 """What is trained is what is served."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -12,7 +14,7 @@ from support import judges, tiny
 from support.rig import relative_error
 
 
-@pytest.mark.parametrize("kind", ["laguna", "generic"])
+@pytest.mark.parametrize("kind", ["laguna", "generic", "dflash2"])
 @torch.no_grad()
 def test_many_blocks_in_one_pass_equal_the_references_drafts(tiny_model, tiny_drafters, kind):
     folder, drafter = tiny_model("granitemoe" if kind == "laguna" else "qwen3"), tiny_drafters[kind]
@@ -32,14 +34,35 @@ def test_many_blocks_in_one_pass_equal_the_references_drafts(tiny_model, tiny_dr
         for tokens, example in zip(texts, examples, strict=True)
         for anchor in example.anchors.tolist()
     ]
-    assert relative_error(student.logits(examples, 7), torch.stack(expected)) < 1e-4
+    drafts = student.drafts(examples, 7)
+    assert relative_error(drafts.logits, torch.stack(expected)) < 1e-4
+    if kind == "dflash2":
+        path = drafter.path(judge, texts[0][:30], texts[0][30])
+        reply = replace(examples[0].reply, tokens=torch.tensor(texts[0][:31] + path))
+        columns, scores = student.drafts([Example(reply, torch.tensor([30]))], 7).selection
+        assert columns[0, range(7), scores[0].argmax(1)].tolist() == path
 
     taught = judge(torch.tensor(texts[1:])).logits[0, 45:48].softmax(-1)
-    assert torch.allclose(student.soft_labels(examples[1:], 3)[0], taught, atol=1e-4)
-    assert student.labels(examples[1:], 3)[0].tolist() == texts[1][46:49]
+    assert torch.allclose(student.soft_labels(examples, 3, drafts.tokens)[4], taught, atol=1e-4)
+    assert drafts.labels[4].tolist() == texts[1][46:53]
     stored = {name: each.read().bfloat16() for name, each in source.headers().items()}
     assert stored.keys() == student.tensors().keys()
     assert all(torch.equal(stored[name], each) for name, each in student.tensors().items())
+
+
+def test_a_reduced_head_gains_the_tokens_before_each_anchor(tiny_model, tiny_drafters):
+    target = describe_model(locate(str(tiny_model("qwen3"))))
+    layout = describe_drafter(locate(str(tiny_drafters["generic"].folder)), target)
+    tokens, features = torch.tensor([5, 270, 6, 7, 280, 8, 285, 9]), torch.randn(7, 128)
+    examples = [Example(RecordedReply(0, tokens, features, 1), torch.tensor([3, 4]))]
+    whole, reduced = (
+        Student(each, target, torch.ones(2), torch.device("cpu")).drafts(examples, 7)
+        for each in (layout, replace(layout, head=target.head.rows(0, 256)))
+    )
+    assert reduced.tokens.tolist() == [*range(256), 270, 280]
+    expected = whole.logits[..., reduced.tokens]
+    expected[0, :, -1] = -1e4
+    assert torch.allclose(reduced.logits, expected, atol=1e-4)
 
 
 def test_the_fingerprint_survives_rounding_and_not_fine_tuning(tmp_path):

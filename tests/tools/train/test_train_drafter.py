@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 import torch
-from dflash.model import DFlashDraftModel
+from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from safetensors.torch import load_file
 
 from leadout.cli.main import main
@@ -43,9 +43,9 @@ def train(model, prompts, folder, ticks, *, killed_at=None, **changes):
     ]
 
 
-def served(model, drafter, prompts):
+def served(model, drafter, prompts, length=REPLY):
     """Tokens a round, with the drafter as it is served by default."""
-    requests = [request(prompt, temperature=0, max_tokens=REPLY) for prompt in prompts]
+    requests = [request(prompt, temperature=0, max_tokens=length) for prompt in prompts]
     with closing(start(model, {"model": str(drafter), "adaptive": False})) as engine:
         replies = [ask(engine, each) for each in requests]
     with closing(start(model)) as engine:
@@ -130,10 +130,33 @@ def test_a_rotated_target_is_noticed_and_adapted_to(pair, speaker, prompts, tmp_
     assert "other weights" not in caplog.text
 
 
+def test_dflash2_starts_where_a_dflash_drafter_stands_and_is_served_as_measured(
+    speaker, prompts, tmp_path
+):
+    """The first is trained so briefly that the second has much to gain."""
+    model, first, second = (
+        language.save(speaker, tmp_path / "model"),
+        tmp_path / "1",
+        tmp_path / "2",
+    )
+    before = train(model, prompts, first, 60, block_size=6, max_tokens=24)
+    options = {"start": str(first), "architecture": "dflash2", "max_tokens": 24}
+    results = train(model, prompts, second, 250, **options)
+    assert results["tokens_per_round_before"] == pytest.approx(before["tokens_per_round"], rel=0.03)
+    assert results["tokens_per_round"] > 1.3 * before["tokens_per_round"]
+    lines = prompts.read_text().split("\n")
+    held_out = [json.loads(lines[line - 1])["prompt"] for line in results["held_out_lines"]]
+    found = served(model, second, held_out, 24)
+    assert found == pytest.approx(results["tokens_per_round"], rel=0.05)
+    assert "times as fast" in " ".join(verdict("out", results))
+    with pytest.raises(OptionError, match="is a DFlash2 drafter"):
+        train(model, prompts, tmp_path / "3", 14, start=str(second), architecture="dflash")
+
+
 @pytest.fixture
 def harmful_training(monkeypatch):
     def spoil(self, until, least):
-        for parameter in self._student.parameters.values():
+        for parameter in self._student.parameters:
             parameter.data.zero_()
 
     monkeypatch.setattr(trainer.Trainer, "train", spoil)
@@ -191,6 +214,7 @@ def test_a_killed_run_resumes(tiny_model, prompts, tmp_path, monkeypatch, caplog
     caplog.set_level("INFO")
     monkeypatch.setattr(trainer, "_SAVE_SECONDS", 5)
     model, folder, changes = tiny_model("llama"), tmp_path / "out", {"draft_vocab_size": 64}
+    changes["architecture"] = "dflash2"
     with pytest.raises(Killed):
         train(model, prompts, folder, 80, killed_at=12, **changes)
     written = {path: path.stat().st_mtime_ns for path in folder.glob("*/[0-9]*")}
@@ -205,7 +229,7 @@ def test_a_killed_run_resumes(tiny_model, prompts, tmp_path, monkeypatch, caplog
     caplog.clear()
     results = train(model, prompts, folder, 80, **changes)
     assert "Resuming at step" in caplog.text
-    assert "Running on" not in caplog.text
+    assert caplog.text.count("Running on") == 1  # for the speed-up alone
     assert results["minutes"] == pytest.approx(80 / 60, rel=0.1)
     assert train(model, prompts, folder, 80, **changes) == results
     assert served(model, folder, [[5, 6, 7]]) >= 1
@@ -217,11 +241,18 @@ def test_a_slow_start_still_leaves_time_to_train(tiny_model, prompts, tmp_path, 
     assert results["steps"] > 1
 
 
-def test_the_command_writes_what_the_dflash_package_loads(tiny_model, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("flags", "kind"), [([], DFlashDraftModel), (["--architecture", "dflash2"], DFlash2DraftModel)]
+)
+def test_the_command_writes_what_the_dflash_package_loads(
+    tiny_model, tmp_path, capsys, flags, kind
+):
     (tmp_path / "prompts.txt").write_text("Hello.\nWho are you?\n")
     words = [tiny_model("qwen3"), tmp_path / "out", "--prompts", tmp_path / "prompts.txt"]
-    words += ["--minutes", 0.001, "--max-tokens", 8, "--threads", 1, "--json"]
+    words += ["--minutes", 0.001, "--max-tokens", 8, "--threads", 1, "--json", *flags]
     assert main(["train-drafter", *map(str, words)]) == 0
-    assert json.loads(capsys.readouterr().out)["results"]["steps"] >= 1
-    _, report = DFlashDraftModel.from_pretrained(tmp_path / "out", output_loading_info=True)
+    record = json.loads(capsys.readouterr().out)
+    assert record["results"]["steps"] >= 1 and record["results"]["speed_up"] > 0
+    assert record == json.loads((tmp_path / "out" / "leadout_provenance.json").read_text())
+    _, report = kind.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())

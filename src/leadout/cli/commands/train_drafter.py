@@ -14,7 +14,7 @@ from leadout.cli.terminal import loading_progress
 from leadout.errors import OptionError
 from leadout.tools.train.prompts import PromptFile
 
-SUMMARY = "Train a DFlash drafter on a model's own replies, or adapt one to it."
+SUMMARY = "Train a DFlash or DFlash2 drafter on a model's own replies, or adapt one to it."
 
 _SHAPE = ("layers", "block_size", "draft_vocab_size")
 
@@ -36,6 +36,11 @@ _RUN = (
     Flag("--prompts", values.location, "JSON Lines, or text with one user message a line"),
     Flag("--minutes", values.number, "the time for the whole run"),
     Flag("--max-tokens", _count(2, 2**20), "the longest reply; 256 by default"),
+    Flag(
+        "--architecture",
+        values.one_of(("dflash", "dflash2")),
+        "dflash by default, or that of --from",
+    ),
     Flag("--from", values.location, "a drafter to adapt: a folder or a Hub id", into="start"),
     Flag("--from-revision", help="its branch, tag or commit on the Hub", into="start_revision"),
     Flag("--json", values.boolean, "print the provenance record as JSON"),
@@ -76,7 +81,7 @@ def run(words: Sequence[str]) -> None:
     from leadout.tools.train.run import TrainingSettings, train_drafter
     from leadout.tools.train.verdict import verdict
 
-    names = ("max_tokens", "start", "start_revision", *_SHAPE)
+    names = ("max_tokens", "architecture", "start", "start_revision", *_SHAPE)
     settings = replace(
         TrainingSettings(minutes=given["minutes"]), **{n: given[n] for n in names if n in given}
     )

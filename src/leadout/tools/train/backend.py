@@ -7,6 +7,7 @@ sees the context of its slot before its anchor. So one pass can hold hundreds of
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from leadout.backends.interface import (
     AttentionSettings,
     AttentionWeights,
     Block,
+    Convolution,
     Embedding,
     Experts,
     Linear,
@@ -69,6 +71,9 @@ class TrainingBackend(ReferenceBackend):
             return hidden + _project(inner, shared.down) * output_scale
 
         return block
+
+    def convolution(self, base: Tensor, side: int) -> Convolution:
+        return partial(ops.convolve, base, side)
 
     def taps(self, norms: Sequence[Norm | None], max_rows: int, width: int) -> Taps:
         """The rows are kept as they are, since a copy in a buffer would have no gradient."""

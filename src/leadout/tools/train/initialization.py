@@ -1,6 +1,7 @@
 """A new drafter: its config, and random weights of the shapes that the server would look for."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ from leadout.tools.train.statistics import ReplyStatistics
 _MOST_TAPS = 6
 # The kernels work on multiples of this.
 _UNIT = 32
+# As in the published drafters.
+_DFLASH2_SIZES = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_top_k": 16}
+_MOST_RANK = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,10 +100,8 @@ def new_tensors(
     config: dict[str, Any], target: ModelLayout, statistics: ReplyStatistics
 ) -> dict[str, Tensor]:
     """A reduced head is for the commonest tokens."""
-    catalog = _Inventory(fused=config["model_type"] == "laguna")
-    dflash.describe(Parts(Config(config, "the new drafter"), catalog, root=""), target)
     generator, tensors = torch.Generator().manual_seed(0), {}
-    for name, stored in catalog.asked.items():
+    for name, stored in _needed(config, target).items():
         if len(stored.shape) == 1:
             tensors[name] = torch.ones(stored.shape)
         else:
@@ -120,6 +122,37 @@ def new_tensors(
         tensors["d2t"] = kept - torch.arange(size)
         tensors["t2d"] = torch.zeros(len(counts), dtype=torch.bool).index_fill_(0, kept, True)
     return tensors
+
+
+def as_dflash2(
+    config: Mapping[str, Any], tensors: Mapping[str, Tensor], target: ModelLayout
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A DFlash drafter with convolutions and a selector that change none of its drafts yet."""
+    kind = (
+        "DFlash2LagunaForCausalLM" if config.get("model_type") == "laguna" else "DFlash2DraftModel"
+    )
+    sizes = _DFLASH2_SIZES | {"selector_rank": min(_MOST_RANK, target.hidden_size)}
+    own = (config.get("dflash_config") or {}) | sizes
+    config = {**config, "architectures": [kind], "dflash_config": own}
+    generator, added = torch.Generator().manual_seed(1), {}
+    for name, stored in _needed(config, target).items():
+        if name.endswith(("kernel_projection.weight", "successor_codebook")):
+            added[name] = torch.zeros(stored.shape)
+        elif name.endswith("predecessor_codebook"):
+            added[name] = torch.ones(stored.shape)
+        elif name.endswith("base_kernel"):
+            added[name] = torch.zeros(stored.shape).index_fill_(1, torch.tensor([0]), 1)
+        elif name.endswith("hidden_projection.weight"):
+            # Scores of about unit spread for codebooks of unit size.
+            size = tensors["norm.weight"].float().norm() * math.sqrt(stored.shape[0])
+            added[name] = torch.randn(stored.shape, generator=generator) / size
+    return config, {**tensors} | {name: tensor.bfloat16() for name, tensor in added.items()}
+
+
+def _needed(config: dict[str, Any], target: ModelLayout) -> dict[str, StoredTensor]:
+    catalog = _Inventory(fused=config.get("model_type") == "laguna")
+    dflash.describe(Parts(Config(config, "the new drafter"), catalog, root=""), target)
+    return catalog.asked
 
 
 class _Inventory(Catalog):

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from leadout.backends.cuda.requirements import gpu_fault
+from leadout.backends.device_memory import release_gpu_memory
 from leadout.chat.prompt import ChatFormat
 from leadout.chat.template import ChatTemplate
 from leadout.checkpoints.checkpoint import Checkpoint
@@ -22,22 +23,23 @@ from leadout.checkpoints.locate import locate
 from leadout.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
 from leadout.config.engine import EngineOptions
 from leadout.config.speculative import SpeculativeConfig
-from leadout.errors import OptionError
+from leadout.errors import LeadoutError, OptionError
 from leadout.loader.binding import Progress
 from leadout.loader.load import load_engine
 from leadout.loader.resolve import ModelFiles, resolve
-from leadout.models.describe import describe_drafter
+from leadout.models.describe import describe_drafter, drafter_config
 from leadout.models.layout import DFlashLayout, ModelLayout
 from leadout.models.precision import matrices
 from leadout.speculation.fingerprint import FINGERPRINT_KEY, fingerprint
 from leadout.tools.convert.destination import RECORD, RECORD_VERSION, Destination, File
 from leadout.tools.convert.origin import identify
 from leadout.tools.train.generation import PromptSchedule, generate
-from leadout.tools.train.initialization import DrafterShape, new_config, new_tensors
+from leadout.tools.train.initialization import DrafterShape, as_dflash2, new_config, new_tensors
 from leadout.tools.train.prompts import PromptFile
 from leadout.tools.train.recording import Recorder, RunningRequests
 from leadout.tools.train.statistics import MOST_WINDOW, reply_statistics
 from leadout.tools.train.student import Student
+from leadout.tools.train.timing import speed_up
 from leadout.tools.train.trainer import Trainer
 from leadout.tools.train.verdict import is_too_weak
 from leadout.tools.train.workspace import Workspace, tensor_file
@@ -46,8 +48,8 @@ log = logging.getLogger(__name__)
 
 # On a CPU, training on a token costs more than writing it, and a token is worth several passes.
 _GENERATION_SHARE = 0.3
-# The end of the time, for the last measurement and for writing.
-_CLOSING_SHARE = 0.01
+# The end of the time, for the last measurement and for writing, and of that for the speed-up.
+_CLOSING_SHARE, _TIMING_SHARE = 0.02, 0.01
 _LEAST_TRAINING_SHARE = 0.25
 _CPU_VOCABULARY = 8192
 _SPARE_BYTES = 2**30
@@ -59,6 +61,8 @@ class TrainingSettings:
 
     minutes: float
     max_tokens: int = 256
+    # That of `start`, or else DFlash.
+    architecture: Literal["dflash", "dflash2"] | None = None
     start: str | None = None
     start_revision: str | None = None
     layers: int | None = None
@@ -97,6 +101,8 @@ def train_drafter(
     destination = Destination(folder, [each.folder for each in (files.source, start) if each])
     if start:
         layout = _adaptable(start, target)
+        if layout.selector and settings.architecture == "dflash":
+            raise OptionError(f"{start.name} is a DFlash2 drafter; leave out --architecture dflash")
         windows = {layer.attention.settings.window for layer in layout.layers}
         taps, window = layout.taps, None if None in windows else max(filter(None, windows))
     else:
@@ -104,6 +110,11 @@ def train_drafter(
         taps, window = shape.taps(target), MOST_WINDOW
         # The defaults depend on the device, which may differ when the run resumes.
         settings = replace(settings, **asdict(shape))
+
+    is_upgraded = settings.architecture == "dflash2" and not (start and layout.selector)
+    longest = max(map(len, schedule.prompts)) + settings.max_tokens
+    length = options.max_model_len or min(longest, target.max_positions)
+    options = replace(options, max_model_len=length)
 
     files.source.fetch_weights()
     watch, budget = _Stopwatch(clock), 60 * settings.minutes
@@ -119,10 +130,7 @@ def train_drafter(
 
         if not workspace.has_state:
             watch.resume_at(workspace.read_generation_seconds())
-            longest = max(map(len, schedule.prompts)) + settings.max_tokens
-            length = options.max_model_len or min(longest, target.max_positions)
             recorder = Recorder(taps, window, settings.max_tokens)
-            options = replace(options, max_model_len=length)
             engine = load_engine(options, progress, recorder.decoder, files)
             with closing(engine):
                 generate(
@@ -137,12 +145,18 @@ def train_drafter(
             recorder.clear()
 
         statistics = reply_statistics(workspace, schedule.held_out, target.vocab_size, len(taps))
-        if not start and not workspace.has_start:
-            config = new_config(target, shape, statistics)
-            workspace.write_start(config, new_tensors(config, target, statistics))
-        origin = start or locate(str(workspace.folder))
+        if (is_upgraded or not start) and not workspace.has_start:
+            if start:
+                config, tensors = drafter_config(start).values, _tensors(start)
+            else:
+                config = new_config(target, shape, statistics)
+                tensors = new_tensors(config, target, statistics)
+            workspace.write_start(
+                *as_dflash2(config, tensors, target) if is_upgraded else (config, tensors)
+            )
+        origin = start if start and not is_upgraded else locate(str(workspace.folder))
         layout = describe_drafter(origin, target)
-        student = Student(layout, target, statistics.tap_sizes, device)
+        student = Student(layout, target, statistics.tap_sizes, device, _product_type(device))
         trainer = Trainer(student, workspace, schedule.held_out, watch)
         before = trainer.measure(layout.block_size - 1) if start else None
         if workspace.has_state:
@@ -169,7 +183,7 @@ def train_drafter(
             "steps": trainer.steps,
             "minutes": watch() / 60,
         }
-        tensors = {name: stored.read() for name, stored in origin.headers().items()}
+        tensors = _tensors(origin)
         tensors |= student.frozen_tensors() if kept_start else student.tensors()
         config = dict(origin.config().values) if kept_start else _config(origin, block_size)
         # Weights that were neither trained on this target nor work with it are not its own.
@@ -179,11 +193,32 @@ def train_drafter(
         destination.write(File.of_json(RECORD, record))
         destination.write(File.of_json("config.json", config))
         workspace.remove()
+
+        del trainer, student, tensors  # the model needs their memory
+        release_gpu_memory()
+        held_out, seconds = schedule.prompts[: schedule.held_out], _TIMING_SHARE * budget
+        try:
+            gain = speed_up(options, folder, held_out, settings.max_tokens, seconds, progress)
+        except LeadoutError as error:
+            log.warning("The drafter is saved, but its speed-up could not be measured: %s", error)
+        else:
+            record["results"]["speed_up"] = gain
+            destination.write(File.of_json(RECORD, record))
     return record
 
 
 def _device(options: EngineOptions) -> torch.device:
     return torch.device("cpu" if options.backend == "cpu" or gpu_fault() else "cuda")
+
+
+def _product_type(device: torch.device) -> torch.dtype:
+    """A processor without instructions for BF16 is slower in it than in FP32."""
+    has_bf16 = device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16")
+    return torch.bfloat16 if has_bf16 else torch.float32
+
+
+def _tensors(drafter: Checkpoint) -> dict[str, torch.Tensor]:
+    return {name: stored.read() for name, stored in drafter.headers().items()}
 
 
 def _schedule(
@@ -235,6 +270,8 @@ def _record(
     precisions = ("quantization", "dense_precision", "activation_precision", "kv_cache_dtype")
     pinned = asdict(settings) | {name: getattr(options, name) for name in precisions}
     del pinned["minutes"], pinned["start_revision"]
+    if settings.architecture != "dflash2":
+        del pinned["architecture"]  # it changes nothing
     pinned |= {"start": start and identify(start), "prompts_sha256": digest.hexdigest()}
     source = identify(files.source) | {"fingerprint": fingerprint(files.layout)}
     return {"version": RECORD_VERSION, "source": source, "recipe": pinned}

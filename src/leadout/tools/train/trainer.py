@@ -42,11 +42,11 @@ class Trainer:
             raise LeadoutError("the model ends every held-out reply at once; give more prompts")
         self._most_depth = student.layout.block_size - 1
         self._rows_a_reply = 2048 if student.device.type == "cuda" else 192
-        parameters = list(student.parameters.values())
+        parameters = student.parameters
         self._optimizer = torch.optim.AdamW(
             [
-                {"params": [each for each in parameters if each.ndim > 1], "weight_decay": 0.1},
-                {"params": [each for each in parameters if each.ndim == 1], "weight_decay": 0.0},
+                {"params": [each for each in parameters if each.ndim == 2], "weight_decay": 0.1},
+                {"params": [each for each in parameters if each.ndim != 2], "weight_decay": 0.0},
             ],
             betas=(0.9, 0.98),
             fused=True,
@@ -69,7 +69,7 @@ class Trainer:
         return min(adapted, self._most_depth)
 
     def measure(self, depth: int) -> float:
-        with self._precision():
+        with self._student.precision():
             replies = map(self._workspace.read_reply, self._held_out)
             return tokens_per_round(self._student, replies, depth)
 
@@ -103,7 +103,7 @@ class Trainer:
         state = self._workspace.read_state()
         self._began, self.saved_at, steps = state["progress"].tolist()
         self.steps, self._hits = int(steps), state["hits"].clone()
-        for index, parameter in enumerate(self._student.parameters.values()):
+        for index, parameter in enumerate(self._student.parameters):
             parameter.data.copy_(state[f"{index}.weight"])
             self._optimizer.state[parameter] = {
                 name: state[f"{index}.{name}"].to(parameter.device, copy=True)
@@ -113,19 +113,19 @@ class Trainer:
     def _save(self, now: float) -> None:
         progress = torch.tensor([self._began, now, self.steps], dtype=torch.float64)
         state: dict[str, Tensor] = {"progress": progress, "hits": self._hits}
-        for index, parameter in enumerate(self._student.parameters.values()):
+        for index, parameter in enumerate(self._student.parameters):
             moments = {"weight": parameter, **self._optimizer.state[parameter]}
             state |= {f"{index}.{name}": values for name, values in moments.items()}
         self._workspace.write_state(state)
 
     def _step(self, rate_share: float) -> float:
         depth = self.depth
-        with self._precision():
+        with self._student.precision():
             loss, hits = loss_and_hits(self._student, self._examples(depth), depth)
         if not loss.isfinite():
             raise LeadoutError("the loss is not finite; the weights may be damaged")
         torch.autograd.backward(loss)
-        torch.nn.utils.clip_grad_norm_(self._student.parameters.values(), 1.0)
+        torch.nn.utils.clip_grad_norm_(self._student.parameters, 1.0)
         for group in self._optimizer.param_groups:
             group["lr"] = self._peak_rate * rate_share
         self._optimizer.step()
@@ -145,7 +145,3 @@ class Trainer:
             count = min(len(stretch), max(self._rows_a_reply // (depth + 1), 1))
             examples.append(Example(reply, torch.tensor(sorted(chance.sample(stretch, count)))))
         return examples
-
-    def _precision(self) -> torch.autocast:
-        kind = self._student.device.type
-        return torch.autocast(kind, torch.bfloat16, enabled=kind == "cuda")

@@ -22,6 +22,11 @@ def verdict(folder: str, results: Mapping[str, Any]) -> Iterator[str]:
         f"{folder}: {rate:.2f} tokens a round on held-out prompts"
         f"{f' ({before:.2f} before)' if before else ''}, with a block of {results['block_size']}"
     )
+    if gain := results.get("speed_up"):
+        yield (
+            f"Speculation with it decodes {gain:.2f} times as fast as plain decoding on those "
+            "prompts, on this machine."
+        )
     if skipped := results.get("skipped_prompts"):
         yield f"Prompts that were too long, and were skipped: {skipped:,}"
     if results.get("kept_start"):
