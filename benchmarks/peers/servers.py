@@ -49,7 +49,9 @@ def start(stack, options, gguf, context, logs, ours=tuple(OURS)):
     for name, settings in PEERS.items():
         if not (program := getattr(options, name)):
             continue
-        command = [program, "-m", gguf, "-t", threads, "-tb", threads, "-c", context, "-np", 1]
+        # ik_llama.cpp writes a log where it runs, so each runs in the folder of the logs.
+        command = [program.absolute(), "-m", gguf.absolute(), "-c", context, "-np", 1]
+        command += ["-t", threads, "-tb", threads]
         for flags in getattr(options, f"{name} flags") or settings:
             log = logs / f"{name}-{len(urls)}.log"
             peer = _peer([*command, "--jinja", *flags.split()], log)
@@ -64,7 +66,9 @@ def _peer(command, log):
     url, command = f"http://127.0.0.1:{port}", [*command, "--host", "127.0.0.1", "--port", port]
     with (
         log.open("w") as sink,
-        subprocess.Popen(list(map(str, command)), stdout=sink, stderr=sink) as process,
+        subprocess.Popen(
+            list(map(str, command)), stdout=sink, stderr=sink, cwd=log.parent
+        ) as process,
     ):
         try:
             while True:
