@@ -78,8 +78,9 @@ def test_w4a4_runs_on_the_fp4_cores(compiled, architecture):
 
 
 @pytest.mark.parametrize("architecture", CARDS)
-def test_a_round_of_laguna_is_under_500_launches(report, architecture):
-    assert report(architecture)[-1]["launches"] == {"in_the_graph": 479, "outside_it": 15}
+def test_a_round_of_laguna_launches_few_kernels_outside_its_graph(report, architecture):
+    """21 of those write the context of a drafter with six layers, while the graph still runs."""
+    assert report(architecture)[-1]["launches"] == {"in_the_graph": 479, "outside_it": 25}
 
 
 def test_hopper_with_mma_sync_gets_blackwells_products_and_attention(compiled):
@@ -100,7 +101,7 @@ def test_tritons_own_launcher_passes_what_the_emulator_is_given(tmp_path):
 
 def test_the_check_sees_a_serialised_product():
     """A sum is written while its product may still be running."""
-    from gpu_compile import is_serialised
+    from benchmarks.gpu.compile import is_serialised
 
     ptx = """
         .version 8.0

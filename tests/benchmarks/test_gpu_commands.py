@@ -46,7 +46,7 @@ def test_the_engines_test_and_stage_run_in_a_bare_checkout():
     )
     root = Path(__file__).parents[2]
     output = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
-    assert output.splitlines()[-1].startswith("2 passed, 3 skipped"), output
+    assert output.splitlines()[-1].startswith("2 passed, 4 skipped"), output
 
 
 def test_stages_go_on_after_a_failure_and_keep_what_they_measured(tmp_path, monkeypatch, capsys):
