@@ -4,15 +4,11 @@
 template <int kEntries>
 LEADOUT_INLINE Words look_up(const uint16_t* table, Words indices) {
   typedef uint16_t Shorts __attribute__((vector_size(kVectorBytes)));
-  // Indices are read from memory, since taking them out of a vector costs more.
-  uint32_t pairs[kLanes];
-  store(pairs, indices);
-  asm("" : "+m"(pairs));
+  typedef uint64_t Longs __attribute__((vector_size(kVectorBytes)));
+  // Four indices leave the vector at once. Taking each out, or reading it from memory, costs more.
+  const Longs fours = Longs(indices);
   Shorts entries = {};
   LEADOUT_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) {
-    entries[2 * lane] = table[pairs[lane] & 0xffff];
-    entries[2 * lane + 1] = table[pairs[lane] >> 16];
-  }
+  for (int i = 0; i < 2 * kLanes; ++i) entries[i] = table[uint16_t(fours[i / 4] >> i % 4 * 16)];
   return Words(entries);
 }
