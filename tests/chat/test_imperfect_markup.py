@@ -4,6 +4,7 @@ import json
 import random
 import re
 import time
+import timeit
 from dataclasses import replace
 
 import pytest
@@ -345,8 +346,8 @@ def test_mutated_calls_parse_alike_however_split_and_whole_ones_are_objects(pars
 )
 def test_time_is_linear_in_the_reply(parser, head, repeated):
     def seconds(count):
-        start = time.process_time()
-        parts_of([head, *[repeated] * count, "</arg_value>"], syntax(parser, tools=SEARCH))
-        return time.process_time() - start
+        pieces, chosen = [head, *[repeated] * count, "</arg_value>"], syntax(parser, tools=SEARCH)
+        # timeit pauses the garbage collector, whose time depends on what other tests left behind.
+        return timeit.timeit(lambda: parts_of(pieces, chosen), timer=time.process_time, number=1)
 
     assert seconds(8000) < 24 * seconds(1000) + 0.05
