@@ -1,181 +1,120 @@
-"""A trained drafter on a real model: its prompts, and what it gains on others.
+"""A trained draft model on a real model: prompts to train it on, and what it gains on others.
 
-python -m benchmarks drafter prompts > prompts.jsonl
-leadout train-drafter MODEL drafter --prompts prompts.jsonl --minutes 85 \\
-    --quantization 8bit --dense-precision 8bit
-python -m benchmarks drafter measure MODEL drafter [its GGUF exports]
+python -m benchmarks drafter prompts MODEL > prompts.jsonl
+leadout train-drafter MODEL drafter --prompts prompts.jsonl --minutes 60 [FLAGS]
+python -m benchmarks drafter measure MODEL drafter [FLAGS]
 
-No measured prompt is in the training set, or made from one of its templates.
+Each side is a server of its own, with FLAGS. They take turns, and must give the same replies.
 """
 
-import itertools
+import argparse
+import asyncio
 import json
-import random
+import tempfile
+from contextlib import ExitStack
 from functools import partial
-from pydoc_data.topics import topics
+from pathlib import Path
+from statistics import median
 
-from benchmarks.internals import engine_of
-from benchmarks.models import load
-from benchmarks.speculation.race import race, started, summary
-from benchmarks.tables import print_table
-from benchmarks.workloads import WORKLOADS
-from support.harness import prose
+from benchmarks.speculation.questions import questions
+from benchmarks.tables import count, print_table, processor
+from benchmarks.timing import in_turns
+from benchmarks.workloads import SAMPLING
+from leadout.tools.bench.client import Client
+from leadout.tools.bench.endpoint import Endpoint
+from support.servers import server
 
-SUBJECTS = """
-    volcanoes, the Roman Empire, sleep, inflation, chess, vaccines, solar power, jazz, coral reefs,
-    the printing press, public speaking, black holes, gardening, electric cars, democracy, bees,
-    remote work, photography, the human heart, marathon training, ancient Egypt, recycling, poetry,
-    online privacy, coffee, earthquakes, learning a language, saving money, the Moon, friendship,
-    machine learning, rainforests, job interviews, baking bread, world trade, meditation, wolves,
-    city planning, the immune system, film making, databases, climate change, travel, painting,
-    the industrial revolution, nutrition, robots, libraries, football, genetics, starting a shop,
-    computer networks, deserts, time management, philosophy, trains, the weather, music theory,
-    teaching children, space travel, cats, architecture, statistics, operating systems
-"""
-QUESTIONS = (
-    "Explain {} to a beginner.",
-    "What are the most important things to know about {}?",
-    "Write a short essay on {}.",
-    "List five common misconceptions about {}.",
-    "Tell a story that involves {} and {}.",
-    "Compare {} with {}.",
-    "Write an email that invites a colleague to a talk on {}.",
-    "How does {} affect {}?",
-    "Give me practical advice about {}.",
-    "Write three quiz questions on {}, with answers.",
-    "Describe {} as a JSON object.",
-    "Why should anyone care about {}?",
-)
-ACTIONS = "sorts, reverses, validates, merges, parses, searches, counts the items of, prints"
-THINGS = "a list of numbers, a string, a dictionary, a text file, a matrix, a list of dates, a tree"
-REQUESTS = (
-    "Write a Python function that {} {}.",
-    "Write a Python class with a method that {} {}, and show how to use it.",
-    "Write unit tests for a function that {} {}.",
-    "Write a JavaScript function that {} {}.",
-)
-LANGUAGES = "Python, Java, C, C++, Go, Rust, TypeScript, Bash, SQL"
-PROGRAMS = """
-    a stack, a linked list, a priority queue, a cache that forgets old entries, a bank account,
-    binary search, counting words, renaming files, a small web server, retrying a failed request,
-    a to-do list, a calculator, finding prime numbers, reading a log, a game of tic-tac-toe,
-    converting temperatures, finding duplicates, a rate limiter, a shopping cart, a timer,
-    checking disk space, multiplying matrices, walking a graph, a password checker, sending mail
-"""
-FORMATS = "a JSON object, a JSON list, a YAML file, a CSV file, a Markdown table, an XML document"
-RECORDS = """
-    books with their authors and years, planets, orders in a shop, students and their grades,
-    countries and their capitals, the settings of a web application, a week of meals, flights,
-    the steps of a build pipeline, films, user accounts, the services of a Docker project, animals,
-    products with prices, weather readings, the routes of an API, songs, a database's settings
-"""
-# Beside those of workloads.py. A few replies that repeat themselves would sway a small sample.
-MEASURED_PROMPTS = """
-    Why is the sky blue?
-    My landlord has not returned my deposit. What should I do?
-    Summarise the plot of Hamlet.
-    Plan a weekend in Lisbon for two people.
-    Draft a cover letter for a post as a nurse.
-    How do tides work?
-    Suggest a birthday present for a ten-year-old, and say why.
-    What happened during the French Revolution?
-    I have eggs, rice and onions. What can I cook?
-    What is the difference between a process and a thread?
-    Implement merge sort in Python and state its complexity.
-    My Python script raises a KeyError. How do I find the cause?
-    How do I undo my last commit in git?
-    Implement a React component with a button that counts clicks.
-    Which regular expression matches a phone number? Show it in use.
-    How can I load a spreadsheet with pandas and plot one column?
-    Implement a Python decorator that logs each call's arguments.
-    Build an HTML page with a login form.
-    Create a package.json for a command-line tool.
-    I need a Dockerfile for a Flask application.
-    Draw up an agenda for a one-hour team meeting, with times.
-    Create a Makefile for a project with three C files.
-    Make a packing checklist for a camping trip.
-    Design the tables of a hotel's booking system.
-    Produce a changelog for version 2.0 of a photo editor.
-    Create an nginx configuration for a reverse proxy.
-    Outline a ten-slide presentation about a new bicycle.
-"""
-MEASURED_TOKENS = 160
-CONTEXTS = (0, 500, 4000)
-LOADING = {"quantization": "8bit", "dense_precision": "8bit", "max_model_len": 4608}
+# None was used to tune the trainer, and none begins as a question of questions.py does.
+PROMPTS = {
+    "Prose": """
+        Summarise the causes of the First World War for a school pupil.
+        Draft a polite complaint to an airline that lost a suitcase.
+        Argue that cities should plant more trees.
+        Continue this tale: The lighthouse keeper had not seen a ship in forty days.
+        Our dog barks whenever the doorbell rings. Any advice?
+        Compose a toast for a colleague who is retiring.
+        Review an imaginary novel about a polar expedition.
+        Walk me through the way a bill becomes law.
+        Should a student rent a flat or live on campus?
+        Introduce the life and work of Marie Curie.
+        Persuade a friend to take up swimming.
+        When is it better to repair an old car than to replace it?
+    """,
+    "Code": """
+        Code up Dijkstra's algorithm in Python with a heap.
+        Show a Go HTTP handler that returns the current time as JSON.
+        Create a Java enum for the days of the week, with a method that tells weekends apart.
+        Convert Roman numerals to integers in JavaScript.
+        Build a command-line tool in Python that prints the largest files in a folder.
+        Produce an SQL query for the three best-selling products of each month.
+        Define a Rust struct for a 2D vector, with addition and a dot product.
+        Solve the eight queens puzzle in C.
+        Make a Python context manager that times a block of code.
+        Provide a TypeScript type and a validator for a user's address.
+        Check in Python whether brackets in a string are balanced, and add tests.
+        Program Conway's Game of Life with NumPy.
+    """,
+}
+MAX_TOKENS = 256
 
 
-def _items(text):
-    return [" ".join(item.split()) for item in text.split(",")]
+async def ask(url, sampling, turn):
+    seed, prompt = turn
+    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": MAX_TOKENS}
+    # Or a sampled reply would be drafted from the greedy one.
+    body |= SAMPLING[sampling] | {"seed": seed, "cache_salt": sampling}
+    client = Client(Endpoint.parse(url), timeout_seconds=600)
+    try:
+        return await client.chat(body)
+    finally:
+        await client.close()
 
 
-def training_prompts():
-    chance, subjects = random.Random(0), _items(SUBJECTS)
-    prompts = [
-        question.format(subject, chance.choice(subjects))
-        for question, subject, _ in itertools.product(QUESTIONS, subjects, range(4))
-    ]
-    prompts += [
-        request.format(action, thing)
-        for request, action, thing in itertools.product(REQUESTS, _items(ACTIONS), _items(THINGS))
-    ]
-    prompts += [
-        request.format(language, program)
-        for request in ("Write {} code for {}.", "Show a commented {} example of {}.")
-        for language, program in itertools.product(_items(LANGUAGES), _items(PROGRAMS))
-    ]
-    prompts += [
-        request.format(form, records)
-        for request in ("Write {} of {}.", "Make up {} of {}.", "Show me {} that describes {}.")
-        for form, records in itertools.product(_items(FORMATS), _items(RECORDS))
-    ]
-    # A few long ones, on chapters that the measurement does not read.
-    chapters = [text for text in topics.values() if len(text) > 2000 and text not in prose()]
-    prompts += [f"{text[:12000]}\n\n{chance.choice(prompts)}" for text in chapters[:24]]
-    return list(dict.fromkeys(prompts))
+def rate(replies):
+    tokens = sum(reply.usage.completion_tokens - 1 for reply in replies)
+    return tokens / sum(reply.last_token_at - reply.first_token_at for reply in replies)
 
 
-def held_out():
-    own = map(str.strip, MEASURED_PROMPTS.strip().splitlines())
-    return [*WORKLOADS["prose"], *WORKLOADS["new code"], *WORKLOADS["structured"], *own]
+def row(urls, kind, sampling):
+    def side(url, turn):
+        return asyncio.run(ask(url, sampling, turn))
+
+    turns = enumerate(map(str.strip, PROMPTS[kind].strip().splitlines()))
+    plain, ngram, drafted = in_turns([partial(side, url) for url in urls], turns)
+    for replies in zip(plain, ngram, drafted, strict=True):
+        assert len({reply.content for reply in replies}) == 1, replies
+    cells = [kind, sampling, *(f"{rate(replies):.0f}" for replies in (plain, ngram, drafted))]
+    for other in (plain, ngram):
+        each = [rate([ours]) / rate([theirs]) for ours, theirs in zip(drafted, other, strict=True)]
+        cells.append(f"{rate(drafted) / rate(other):.2f} ({median(each):.2f})")
+    return cells
 
 
-def tokens_per_round(model, context):
-    """Each prompt follows enough unrelated text to make `context` tokens."""
-    tokenizer, decoded = engine_of(model).info.tokenizer, []
-    filler = tokenizer.decode(tokenizer.encode(prose(), add_special_tokens=False)[:context])
-    for prompt in held_out():
-        messages = [{"role": "user", "content": f"{filler}\n\n{prompt}".strip()}]
-        decoded += list(model.stream(messages, temperature=0, max_tokens=MEASURED_TOKENS))[1:]
-    return f"{sum(len(part.token_ids) for part in decoded) / len(decoded):.3f}"
-
-
-def acceptance_row(target, drafter):
-    with load(target, speculative_config={"model": drafter, "adaptive": False}, **LOADING) as model:
-        return drafter, *(tokens_per_round(model, context) for context in CONTEXTS)
-
-
-def measure(model, drafters):
-    print_table(
-        "Tokens a round of DFlash alone at its full depth, by the tokens before the prompt",
-        ["Drafter", *map(str, CONTEXTS)],
-        (acceptance_row(model, drafter) for drafter in drafters),
-    )
-    with started({"planner": {"model": drafters[0]}}, partial(load, model), **LOADING) as models:
-        races = [race(models, [prompt], {"temperature": 0}, seed=0) for prompt in held_out()]
-    header = ["Plain tok/s", "Planner, overall", "Planner, median"]
-    row = [f"{figure:.2f}" for figure in summary(races)]
-    print_table("With the planner and ngram, times plain; outputs are equal", header, [row])
+def measure(model, drafter, flags):
+    sides = {"method": "none"}, {"method": "ngram"}, {"model": drafter}
+    with ExitStack() as stack:
+        logs, urls = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+        for index, side in enumerate(sides):
+            own = ["--max-model-len=2048", f"--speculative-config={json.dumps(side)}", *flags]
+            urls.append(stack.enter_context(server(model, own, logs / f"{index}.log"))[0])
+        print_table(
+            f"Tokens a second on {processor()}, and ratios overall (and in the median)",
+            ["Prompts", "Sampling", "Plain", "N-gram", "Draft model", "To plain", "To n-gram"],
+            (row(urls, kind, sampling) for kind in PROMPTS for sampling in SAMPLING),
+        )
 
 
 def main(parser, words):
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("prompts")
-    measuring = commands.add_parser("measure")
+    writing, measuring = commands.add_parser("prompts"), commands.add_parser("measure")
+    writing.add_argument("model", help="it writes them")
+    writing.add_argument("--count", type=count, default=5000)
     measuring.add_argument("model")
-    measuring.add_argument("drafters", nargs="+", help="the first is also timed")
-    arguments = parser.parse_args(words)
-    if arguments.command == "measure":
-        measure(arguments.model, arguments.drafters)
+    measuring.add_argument("drafter")
+    measuring.add_argument("flags", nargs=argparse.REMAINDER, help="for leadout serve")
+    options = parser.parse_args(words)
+    if options.command == "measure":
+        measure(options.model, options.drafter, options.flags)
         return
-    for prompt in training_prompts():
-        print(json.dumps({"messages": [{"role": "user", "content": prompt}]}))
+    for question in questions(options.model, options.count):
+        print(json.dumps({"messages": [{"role": "user", "content": question}]}))

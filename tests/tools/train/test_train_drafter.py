@@ -139,7 +139,7 @@ def test_dflash2_starts_where_a_dflash_drafter_stands_and_is_served_as_measured(
         tmp_path / "1",
         tmp_path / "2",
     )
-    before = train(model, prompts, first, 60, block_size=6, max_tokens=24)
+    before = train(model, prompts, first, 60, block_size=6, max_tokens=24, architecture="dflash")
     options = {"start": str(first), "architecture": "dflash2", "max_tokens": 24}
     results = train(model, prompts, second, 250, **options)
     assert results["tokens_per_round_before"] == pytest.approx(before["tokens_per_round"], rel=0.03)
@@ -214,7 +214,6 @@ def test_a_killed_run_resumes(tiny_model, prompts, tmp_path, monkeypatch, caplog
     caplog.set_level("INFO")
     monkeypatch.setattr(trainer, "_SAVE_SECONDS", 5)
     model, folder, changes = tiny_model("llama"), tmp_path / "out", {"draft_vocab_size": 64}
-    changes["architecture"] = "dflash2"
     with pytest.raises(Killed):
         train(model, prompts, folder, 80, killed_at=12, **changes)
     written = {path: path.stat().st_mtime_ns for path in folder.glob("*/[0-9]*")}
@@ -242,7 +241,12 @@ def test_a_slow_start_still_leaves_time_to_train(tiny_model, prompts, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("flags", "kind"), [([], DFlashDraftModel), (["--architecture", "dflash2"], DFlash2DraftModel)]
+    ("flags", "kind"),
+    [
+        ([], DFlash2DraftModel),
+        (["--architecture", "dflash"], DFlashDraftModel),
+        (["--layers", "3"], DFlash2DraftModel),
+    ],
 )
 def test_the_command_writes_what_the_dflash_package_loads(
     tiny_model, tmp_path, capsys, flags, kind

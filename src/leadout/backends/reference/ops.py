@@ -47,10 +47,12 @@ def normalize(rows: Tensor, norm: Norm | None) -> Tensor:
     ).float() * norm.weight
 
 
-def rotate(heads: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+def rotate(
+    heads: Tensor, positions: Tensor, rotary: Rotary, dtype: torch.dtype = torch.float64
+) -> Tensor:
     """`heads` is [rows, heads, head_dim]. The angles are FP32 products, as in training."""
     frequencies = torch.tensor(rotary.frequencies, device=heads.device)
-    angles = (positions.float()[:, None, None] * frequencies).double()
+    angles = (positions.float()[:, None, None] * frequencies).to(dtype)
     cos, sin = angles.cos() * rotary.amplitude, angles.sin() * rotary.amplitude
     pairs = len(frequencies)
     low, high, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]

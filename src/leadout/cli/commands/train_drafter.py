@@ -39,7 +39,7 @@ _RUN = (
     Flag(
         "--architecture",
         values.one_of(("dflash", "dflash2")),
-        "dflash by default, or that of --from",
+        "dflash2 by default, or that of --from",
     ),
     Flag("--from", values.location, "a drafter to adapt: a folder or a Hub id", into="start"),
     Flag("--from-revision", help="its branch, tag or commit on the Hub", into="start_revision"),

@@ -108,7 +108,7 @@ class _Attention:
             _positions(blocks, hidden.device),
         )
         queries = _normalize(self._heads(normed, weights.query), weights.query_norm)
-        queries = ops.rotate(queries, positions, self.settings.rotary) * self.settings.score_scale
+        queries = self._rotate(queries, positions) * self.settings.score_scale
         counts = {slot: len(list(own)) for slot, own in itertools.groupby(b.slot for b in blocks)}
         parts = (
             torch.unflatten(each, 0, (len(blocks), -1)).split_with_sizes(list(counts.values()))
@@ -147,8 +147,10 @@ class _Attention:
 
     def _keys_values(self, rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         keys = _normalize(self._heads(rows, self.weights.key), self.weights.key_norm)
-        keys = ops.rotate(keys, positions, self.settings.rotary)
-        return keys, self._heads(rows, self.weights.value)
+        return self._rotate(keys, positions), self._heads(rows, self.weights.value)
+
+    def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
+        return ops.rotate(heads, positions, self.settings.rotary, torch.float32)
 
     def _heads(self, rows: Tensor, matrix: Matrix) -> Tensor:
         return torch.unflatten(_project(rows, matrix), 1, (-1, self.settings.head_dim))

@@ -1,4 +1,4 @@
-"""A new drafter: its config, and random weights of the shapes that the server would look for."""
+"""A new drafter: its config, and first weights of the shapes that the server would look for."""
 
 import math
 from collections.abc import Mapping
@@ -14,8 +14,9 @@ from leadout.checkpoints.config import Config
 from leadout.checkpoints.stored import read_vector
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.models.families import dflash
-from leadout.models.layout import ModelLayout
+from leadout.models.layout import DFlashLayout, ModelLayout
 from leadout.models.parts import Parts
+from leadout.tools.train.head_start import head_start
 from leadout.tools.train.statistics import ReplyStatistics
 
 _MOST_TAPS = 6
@@ -32,14 +33,35 @@ class DrafterShape:
     block_size: int
     draft_vocab_size: int
 
+    @property
+    def is_shallow(self) -> bool:
+        """Then it makes little of early layers or distant tokens, and they only slow a step."""
+        return self.layers <= 2
+
+    @property
+    def most_window(self) -> int:
+        return 64 if self.is_shallow else 512
+
     def taps(self, target: ModelLayout) -> list[int]:
-        """From an early layer to the last, whose output gives the model's own distribution."""
+        """They end with the last layer, whose output gives the model's own distribution."""
         last = len(target.layers) - 1
-        count, first = min(max(self.layers, 3), _MOST_TAPS, last + 1), last // 8
+        count, first = min(self.layers, _MOST_TAPS, last + 1), last // 8
+        if self.is_shallow:
+            count, first = 2, last * 4 // 5
         return sorted({last - (last - first) * i // max(count - 1, 1) for i in range(count)})
 
 
-def new_config(
+def new_drafter(
+    target: ModelLayout, shape: DrafterShape, statistics: ReplyStatistics
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    config = _config(target, shape, statistics)
+    tensors = _random_tensors(config, target, statistics)
+    if shape.is_shallow:
+        tensors |= head_start(tensors, _describe(config, target)[0], target, statistics)
+    return config, tensors
+
+
+def _config(
     target: ModelLayout, shape: DrafterShape, statistics: ReplyStatistics
 ) -> dict[str, Any]:
     """Laguna's own kind for Laguna, and the generic kind for the rest.
@@ -49,7 +71,7 @@ def new_config(
     attention, hidden = target.layers[0].attention, target.hidden_size
     head_dim = attention.settings.head_dim
     heads, kv_heads = (matrix.shape[0] // head_dim for matrix in (attention.query, attention.key))
-    if shape.layers <= 2:
+    if shape.is_shallow:
         # All that a mask learns of its anchor and of the last features passes through the values.
         heads = kv_heads = math.ceil(hidden / head_dim)
     taps = shape.taps(target)
@@ -72,7 +94,7 @@ def new_config(
     return kind | {
         "torch_dtype": "bfloat16",
         "hidden_size": hidden,
-        "intermediate_size": math.ceil(3 * hidden / _UNIT) * _UNIT,
+        "intermediate_size": math.ceil((2 if shape.is_shallow else 3) * hidden / _UNIT) * _UNIT,
         "hidden_act": "silu",
         "num_hidden_layers": shape.layers,
         "num_attention_heads": heads,
@@ -81,7 +103,7 @@ def new_config(
         "attention_bias": False,
         "rms_norm_eps": 1e-6,
         "layer_types": ["sliding_attention"] * shape.layers,
-        "sliding_window": max(statistics.window, shape.block_size),
+        "sliding_window": max(min(statistics.window, shape.most_window), shape.block_size),
         "rope_theta": 10000.0,
         "max_position_embeddings": target.max_positions,
         "vocab_size": target.vocab_size,
@@ -96,17 +118,17 @@ def new_config(
     }
 
 
-def new_tensors(
+def _random_tensors(
     config: dict[str, Any], target: ModelLayout, statistics: ReplyStatistics
 ) -> dict[str, Tensor]:
     """A reduced head is for the commonest tokens."""
     generator, tensors = torch.Generator().manual_seed(0), {}
-    for name, stored in _needed(config, target).items():
+    for name, stored in _describe(config, target)[1].items():
         if len(stored.shape) == 1:
             tensors[name] = torch.ones(stored.shape)
         else:
             # A block starts by adding little, so that it does not drown the embeddings.
-            gain = 0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1.0
+            gain = {"o_proj": 0.3, "down_proj": 0.1}.get(name.split(".")[-2], 1.0)
             noise = torch.randn(stored.shape, generator=generator)
             tensors[name] = noise * gain / math.sqrt(stored.shape[1])
     if "aux_hidden_norms.0.weight" not in tensors:
@@ -135,7 +157,7 @@ def as_dflash2(
     own = (config.get("dflash_config") or {}) | sizes
     config = {**config, "architectures": [kind], "dflash_config": own}
     generator, added = torch.Generator().manual_seed(1), {}
-    for name, stored in _needed(config, target).items():
+    for name, stored in _describe(config, target)[1].items():
         if name.endswith(("kernel_projection.weight", "successor_codebook")):
             added[name] = torch.zeros(stored.shape)
         elif name.endswith("predecessor_codebook"):
@@ -149,10 +171,13 @@ def as_dflash2(
     return config, {**tensors} | {name: tensor.bfloat16() for name, tensor in added.items()}
 
 
-def _needed(config: dict[str, Any], target: ModelLayout) -> dict[str, StoredTensor]:
+def _describe(
+    config: dict[str, Any], target: ModelLayout
+) -> tuple[DFlashLayout, dict[str, StoredTensor]]:
+    """With the tensors that it needs."""
     catalog = _Inventory(fused=config.get("model_type") == "laguna")
-    dflash.describe(Parts(Config(config, "the new drafter"), catalog, root=""), target)
-    return catalog.asked
+    parts = Parts(Config(config, "the new drafter"), catalog, root="")
+    return dflash.describe(parts, target), catalog.asked
 
 
 class _Inventory(Catalog):

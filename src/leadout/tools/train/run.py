@@ -5,7 +5,7 @@ import logging
 import random
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -34,10 +34,10 @@ from leadout.speculation.fingerprint import FINGERPRINT_KEY, fingerprint
 from leadout.tools.convert.destination import RECORD, RECORD_VERSION, Destination, File
 from leadout.tools.convert.origin import identify
 from leadout.tools.train.generation import PromptSchedule, generate
-from leadout.tools.train.initialization import DrafterShape, as_dflash2, new_config, new_tensors
+from leadout.tools.train.initialization import DrafterShape, as_dflash2, new_drafter
 from leadout.tools.train.prompts import PromptFile
 from leadout.tools.train.recording import Recorder, RunningRequests
-from leadout.tools.train.statistics import MOST_WINDOW, reply_statistics
+from leadout.tools.train.statistics import reply_statistics
 from leadout.tools.train.student import Student
 from leadout.tools.train.timing import speed_up
 from leadout.tools.train.trainer import Trainer
@@ -61,7 +61,7 @@ class TrainingSettings:
 
     minutes: float
     max_tokens: int = 256
-    # That of `start`, or else DFlash.
+    # That of `start`, or else DFlash2.
     architecture: Literal["dflash", "dflash2"] | None = None
     start: str | None = None
     start_revision: str | None = None
@@ -107,9 +107,11 @@ def train_drafter(
         taps, window = layout.taps, None if None in windows else max(filter(None, windows))
     else:
         shape = _shape(settings, target, device)
-        taps, window = shape.taps(target), MOST_WINDOW
+        taps, window = shape.taps(target), max(shape.most_window, shape.block_size)
         # The defaults depend on the device, which may differ when the run resumes.
-        settings = replace(settings, **asdict(shape))
+        settings = replace(
+            settings, architecture=settings.architecture or "dflash2", **asdict(shape)
+        )
 
     is_upgraded = settings.architecture == "dflash2" and not (start and layout.selector)
     longest = max(map(len, schedule.prompts)) + settings.max_tokens
@@ -118,7 +120,7 @@ def train_drafter(
 
     files.source.fetch_weights()
     watch, budget = _Stopwatch(clock), 60 * settings.minutes
-    record = _record(options, files, schedule, settings, start)
+    record = _record(options, files, schedule, settings, start, taps)
     workspace = Workspace(destination)
     with destination.claimed():
         destination.pending(record, [])
@@ -149,8 +151,7 @@ def train_drafter(
             if start:
                 config, tensors = drafter_config(start).values, _tensors(start)
             else:
-                config = new_config(target, shape, statistics)
-                tensors = new_tensors(config, target, statistics)
+                config, tensors = new_drafter(target, shape, statistics)
             workspace.write_start(
                 *as_dflash2(config, tensors, target) if is_upgraded else (config, tensors)
             )
@@ -262,6 +263,7 @@ def _record(
     schedule: PromptSchedule,
     settings: TrainingSettings,
     start: Checkpoint | None,
+    taps: Sequence[int],
 ) -> dict[str, Any]:
     """A run resumes only where this is unchanged. Its minutes may differ."""
     digest = hashlib.sha256()
@@ -272,6 +274,8 @@ def _record(
     del pinned["minutes"], pinned["start_revision"]
     if settings.architecture != "dflash2":
         del pinned["architecture"]  # it changes nothing
+    if not start:
+        pinned["taps"] = list(taps)  # the saved replies hold these layers' outputs
     pinned |= {"start": start and identify(start), "prompts_sha256": digest.hexdigest()}
     source = identify(files.source) | {"fingerprint": fingerprint(files.layout)}
     return {"version": RECORD_VERSION, "source": source, "recipe": pinned}

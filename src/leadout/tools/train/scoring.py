@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from leadout.tools.train.student import NO_LABEL, Drafts, Example, Student
+from leadout.tools.train.student import NO_LABEL, Drafts, Example, Student, flat_indices
 from leadout.tools.train.workspace import RecordedReply
 
 # The rest of the loss is against the target's whole distribution, which says more than one token.
@@ -57,7 +57,7 @@ def _wanted(drafts: Drafts, soft_labels: Tensor | None) -> Tensor:
     by_token = drafts.tokens.argsort()
     columns = by_token[torch.searchsorted(drafts.tokens[by_token], drafts.labels) % len(by_token)]
     shares = shares * (drafts.tokens[columns] == drafts.labels)
-    wanted.scatter_add_(-1, columns[..., None], shares[..., None].to(wanted.dtype))
+    wanted.put_(flat_indices(wanted, columns[..., None]), shares.to(wanted.dtype), accumulate=True)
     wanted[..., len(drafts.tokens) - drafts.unseen.shape[-1] :].masked_fill_(drafts.unseen, 0)
     return wanted
 

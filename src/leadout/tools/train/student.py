@@ -54,6 +54,12 @@ class Drafts(NamedTuple):
     selection: Selection | None
 
 
+def flat_indices(rows: Tensor, columns: Tensor) -> Tensor:
+    """For `take` and `put_`. On a CPU, a scatter of BF16 first copies all of `rows`, slowly."""
+    starts = torch.arange(0, rows.numel(), rows.shape[-1], device=rows.device)
+    return starts.view(*rows.shape[:-1], 1) + columns
+
+
 @dataclass(frozen=True, kw_only=True)
 class _TrainingBinder(Binder):
     frozen: Mapping[StoredMatrix, Tensor]
@@ -143,7 +149,8 @@ class Student:
         selection = None
         if self.layout.selector and self._model.gates:
             predecessors, successors = self._codebooks
-            highest, columns = logits.topk(self.layout.selector.candidates, sorted=False)
+            columns = logits.detach().topk(self.layout.selector.candidates, sorted=False).indices
+            highest = logits.take(flat_indices(logits, columns))
             gated = predecessors(blocks[:, :-1].clamp(min=0)) * self._model.gates(rows)
             links = (successors(tokens[columns]) * gated[:, :, None]).sum(-1)
             selection = Selection(columns, highest + links)

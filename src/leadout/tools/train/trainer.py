@@ -15,11 +15,9 @@ from leadout.tools.train.workspace import Workspace
 log = logging.getLogger(__name__)
 
 # At a width of 1,024. It goes with the inverse root of the width.
-_LEARNING_RATE = 1.2e-3
+_LEARNING_RATE = 8e-4
 _WARM_UP = 0.04
-_REPLIES_A_STEP = 4
-# Anchors come from one stretch of a reply, which bounds the context that they need.
-_STRETCH = 256
+_REPLIES_A_STEP = 8
 # A causal drafter learns only as far ahead as this share of its blocks is right, and one further.
 _USEFUL_HITS = 0.05
 _LEAST_DEPTH = 3
@@ -41,7 +39,7 @@ class Trainer:
         if not self._held_out:
             raise LeadoutError("the model ends every held-out reply at once; give more prompts")
         self._most_depth = student.layout.block_size - 1
-        self._rows_a_reply = 2048 if student.device.type == "cuda" else 192
+        self._rows_a_reply = 1024 if student.device.type == "cuda" else 96
         parameters = student.parameters
         self._optimizer = torch.optim.AdamW(
             [
@@ -136,12 +134,14 @@ class Trainer:
         return loss.item()
 
     def _examples(self, depth: int) -> Sequence[Example]:
+        """Anchors are half of one stretch of a reply, so they share context and soft labels."""
         chance, examples = random.Random(self.steps), []
+        count = max(self._rows_a_reply // (depth + 1), 1)
         for number in chance.choices(self._numbers, self._lengths, k=_REPLIES_A_STEP):
             reply = self._workspace.read_reply(number)
             # Stretches are cut at the ends, so that the first and last tokens get their share.
             middle = chance.randrange(len(reply.anchors))
-            stretch = reply.anchors[max(middle - _STRETCH // 2, 0) : middle + _STRETCH // 2]
-            count = min(len(stretch), max(self._rows_a_reply // (depth + 1), 1))
-            examples.append(Example(reply, torch.tensor(sorted(chance.sample(stretch, count)))))
+            stretch = reply.anchors[max(middle - count, 0) : middle + count]
+            anchors = sorted(chance.sample(stretch, min(count, len(stretch))))
+            examples.append(Example(reply, torch.tensor(anchors)))
         return examples
