@@ -78,7 +78,7 @@ def _principal_directions(rows: Tensor, count: int) -> Tensor:
     # Mixed, so that no channel stands out when the drafter is quantised.
     noise = torch.randn(count, count, generator=torch.Generator().manual_seed(2))
     kept = torch.linalg.qr(noise).Q @ kept
-    return kept / kept.norm(dim=1).mean()
+    return kept.div_(kept.norm(dim=1).mean())
 
 
 def _indicators(kinds: list[Tensor]) -> Tensor:

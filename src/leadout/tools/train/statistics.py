@@ -28,7 +28,7 @@ class ReplyStatistics:
     def tap_sizes(self) -> Tensor:
         """The usual magnitude of each tap."""
         norms: Tensor = torch.linalg.vector_norm(self.features, dim=-1).float()
-        return (norms.median(0).values / self.features.shape[-1] ** 0.5).clamp(min=1e-6)
+        return norms.median(0).values.div(self.features.shape[-1] ** 0.5).clamp(min=1e-6)
 
     @property
     def window(self) -> int:
