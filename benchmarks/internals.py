@@ -34,7 +34,7 @@ class Weights:
 
     def __init__(self, path, dense="8bit"):
         def loaded_bytes(matrix, role):
-            return self.conversion.converted_bytes(matrix, role) or matrix.memory_bytes
+            return matrix.loaded_bytes(self.conversion.target(matrix, role))
 
         layout = describe_model(locate(str(path)))
         dense = "checkpoint" if path.suffix == ".gguf" else dense

@@ -59,4 +59,17 @@ void to_int8(Runtime& runtime, const FloatRows& source, int8_t* codes, uint16_t*
   });
 }
 
+void to_ggml(Runtime& runtime, const FloatRows& source, Format target, std::span<uint8_t> blocks) {
+  require(target == Format::kQ50 || target == Format::kQ6K, "there is no quantiser for this type");
+  const FormatKernels& format = runtime.kernels_for(target);
+  const size_t row_bytes = size_t(source.width / format.block_values) * format.code_bytes;
+  require(source.width % format.block_values == 0 && blocks.size() == source.rows * row_bytes,
+          "the outputs do not fit the matrix");
+  runtime.workspace.reset();
+  const auto encode = target == Format::kQ50 ? runtime.kernels.to_q5_0 : runtime.kernels.to_q6_k;
+  for_widened_rows(runtime, source, [&](size_t row, float* values) {
+    encode(values, source.width, blocks.data() + row * row_bytes);
+  });
+}
+
 }  // namespace leadout

@@ -112,6 +112,9 @@ struct Kernels {
                    uint8_t* scales);
   void (*to_int8)(float* values, int count, int8_t* codes, uint16_t* scales);
 
+  void (*to_q5_0)(const float* values, int count, uint8_t* blocks);
+  void (*to_q6_k)(const float* values, int count, uint8_t* blocks);
+
   // The first index of the largest value, or -1 if there is a NaN or that value is not finite.
   int (*argmax)(const float* values, int count);
   void (*exponentiate)(float* values, int count, float peak, float scale);

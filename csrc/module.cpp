@@ -149,6 +149,13 @@ void bind_weights(nb::module_& module) {
                 reinterpret_cast<uint16_t*>(scales.data()));
       },
       Unlocked());
+  module.def(
+      "to_ggml",
+      [](Runtime& runtime, Format format, const ByteRows& values, Format target,
+         const Array<uint8_t, 2>& blocks) {
+        to_ggml(runtime, float_rows(format, values), target, {blocks.data(), blocks.size()});
+      },
+      Unlocked());
 }
 
 void bind_blocks(nb::module_& module) {

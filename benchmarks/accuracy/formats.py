@@ -19,6 +19,8 @@ FORMATS = {
     "NVFP4 experts": (Conversion("nvfp4"), torch.bfloat16),
     "NVFP4 experts, 8-bit dense": (NVFP4, torch.bfloat16),
     "NVFP4 experts, 8-bit dense, int8 KV": (NVFP4, torch.int8),
+    "NVFP4 experts, 6-bit dense": (Conversion("nvfp4", "6bit"), torch.bfloat16),
+    "NVFP4 experts, 5-bit dense": (Conversion("nvfp4", "5bit"), torch.bfloat16),
     "All NVFP4": (Conversion("nvfp4", "nvfp4"), torch.bfloat16),
 }
 

@@ -57,6 +57,8 @@ constexpr Kernels kTable = {
     peak_magnitude,
     to_nvfp4,
     to_int8,
+    to_q5_0,
+    to_q6_k,
     argmax,
     exponentiate,
     mass_from,

@@ -1,8 +1,8 @@
 """Quantising floating-point matrices as they load. Every converter gives the same bits."""
 
 from leadout.backends.transfers import Uploader
-from leadout.quant import quantize
-from leadout.quant.matrices import BlockMatrix, FloatMatrix
+from leadout.quant import quantize, scale_search
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, GgmlMatrix
 
 
 class Converter:
@@ -19,3 +19,7 @@ class Converter:
 
     def to_int8(self, matrix: FloatMatrix) -> BlockMatrix:
         return quantize.to_int8(matrix)
+
+    def to_ggml(self, matrix: FloatMatrix, kind: str) -> GgmlMatrix:
+        """`kind` is "q5_0" or "q6_k". It works on the device that has the matrix."""
+        return scale_search.to_ggml(matrix, kind)

@@ -64,8 +64,8 @@ class MemoryModel(Protocol):
     # What a round may copy of one layer's cache, for each key channel of each token.
     CONTEXT_COPY_BYTES: int
 
-    def matrix_bytes(self, matrix: StoredMatrix, converted_bytes: int | None, shares: int) -> int:
-        """Over all the `shares` into which ranks cut it."""
+    def matrix_bytes(self, matrix: StoredMatrix, target: str | None, shares: int) -> int:
+        """As the format `target`, if it is converted, over all the `shares` that ranks take."""
 
     def token_bytes(self, dtype: torch.dtype, head_dim: int) -> int:
         """Of a key and a value of one head."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from leadout.checkpoints.tensors import MAPPED, Reading, StoredTensor
 from leadout.errors import CheckpointError
-from leadout.quant.formats import CODE_BITS, Precision
+from leadout.quant.formats import CODE_BITS, FORMATS, Precision
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 
 E4M3_NAN = 0x7F
@@ -66,10 +66,9 @@ class StoredMatrix:
         """The size of what `read` gives."""
         return self.nbytes
 
-    @property
-    def stored_block(self) -> int:
-        """A part that does not end on a multiple of so many inputs is widened."""
-        return 1
+    def loaded_bytes(self, target: str | None) -> int:
+        """Its size in one of `FORMATS`, or as it is read."""
+        return FORMATS[target].loaded_bytes(math.prod(self.shape)) if target else self.memory_bytes
 
     def rows(self, start: int, stop: int) -> Self:
         block_scales = self.block_scales and self.block_scales.rows(start, stop)

@@ -114,5 +114,7 @@ def _remedies(failed: Plan) -> Iterator[str]:
     ngram = replace(options.speculative, method="ngram", model=None)
     if failed.drafter and planned(speculative=ngram).fits:
         yield "without the drafter"
-    if planned(dense_precision="nvfp4").fits:
-        yield "with --dense-precision nvfp4, at a clear cost in accuracy"
+    for precision, cost in (("6bit", "a small"), ("5bit", "some"), ("nvfp4", "a clear")):
+        if planned(dense_precision=precision).fits:
+            yield f"with --dense-precision {precision}, at {cost} cost in accuracy"
+            break

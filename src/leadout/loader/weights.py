@@ -52,17 +52,16 @@ def weigh(
     for matrix, role, kind, copies in groups:
         if kind == "embedding" and any(conversion.ties(matrix, head) for head in heads):
             continue
-        key = kind, matrix.type_name, conversion.target(matrix, role) or matrix.type_name
+        target = conversion.target(matrix, role)
+        key = kind, matrix.type_name, target or matrix.type_name
         shares = ranks if kind in _DIVIDED else 1
         stored[key] += copies * matrix.nbytes // shares
-        converted = conversion.converted_bytes(matrix, role)
-        loaded[key] += copies * backend.matrix_bytes(matrix, converted, shares) // shares
+        loaded[key] += copies * backend.matrix_bytes(matrix, target, shares) // shares
     return [Weights(*key, stored[key], size) for key, size in loaded.most_common()]
 
 
 def expert_bytes(mlp: MlpLayout, conversion: Conversion, backend: MemoryModel) -> int:
-    sizes = ((matrix, conversion.converted_bytes(matrix, "experts")) for matrix in mlp)
-    return sum(backend.matrix_bytes(matrix, converted, 1) for matrix, converted in sizes)
+    return sum(backend.matrix_bytes(each, conversion.target(each, "experts"), 1) for each in mlp)
 
 
 def layer_shape(layer: LayerLayout, conversion: Conversion) -> LayerShape:

@@ -44,7 +44,7 @@ from leadout.models.layout import (
     ModelLayout,
     NormLayout,
 )
-from leadout.models.precision import Conversion, MatrixRole
+from leadout.models.precision import Conversion, MatrixRole, projection_role
 from leadout.models.shard import Shard
 from leadout.quant.matrices import BlockMatrix, FloatMatrix, Matrix
 from leadout.quant.quantize import nvfp4_global_scale
@@ -66,7 +66,7 @@ class Binder:
     on_attention: Callable[[CacheGroup, Block], None] = lambda *_: None
 
     def embedding(self, stored: StoredMatrix) -> Embedding:
-        return self.backend.embedding(self._read("kept", stored)[0])
+        return self.backend.embedding(self._read("kept", stored))
 
     def ends(
         self, layout: ModelLayout, *, looks_up_head: bool = False
@@ -76,9 +76,9 @@ class Binder:
             embed = self.embedding(layout.embedding)
             if not looks_up_head:
                 return embed, self.linear(layout.head), None
-            look_up, head = self.backend.tied(self._read("dense", layout.head)[0])
+            look_up, head = self.backend.tied(self._read("dense", layout.head))
             return embed, head, look_up
-        [table] = self._read("kept", layout.embedding)
+        table = self._read("kept", layout.embedding)
         self.on_read(layout.head.nbytes)
         embed, head = self.backend.tied(table)
         return embed, head, embed if looks_up_head else None
@@ -87,7 +87,7 @@ class Binder:
         return self.backend.norm(self._norm(layout) if layout else None)
 
     def linear(self, stored: StoredMatrix, *, fills_cache: bool = False) -> Linear:
-        [matrix] = self._read("dense", stored)
+        matrix = self._read("dense", stored)
         return self.backend.linear(self._finite(matrix, stored) if fills_cache else matrix)
 
     def convolutions(self, base: StoredTensor) -> tuple[Convolution, Convolution]:
@@ -113,13 +113,15 @@ class Binder:
         *,
         normed: bool = True,
     ) -> AttentionBlock:
-        query, key, value = self._read("dense", layout.query, layout.key, layout.value)
+        stored = layout.query, layout.key, layout.value
+        roles = [projection_role(layout, matrix) for matrix in stored]
+        query, key, value = self._convert(roles, stored, self._fetch(stored))
         weights = AttentionWeights(
             input_norm=self._norm(layout.input_norm) if normed else None,
             query=query,
             key=self._finite(key, layout.key),
             value=self._finite(value, layout.value),
-            output=self._read("dense", layout.output)[0],
+            output=self._read("dense", layout.output),
             query_norm=self._norm(layout.query_norm) if layout.query_norm else None,
             key_norm=self._norm(layout.key_norm) if layout.key_norm else None,
             gate=self._read_finite(layout.gate) if layout.gate else None,
@@ -177,15 +179,15 @@ class Binder:
     def _mlps(self, role: MatrixRole, layouts: Sequence[MlpLayout]) -> Iterator[Mlp]:
         fetched = self._fetch([matrix for layout in layouts for matrix in layout])
         for layout in layouts:
-            gate, up = self._convert(role, [layout.gate, layout.up], fetched)
-            [down] = self._convert(role, [layout.down], fetched)
+            gate, up = self._convert([role, role], [layout.gate, layout.up], fetched)
+            [down] = self._convert([role], [layout.down], fetched)
             yield self.shard.of_mlp(Mlp(gate, up, down))
 
-    def _read(self, role: MatrixRole, *stored: StoredMatrix) -> list[Matrix]:
-        return self._convert(role, stored, self._fetch(stored))
+    def _read(self, role: MatrixRole, stored: StoredMatrix) -> Matrix:
+        return self._convert([role], [stored], self._fetch([stored]))[0]
 
     def _read_finite(self, stored: StoredMatrix) -> Matrix:
-        return self._finite(self._read("kept", stored)[0], stored)
+        return self._finite(self._read("kept", stored), stored)
 
     def _finite(self, matrix: Matrix, stored: StoredMatrix) -> Matrix:
         """Any other kind was checked as it was read or converted. Meta tensors hold no values."""
@@ -200,22 +202,26 @@ class Binder:
         return map(upload, read_ahead(stored, Reading(evict=self.evict, buffer=upload.buffer)))
 
     def _convert(
-        self, role: MatrixRole, stored: Sequence[StoredMatrix], fetched: Iterator[Matrix]
+        self, roles: Sequence[MatrixRole], stored: Sequence[StoredMatrix], fetched: Iterator[Matrix]
     ) -> list[Matrix]:
         """Matrices that are converted together share their NVFP4 global scale, as in exporters."""
         matrices = list(itertools.islice(fetched, len(stored)))
+        targets = list(map(self.conversion.target, stored, roles))
         pending = {
             index: matrix
             for index, matrix in enumerate(matrices)
-            if isinstance(matrix, FloatMatrix) and self.conversion.target(stored[index], role)
+            if isinstance(matrix, FloatMatrix) and targets[index]
         }
         peak = max((self._peak(matrix, stored[i]) for i, matrix in pending.items()), default=0)
         for index, matrix in pending.items():
-            if self.conversion.target(stored[index], role) == "8bit":
-                matrices[index] = self.backend.converter.to_int8(matrix)
-            else:
-                global_scale = nvfp4_global_scale(peak, matrix.values.dtype)
-                matrices[index] = self.backend.converter.to_nvfp4(matrix, global_scale)
+            match targets[index]:
+                case "8bit":
+                    matrices[index] = self.backend.converter.to_int8(matrix)
+                case "nvfp4":
+                    global_scale = nvfp4_global_scale(peak, matrix.values.dtype)
+                    matrices[index] = self.backend.converter.to_nvfp4(matrix, global_scale)
+                case str(kind):
+                    matrices[index] = self.backend.converter.to_ggml(matrix, kind)
         for index, read in enumerate(matrices if self.w4a4 else ()):
             if isinstance(read, BlockMatrix):
                 matrices[index] = replace(read, input_scale=stored[index].read_input_scale())

@@ -41,6 +41,10 @@ class MixerLayout(Protocol):
         """They are converted with the other dense weights."""
 
     @property
+    def sensitive(self) -> Sequence[StoredMatrix]:
+        """Those of the projections whose rounding costs the most accuracy for the bytes saved."""
+
+    @property
     def gates(self) -> Sequence[StoredMatrix]:
         """They are small, and kept as they are stored."""
 
@@ -81,6 +85,10 @@ class AttentionLayout:
     @property
     def projections(self) -> Sequence[StoredMatrix]:
         return self.query, self.key, self.value, self.output
+
+    @property
+    def sensitive(self) -> Sequence[StoredMatrix]:
+        return self.key, self.value
 
     @property
     def gates(self) -> Sequence[StoredMatrix]:

@@ -34,6 +34,9 @@ class Format:
         scale_bytes = self.scale_type.itemsize * (1 + self.offsets)
         return weights * CODE_BITS[self.precision] // 8 + weights // self.block * scale_bytes
 
+    def loaded_bytes(self, weights: int) -> int:
+        return self.widened_bytes(weights)
+
 
 @dataclass(frozen=True, kw_only=True)
 class GgmlFormat(Format):
@@ -75,6 +78,9 @@ class KeptFormat(GgmlFormat):
     unit: float = 1.0
     # Whether an even number of each eight weights is negative.
     even_signs: bool = False
+
+    def loaded_bytes(self, weights: int) -> int:
+        return weights // self.stored_weights * self.stored_bytes
 
     @property
     def has_grid(self) -> bool:

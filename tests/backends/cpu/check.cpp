@@ -233,9 +233,14 @@ struct Converted {
         nibbles(source.rows * source.width / 2),
         nibble_scales(source.rows * source.width / 16),
         bytes(source.rows * source.width),
-        byte_scales(source.rows * source.width / 32) {
+        byte_scales(source.rows * source.width / 32),
+        five_bits(source.rows * source.width / 32 * 22),
+        six_bits(source.rows * source.width / 256 * 210) {
     to_nvfp4(runtime, source, 6 * 448 / peak, nibbles.data(), nibble_scales.data());
     to_int8(runtime, source, bytes.data(), byte_scales.data());
+    to_ggml(runtime, source, Format::kQ50, five_bits);
+    const int long_rows = source.rows * source.width / 256;
+    to_ggml(runtime, {source.format, source.values, long_rows, 256}, Format::kQ6K, six_bits);
   }
 
   bool operator==(const Converted&) const = default;
@@ -244,6 +249,7 @@ struct Converted {
   std::vector<uint8_t> nibbles, nibble_scales;
   std::vector<int8_t> bytes;
   std::vector<uint16_t> byte_scales;
+  std::vector<uint8_t> five_bits, six_bits;
 };
 
 void check_conversion(Subject& subject, Format format) {

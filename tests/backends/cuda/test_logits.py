@@ -37,6 +37,15 @@ def test_logits_and_draft_logits(unrouted_model, tmp_path, family, variant, opti
     assert worst_error(*(rig.draft(9, len(TOKENS), 3) for rig in rigs)) < TOLERANCE
 
 
+@pytest.mark.parametrize("precision", ["6bit", "5bit"])
+def test_dense_weights_that_are_quantised_on_the_card(tmp_path, precision):
+    model = tiny.write_model(tmp_path, "llama", hidden_size=256, num_hidden_layers=1)
+    options, tokens = {"conversion": Conversion(dense=precision)}, TOKENS[:3]
+    ours, reference = (Rig(model, name, **options) for name in ("cuda", "reference"))
+    assert worst_error(whole := ours.logits(tokens), reference.logits(tokens)) < TOLERANCE
+    assert torch.equal(ours.logits(tokens, 1), whole)
+
+
 def test_a_missing_window_would_show(unrouted_model, monkeypatch):
     rigs = [Rig(unrouted_model(), name, **QUANTIZED) for name in ("cuda", "reference")]
     attend = Attention.attend

@@ -5,8 +5,8 @@ import torch
 from leadout.backends.converter import Converter
 from leadout.backends.cpu import _native
 from leadout.backends.cpu.packing import as_bytes, float_rows
-from leadout.quant.formats import INT8_BLOCK, NVFP4_BLOCK
-from leadout.quant.matrices import BlockMatrix, FloatMatrix
+from leadout.quant.formats import FORMATS, INT8_BLOCK, NVFP4_BLOCK
+from leadout.quant.matrices import BlockMatrix, FloatMatrix, GgmlMatrix
 
 _CONVERTED_FORMATS = {"nvfp4": _native.Format.NVFP4, "8bit": _native.Format.INT8}
 
@@ -31,6 +31,13 @@ class CpuConverter(Converter):
         codes = torch.empty(outputs, inputs, dtype=torch.int8)
         scales = torch.empty(outputs, inputs // INT8_BLOCK, dtype=torch.float16)
         return self._fill(BlockMatrix("8bit", codes, scales), matrix, 1.0)
+
+    def to_ggml(self, matrix: FloatMatrix, kind: str) -> GgmlMatrix:
+        outputs, inputs = matrix.shape
+        blocks = torch.empty(outputs, FORMATS[kind].loaded_bytes(inputs), dtype=torch.uint8)
+        target = _native.Format[kind.upper()]
+        _native.to_ggml(self._runtime, *float_rows(matrix), target, as_bytes(blocks))
+        return GgmlMatrix(kind, blocks)
 
     def _fill(self, target: BlockMatrix, source: FloatMatrix, global_scale: float) -> BlockMatrix:
         _native.quantize(

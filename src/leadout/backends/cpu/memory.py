@@ -15,14 +15,15 @@ CONTEXT_COPY_BYTES = 0
 token_bytes = paging.token_bytes
 _FLOAT_BYTES = 4
 # Of a weight whose block is cut by ranks, with its share of an FP32 scale and offset.
-_AFFINE_BITS: Mapping[str | None, int] = {"int4": 6, "8bit": 12}
+_AFFINE_BITS: Mapping[str, int] = {"int4": 6, "8bit": 12}
 
 
-def matrix_bytes(matrix: StoredMatrix, converted_bytes: int | None, shares: int) -> int:
+def matrix_bytes(matrix: StoredMatrix, target: str | None, shares: int) -> int:
     outputs, inputs = matrix.shape
-    if matrix.type_name in KEPT_FORMATS and inputs // shares % matrix.stored_block:
-        return outputs * inputs * _AFFINE_BITS[matrix.precision] // 8
-    return converted_bytes or matrix.memory_bytes
+    format = KEPT_FORMATS.get(target or matrix.type_name)
+    if format and inputs // shares % format.stored_weights:
+        return outputs * inputs * _AFFINE_BITS[format.precision] // 8
+    return matrix.loaded_bytes(target)
 
 
 def round_bytes(shape: RoundShape) -> int:

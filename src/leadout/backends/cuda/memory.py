@@ -28,12 +28,12 @@ _ALLOCATOR_FACTOR = 2
 _LOGIT_BYTES = 20
 
 
-def matrix_bytes(matrix: StoredMatrix, converted_bytes: int | None, shares: int) -> int:
+def matrix_bytes(matrix: StoredMatrix, target: str | None, shares: int) -> int:
     outputs, inputs = matrix.shape
-    size = converted_bytes or matrix.memory_bytes
-    if format := KEPT_FORMATS.get(matrix.type_name):
+    size = matrix.loaded_bytes(target)
+    if format := KEPT_FORMATS.get(target or matrix.type_name):
         size = outputs * inputs * ggml_step_bytes(format) // STEP
-        if inputs // shares % matrix.stored_block:
+        if inputs // shares % format.stored_weights:
             size = format.widened_bytes(outputs * inputs)
     return size * padded(outputs) * padded(inputs) // (outputs * inputs)
 

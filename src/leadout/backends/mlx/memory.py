@@ -32,10 +32,8 @@ class MlxMemory:
         # A prefill joins and widens the keys and the values.
         self.CONTEXT_COPY_BYTES = _LAYERS_IN_FLIGHT * 2 * float_bytes
 
-    def matrix_bytes(self, matrix: StoredMatrix, converted_bytes: int | None, shares: int) -> int:
-        weights, name = matrix.shape[0] * matrix.shape[1], matrix.type_name
-        if converted_bytes:
-            name = "8bit" if converted_bytes >= weights else "nvfp4"
+    def matrix_bytes(self, matrix: StoredMatrix, target: str | None, shares: int) -> int:
+        weights, name = matrix.shape[0] * matrix.shape[1], target or matrix.type_name
         form = FORMS.get(name)
         return form.nbytes(weights, self._float_bytes) if form else weights * self._float_bytes
 

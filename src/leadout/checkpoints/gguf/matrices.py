@@ -65,10 +65,6 @@ class GgufMatrix(StoredMatrix):
         return 8 * self._format.stored_bytes <= 5 * self._format.stored_weights  # with its scales
 
     @property
-    def stored_block(self) -> int:
-        return self._format.stored_weights
-
-    @property
     def _format(self) -> GgmlFormat:
         return GGML_FORMATS[self.kind]
 
