@@ -180,6 +180,13 @@ def test_a_size_needs_a_unit(folder, capsys, text):
     assert "such as 96GiB" in capsys.readouterr().err
 
 
+def test_the_bandwidth_is_measured_only_for_this_machine(fit, folder, capsys):
+    assert fit("--backend=cpu")["bandwidth"] > 0
+    assert fit("--memory=96GB")["bandwidth"] is None
+    assert main(["fit", str(folder), "--bandwidth=273"]) == 2
+    assert "such as 273GB/s" in capsys.readouterr().err
+
+
 def test_ranks_that_serve_would_refuse_are_refused(folder, capsys):
     assert main(["fit", str(folder), "-tp", "3"]) == 2
     assert "must divide the 2 KV head" in capsys.readouterr().err

@@ -221,3 +221,22 @@ def test_a_rank_holds_its_share_and_the_whole_drafter(august):
     assert two["parts"]["drafter"] == one["parts"]["drafter"]
     # Half of 36 window layers and all of the drafter's 6.
     assert two["parts"]["windows"] * 42 == one["parts"]["windows"] * 24
+
+
+def test_each_precision_has_its_bytes_and_its_bound(files, capsys):
+    words = ["fit", str(files / "07614121"), "--memory=128GB", "--backend=cpu", "-c", "8192"]
+    words += ["--speculative-config.method=ngram"]
+    assert main([*words, "--bandwidth=273GB/s", "--json"]) == 0
+    bounds = {each["flag"]: each for each in json.loads(capsys.readouterr().out)["speed_bounds"]}
+    eight, sixteen = (
+        bounds[flag]["bytes_per_token"] for flag in (None, "--dense-precision checkpoint")
+    )
+    dense = (sixteen - eight) / (2 - EIGHT_BIT)
+    routed = 47 * 10 * LAYER_WEIGHTS // 256 * NVFP4
+    assert eight == pytest.approx(routed + dense * EIGHT_BIT, rel=0.02)
+    assert bounds[None]["most_tokens_per_second"] == pytest.approx(273 / 6.5, rel=0.01)
+    sizes = [bounds[f"--dense-precision {each}"]["bytes_per_token"] for each in ("6bit", "5bit")]
+    assert eight > sizes[0] > sizes[1] > bounds["--dense-precision nvfp4"]["bytes_per_token"]
+    assert len(bounds) == 5  # the experts are quantised already
+    assert main(words) == 0
+    assert "add --bandwidth" in capsys.readouterr().out

@@ -8,9 +8,10 @@ from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.loader.announce import advice, quantize_command
 from leadout.loader.plan import Placement, Plan
 from leadout.loader.refusal import obstacle
+from leadout.loader.speed_bound import speed_bounds
 
 
-def report(plan: Plan, *, here: bool = True) -> dict[str, Any]:
+def report(plan: Plan, *, here: bool = True, bandwidth: float | None = None) -> dict[str, Any]:
     """All but `checkpoint_bytes` is as it stands after the steps, and for one device."""
     files, demand, memory = plan.files, plan.demand, plan.machine.memory
     downloads = files.downloads(drafter=plan.drafter is not None)
@@ -37,6 +38,8 @@ def report(plan: Plan, *, here: bool = True) -> dict[str, Any]:
         "parts": plan.parts,
         "weights": [group._asdict() for group in plan.weights],
         "placement": _placement(plan, plan.placement) if plan.placement else None,
+        "bandwidth": bandwidth,
+        "speed_bounds": speed_bounds(plan, bandwidth),
         "kv_cache_dtype": plan.kv_cache_dtype,
         "kv_bytes_per_token": demand.page_bytes.get(FULL, 0) // PAGE_TOKENS,
         "kv_cache_tokens": plan.cache.tokens if plan.fits else 0,

@@ -44,9 +44,17 @@ def _size(value: str) -> int:
     raise ValueError(f"must be a size with its unit, such as 96GiB or 128GB, not {value!r}")
 
 
+def _rate(value: str) -> int:
+    try:
+        return _size(value.strip().removesuffix("/s"))
+    except ValueError:
+        raise ValueError(f"must be bytes a second, such as 273GB/s, not {value!r}") from None
+
+
 _OWN_FLAGS = (
     Flag("--memory", _size, "plan for a device with this much, such as 96GiB, all available"),
     Flag("--host-memory", _size, "plan for a GPU whose host has this much, such as 128GiB"),
+    Flag("--bandwidth", _rate, "the memory's, such as 273GB/s; by default it is measured"),
     Flag("--config", values.location, "a YAML file of flags, as for serve"),
     Flag("--recipe", values.location, "a recipe, as for serve"),
     Flag("--json", values.boolean, "print the plan as JSON"),
@@ -72,13 +80,13 @@ def run(words: Sequence[str]) -> int:
     arguments = sources.gather(parser(), words)
     given, launch = arguments.settings(), resolve(arguments)
     launch.announce()
-    report, lines = _plan(launch.engine, given.get("memory"), given.get("host_memory"))
+    report, lines = _plan(launch.engine, *map(given.get, ("memory", "host_memory", "bandwidth")))
     print(json.dumps(report, indent=2) if given.get("json") else "\n".join(lines))
     return 0 if report["fits"] else 1
 
 
 def _plan(
-    options: EngineOptions, size: int | None, host_size: int | None
+    options: EngineOptions, size: int | None, host_size: int | None, bandwidth: float | None
 ) -> tuple[dict[str, Any], Iterator[str]]:
     # Imported late: they bring in torch, which --help should not wait for.
     from leadout.loader.choice import accepts, fit_here
@@ -87,6 +95,7 @@ def _plan(
     from leadout.loader.plan import Plan
     from leadout.loader.report import report
     from leadout.loader.resolve import resolve
+    from leadout.loader.speed_bound import measure_bandwidth
     from leadout.loader.survey import survey
 
     devices = _devices(options, size, host_size)
@@ -100,7 +109,8 @@ def _plan(
     if surveyed := survey(options, planned, here=not size):
         return surveyed, _survey_lines(surveyed)
     plan = planned(options, probe=not (size or host_size))
-    values = report(plan, here=not size)
+    bandwidth = bandwidth or (None if size else measure_bandwidth(plan))
+    values = report(plan, here=not size, bandwidth=bandwidth)
     return values, _lines(values, plan.machine.memory.ceiling(options.memory_ceiling))
 
 
@@ -188,6 +198,7 @@ def _lines(report: Mapping[str, Any], ceiling: str) -> Iterator[str]:
         return
     note = f"with a cache of {report['kv_cache_tokens']:,} tokens"
     yield _row("At most", report["peak_bytes"], note)
+    yield from _speed_lines(report["speed_bounds"], report["bandwidth"])
     yield (
         f"\nIt fits. The cache holds {report['full_conversations']:g} conversation(s) of "
         f"{report['max_model_len']:,} tokens, and up to {report['max_num_seqs']} shorter ones run "
@@ -197,6 +208,18 @@ def _lines(report: Mapping[str, Any], ceiling: str) -> Iterator[str]:
         yield f"{report['advice']}."
     if command := report["quantize_command"]:
         yield f"Converting the experts slows every start. To do it once: {command}"
+
+
+def _speed_lines(bounds: Sequence[Mapping[str, Any]], bandwidth: float | None) -> Iterator[str]:
+    yield "\nThe weights that each token reads" + (
+        f", and a bound on decoding without drafts at {bandwidth / 1e9:,.0f} GB/s:"
+        if bandwidth
+        else " (add --bandwidth for a bound on the speed):"
+    )
+    for bound in bounds:
+        most = bound["most_tokens_per_second"]
+        speed = f"  at most {most:,.1f} tokens a second" if most else ""
+        yield f"  {bound['flag'] or 'as planned':30}{bound['bytes_per_token'] / 1e9:8.2f} GB{speed}"
 
 
 def _slow_tier_lines(placement: Mapping[str, Any]) -> Iterator[str]:
