@@ -72,7 +72,7 @@ async def ask(url, sampling, turn):
 
 def rate(replies):
     tokens = sum(reply.usage.completion_tokens - 1 for reply in replies)
-    return tokens / sum(reply.last_token_at - reply.first_token_at for reply in replies)
+    return tokens / sum(reply.ended_at - reply.first_token_at for reply in replies)
 
 
 def row(urls, kind, sampling):
