@@ -118,6 +118,24 @@ def test_plain_decoding_is_still_measured_when_drafts_always_hold():
     assert plain == 3
 
 
+def test_a_drafter_that_pays_on_the_whole_is_not_paused_by_a_few_unsure_drafts():
+    chance, text, sure, now, drafts = random.Random(0), Text([0]), False, 0.0, 0
+
+    def propose(streams, depth):
+        nonlocal now, drafts
+        now, drafts = now + 0.2, drafts + 1
+        return [draft_from([Picked(len(text.tokens) + i, 0.99 if sure else 0.05) for i in (0, 1)])]
+
+    model = SimpleNamespace(source="dflash", priors=PRIORS, propose=propose)
+    planner = Planner(None, model, 7, taught(0.1), clock=lambda: now)
+    for turn in range(600):
+        sure, at = turn < 30 or chance.random() < 0.25, len(text.tokens)
+        planner.plan([text], [7], 7)
+        text.tokens += (committed := [at, at + 1, at + 2] if sure else [0])
+        planner.settle(text, committed)
+    assert drafts > 570
+
+
 def test_a_drafter_that_lost_to_a_copy_is_back_when_the_copy_ends():
     now = 0.0
 

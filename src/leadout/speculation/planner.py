@@ -38,6 +38,9 @@ _PROBE_SHARE = 0.005
 _REST_ROUNDS = 16
 _RECENT_DRAFTS = 8
 _RECENCY = 0.8
+# A few unsure drafts in a row are no sign that the next will be, and a pause lasts far longer than
+# they do. So the model drafter also runs while the mean of about this many would pay.
+_USUAL_DRAFTS = 32
 # The model drafter looks this much further than its recent drafts were worth verifying.
 _LOOK_BEYOND = 3
 # A copy is sought to go on from a model's block that is this likely to hold to its end.
@@ -61,6 +64,8 @@ class _Scope:
     calibrations: dict[tuple[bool, Source], Calibration] = field(default_factory=dict)
     # The evidence of the model drafter's latest drafts, newest first.
     recent: deque[Sequence[int]] = field(default_factory=lambda: deque(maxlen=_RECENT_DRAFTS))
+    # The tokens that such a draft gains beyond the price of its rows.
+    usual_surplus: float = 0.0
 
 
 @dataclass
@@ -266,10 +271,9 @@ class Planner:
             offer.request.recent.appendleft(block.evidence)
             offer.request.scope.recent.appendleft(block.evidence)
             draft, survival = self._continued(offer, block)
-            if (
-                prices.surplus(survival)[0] > prices.surplus(offer.survival)[0]
-                or not offer.survival
-            ):
+            surplus, scope = prices.surplus(survival)[0], offer.request.scope
+            scope.usual_surplus += (surplus - scope.usual_surplus) / _USUAL_DRAFTS
+            if surplus > prices.surplus(offer.survival)[0] or not offer.survival:
                 offer.draft, offer.survival = draft, survival
         return seconds
 
@@ -284,8 +288,9 @@ class Planner:
             acceptance, copied = offer.request.acceptance[source], prices.surplus(offer.survival)[0]
             past = [prices.surplus(acceptance.survival(each)) for each in offer.request.recent]
             margins = [max(surplus - copied, 0) for surplus, _ in past]
+            usual = offer.request.scope.usual_surplus - copied
             # One good probe is enough to try again at once.
-            if (gain := max(margins[0], _recent_mean(margins))) > 0:
+            if (gain := max(margins[0], _recent_mean(margins), usual)) > 0:
                 gains.append((gain, offer))
                 useful = max(useful, *(depth for _, depth in past))
         depth = min(useful + max(_LOOK_BEYOND, useful // 2), self._max_depth)
