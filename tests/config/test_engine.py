@@ -7,7 +7,7 @@ from leadout.errors import OptionError
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ({"dense_precision": "fp8"}, "one of auto, checkpoint, nvfp4, 8bit, not 'fp8'"),
+        ({"dense_precision": "fp8"}, "one of auto, checkpoint, 8bit, 6bit, 5bit, nvfp4, not 'fp8'"),
         ({"quantization": "auto"}, "one of checkpoint, nvfp4, 8bit, not 'auto'"),
         ({"backend": None}, "backend must be one of"),
         ({"max_num_seqs": 0}, "max_num_seqs must be a whole number of at least 1"),

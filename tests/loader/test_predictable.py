@@ -132,6 +132,7 @@ def test_a_mixer_of_another_kind_is_planned_by_what_it_says_of_itself(tiny_model
         cached_heads=3,
         shape=first.mixer.shape,
         projections=[first.mixer.output],
+        sensitive=[],
         gates=[],
         head_page_bytes=lambda sizes, dtype: 1000,
     )
