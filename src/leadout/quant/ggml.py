@@ -37,6 +37,19 @@ def split(packed: Tensor, run: int, bits: int) -> Tensor:
     return torch.cat(fields, 1).view(len(packed), -1)
 
 
+def unsplit(fields: Tensor, run: int, bits: int) -> Tensor:
+    """The inverse of `split`."""
+    return joined(fields.view(len(fields), -1, 8 // bits, run).transpose(2, 3), bits).flatten(1)
+
+
+def joined(fields: Tensor, bits: int) -> Tensor:
+    """The last dimension as bit fields of one number, the first of them lowest."""
+    number = own(fields[..., 0])
+    for index in range(1, fields.shape[-1]):
+        number |= fields[..., index] << index * bits
+    return number
+
+
 def q4_1(blocks: Tensor) -> Fields:
     return Fields(split(blocks[:, 4:], 16, 4), halves(blocks, 0), addend=halves(blocks, 2))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from leadout.quant.formats import KEPT_FORMATS
+from leadout.quant.ggml import unsplit
 from leadout.quant.matrices import FloatMatrix, GgmlMatrix
 
 # Of the scale that gives the largest weight the last code. Each rounds the others differently.
@@ -63,7 +64,11 @@ def _q5_0(blocks: Tensor) -> Tensor:
     sizes = found.abs().clamp(max=_MOST_HALF).half()
     scales = torch.where(found < 0, -sizes, sizes)
     codes = runs.codes(scales.float())
-    fields = scales[:, None].view(torch.uint8), _joined(codes >> 4, 1, 1), _joined(codes, 16, 4)
+    fields = (
+        scales[:, None].view(torch.uint8),
+        unsplit(codes >> 4, 1, 1),
+        unsplit(codes & 15, 16, 4),
+    )
     return torch.cat(fields, 1)
 
 
@@ -78,11 +83,4 @@ def _q6_k(blocks: Tensor) -> Tensor:
     )
     codes = runs.codes(steps * factors).view(-1, 256)
     head = steps.to(torch.int8).view(-1, 16).view(torch.uint8), stored[:, None].view(torch.uint8)
-    return torch.cat([_joined(codes, 64, 4), _joined(codes >> 4, 32, 2), *head], 1)
-
-
-def _joined(fields: Tensor, run: int, bits: int) -> Tensor:
-    """The inverse of `ggml.split`, for the lowest `bits` of each field."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)[:, None]
-    parts: Tensor = (fields & 2**bits - 1).view(len(fields), -1, len(shifts), run) << shifts
-    return parts.sum(2, dtype=torch.uint8).flatten(1)
+    return torch.cat([unsplit(codes & 15, 64, 4), unsplit(codes >> 4, 32, 2), *head], 1)

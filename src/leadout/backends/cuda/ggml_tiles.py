@@ -17,12 +17,14 @@ from torch import Tensor
 
 from leadout.backends.cuda.sizes import LANE, PANEL, STEP, detail_bytes
 from leadout.quant.formats import KEPT_FORMATS, KeptFormat
-from leadout.quant.ggml import Fields
+from leadout.quant.ggml import Fields, joined, unsplit
 from leadout.quant.matrices import GgmlMatrix
 
 # Rows are unpacked in chunks, since a code then takes a whole byte.
 _CHUNK_WEIGHTS = 2**25
 _GRID_AT = 12
+# A word has four consecutive codes in the lowest bits of its bytes, the next above them.
+_WORD_BYTES = 4
 
 
 def ggml_tiles(matrix: GgmlMatrix, place: torch.device) -> Tensor:
@@ -82,39 +84,29 @@ def _by_weight(format: KeptFormat, fields: Fields) -> tuple[Tensor, Tensor | Non
     """The bytes of each lane's words and details."""
     codes, low_bits = fields.codes.view(-1, LANE), 4 if format.bits >= 4 else 2
     if format.has_codebook:  # a permutation's selector is consecutive nibbles
-        words = _joined(codes.view(-1, LANE // 2, 2), 4)
+        words = joined(codes.view(-1, LANE // 2, 2), 4)
     else:
-        words = _plane(codes & 2**low_bits - 1, low_bits)
+        words = unsplit(codes & 2**low_bits - 1, _WORD_BYTES, low_bits)
     if format.bits > low_bits:
-        words = torch.cat([words, _plane(codes >> low_bits, format.bits - low_bits)], 1)
+        high = unsplit(codes >> low_bits, _WORD_BYTES, format.bits - low_bits)
+        words = torch.cat([words, high], 1)
     if fields.steps is None:
         return words, None
     numbers = [each for each in (fields.steps, fields.minima) if each is not None]
     details = torch.cat([each.reshape(len(codes), -1).view(torch.uint8) for each in numbers], 1)
-    return words, _joined(details.view(-1, 2, 2), 4) if details.shape[1] == 4 else details
+    return words, joined(details.view(-1, 2, 2), 4) if details.shape[1] == 4 else details
 
 
 def _on_grid(format: KeptFormat, fields: Fields) -> tuple[Tensor, Tensor]:
     assert fields.signs is not None and fields.steps is not None
     # Each eight signs become every fourth bit of a word.
-    signs = _plane(fields.signs.view(-1, 4, 2, 4).transpose(1, 2).reshape(-1, LANE), 1)
+    signs = unsplit(
+        fields.signs.view(-1, 4, 2, 4).transpose(1, 2).reshape(-1, LANE), _WORD_BYTES, 1
+    )
     indices, steps = (each.reshape(len(signs), -1).int() for each in (fields.codes, fields.steps))
-    details = _joined(steps >> 1, 4) | _joined(indices >> 8, format.bits - 8) << 4 * steps.shape[1]
+    details = joined(steps >> 1, 4) | joined(indices >> 8, format.bits - 8) << 4 * steps.shape[1]
     if format.even_signs:
         signs[:, 3] ^= (details << 4).to(torch.uint8)
         details >>= 4
     words = torch.cat([indices.to(torch.uint8), signs], 1)
     return words, details[:, None].view(torch.uint8)[:, : detail_bytes(format)]
-
-
-def _plane(codes: Tensor, bits: int) -> Tensor:
-    """A word has four consecutive codes in the lowest bits of its bytes, the next above them."""
-    return _joined(codes.view(len(codes), -1, 8 // bits, 4).transpose(2, 3), bits).flatten(1)
-
-
-def _joined(fields: Tensor, bits: int) -> Tensor:
-    """The last dimension as bit fields of one number, the first of them lowest."""
-    joined = fields[..., 0].clone(memory_format=torch.contiguous_format)
-    for index in range(1, fields.shape[-1]):
-        joined |= fields[..., index] << index * bits
-    return joined
