@@ -5,6 +5,7 @@ import threading
 import weakref
 from contextlib import contextmanager
 from functools import partial
+from itertools import compress
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import triton
 
 from leadout.backends.cuda.device import Device
 from support.emulator.kernel import Kernel
+from support.emulator.ordering import Lane, Lanes
 from support.emulator.stream import CudaMisuseError, Event, Graph, Stream
 from support.emulator.tensors import DEVICE, DeviceTensors, Memory, on_device
 from support.gpu_cards import compiling_for
@@ -22,7 +24,7 @@ from support.gpu_cards import compiling_for
 class EmulatedGpu:
     def __init__(self, machine, card, memory_bytes=2**35):
         self.card, self.stream, self.memory = card, Stream(), Memory(memory_bytes)
-        self._machine = machine
+        self.lanes, self._machine = Lanes(self.stream), machine
         # By the hash of what Triton compiled.
         self.kernels = {}
         self._edit = lambda name, ptx: ptx
@@ -32,7 +34,7 @@ class EmulatedGpu:
     @contextmanager
     def installed(self):
         """In this thread, and in those that start meanwhile."""
-        mode, run = partial(DeviceTensors, self.stream, self.memory), threading.Thread.run
+        mode, run = partial(DeviceTensors, self.lanes, self.memory), threading.Thread.run
 
         def run_in_mode(thread):
             with mode():
@@ -57,7 +59,8 @@ class EmulatedGpu:
             self.kernels, self._edit = sound
 
     def _cuda_functions(self):
-        stream, memory, card = self.stream, self.memory, self.card
+        stream, lanes, memory, card = self.stream, self.lanes, self.memory, self.card
+        allocator = memory.allocator
         properties = SimpleNamespace(
             name=f"emulated {card.name}",
             major=card.capability[0],
@@ -73,15 +76,16 @@ class EmulatedGpu:
             "set_device": lambda device: None,
             "get_device_properties": lambda device: properties,
             "mem_get_info": lambda device: (memory.capacity - memory.used, memory.capacity),
-            "memory_reserved": lambda: memory.used,
-            "max_memory_reserved": lambda: memory.peak,
-            "reset_peak_memory_stats": lambda: setattr(memory, "peak", memory.used),
+            "memory_reserved": lambda: allocator.reserved,
+            "max_memory_reserved": lambda: allocator.peak,
+            "reset_peak_memory_stats": lambda: setattr(allocator, "peak", allocator.reserved),
             "is_initialized": lambda: True,
-            "empty_cache": lambda: None,
-            "synchronize": lambda device=None: stream.synchronize(),
-            "current_stream": lambda device=None: stream,
-            "Stream": _as_class(lambda device: stream),
-            "Event": _as_class(partial(Event, stream)),
+            "empty_cache": allocator.empty_cache,
+            "synchronize": lambda device=None: lanes.default.synchronize(),
+            "current_stream": lambda device=None: lanes.current,
+            "Stream": _as_class(lambda device, priority=0: Lane(lanes)),
+            "stream": lanes.using,
+            "Event": _as_class(partial(Event, lanes)),
             "CUDAGraph": _as_class(partial(Graph, stream)),
             "graph_pool_handle": lambda: None,
             "graph": stream.capture,
@@ -113,9 +117,11 @@ class EmulatedGpu:
                 alive += self.memory.pointed_at([_table(*each) for each in tables])
             if any(each.place == "pinned" for each in alive):
                 self.reaching_the_host.append(compiled.name)
-            allocations = [(each.data_ptr(), each.nbytes()) for each in alive]
+            reached = {(each.data_ptr(), each.nbytes()): each for each in alive}
             # Neither programs nor warps may rely on an order.
-            kernel.run(grid, arguments, allocations, backwards=len(self.stream.launches) % 3 == 0)
+            backwards = len(self.stream.launches) % 3 == 0
+            uses = kernel.run(grid, arguments, list(reached), backwards=backwards)
+            self.lanes.access(compiled.name, *(compress(reached.values(), each) for each in uses))
 
         self.stream.enqueue(run)
         return compiled
@@ -143,7 +149,7 @@ class _HostGenerator(torch.Generator):
 
 def _as_class(make):
     """Libraries that are imported meanwhile use these names in their annotations."""
-    return type("StandIn", (), {"__new__": lambda cls, *arguments: make(*arguments)})
+    return type("StandIn", (), {"__new__": lambda cls, *args, **named: make(*args, **named)})
 
 
 def _table(storage, offset, count):

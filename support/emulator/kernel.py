@@ -37,7 +37,11 @@ def build_machine(folder):
         ("delete_kernel", None, [c_void_p]),
         ("failed_instruction", c_int, [c_void_p]),
         ("add_instruction", c_char_p, [c_void_p, c_char_p, c_int, c_bool, c_void_p]),
-        ("launch", c_char_p, [c_void_p, *[c_void_p, c_int] * 2, c_void_p, c_int, c_int, c_bool]),
+        (
+            "launch",
+            c_char_p,
+            [c_void_p, *[c_void_p, c_int] * 2, c_void_p, c_int, c_int, c_bool, c_void_p],
+        ),
     ]:
         function = getattr(machine, name)
         function.restype, function.argtypes = result, arguments
@@ -60,20 +64,26 @@ class Kernel:
         self._initial = np.array(list(map(self._initial_value, self._registers)), np.uint64)
 
     def run(self, grid, arguments, allocations, *, backwards):
-        """`arguments` are bits. `allocations` are the addresses and sizes that it may touch."""
+        """`arguments` are bits. `allocations` are the addresses and sizes that it may touch.
+
+        Returns which of those it read, and which it wrote.
+        """
         first, initial = len(ptx.SPECIAL_REGISTERS), self._initial.copy()
         # Triton adds two pointers to scratch memory, which these kernels do not use.
         assert len(arguments) + 2 == len(self._program.parameters)
         initial[first : first + len(arguments)] = np.array(arguments, np.uint64)
         tables = [(table.ctypes.data, table.nbytes) for table in self._tables.values()]
-        places = np.array([*dict.fromkeys(allocations), *tables], np.uint64)
+        places = np.array([*allocations, *tables], np.uint64)
+        uses = np.zeros((2, len(places)), np.bool_)
         self._check(
             self._machine.launch(
                 self._handle,
                 *(initial.ctypes.data, len(initial), places.ctypes.data, len(places)),
                 *((c_int * 3)(*(*grid, 1, 1)[:3]), *self._shape, backwards),
+                uses.ctypes.data,
             )
         )
+        return uses[:, : len(allocations)]
 
     def _add(self, instruction):
         jumps = instruction.opcode.startswith("bra")

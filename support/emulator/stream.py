@@ -5,7 +5,7 @@ until it has been waited for, and an upload's source must stay as it is until th
 """
 
 import traceback
-from collections import deque
+from collections import Counter, deque
 from contextlib import contextmanager
 
 import torch
@@ -68,16 +68,17 @@ class Stream:
 
 
 class Event:
-    def __init__(self, stream):
-        self._stream, self._after = stream, 0
+    def __init__(self, lanes):
+        self._lanes, self._stream, self._after, self.clock = lanes, lanes.queue, 0, Counter()
 
-    def record(self, stream=None):
-        self._after = self._stream.queued
+    def record(self, lane=None):
+        self._after, self.clock = self._stream.queued, (lane or self._lanes.current).clock.copy()
 
     def query(self):
         return self._stream.has_finished(self._after)
 
     def synchronize(self):
+        self._lanes.host_has_seen |= self.clock
         self._stream.synchronize(self._after)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from support.emulator.allocator import Allocator
 from support.emulator.stream import CudaMisuseError, poison
 
 DEVICE = torch.device("cuda", 0)
@@ -38,7 +39,7 @@ def tensors_in(*trees):
 
 class Memory:
     def __init__(self, capacity):
-        self.capacity, self.used, self.peak = capacity, 0, 0
+        self.capacity, self.used, self.allocator = capacity, 0, Allocator()
         self.pinnable, self.pinned = math.inf, 0
         # The bytes of each upload, by the kind of memory that it came from.
         self.uploads = {"pinned": [], "pageable": []}
@@ -64,13 +65,15 @@ class Memory:
         holds = np.searchsorted(numbers, starts) < np.searchsorted(numbers, ends)
         return list(itertools.compress(storages, holds))
 
-    def claim(self, storage):
+    def claim(self, storage, in_graph):
+        """A graph has a pool of its own, which is not modelled."""
         if self.used + (size := storage.nbytes()) > self.capacity:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
         storage.place = "device"
         self._addressable.add(storage)
         self.used += size
-        self.peak = max(self.peak, self.used)
+        if not in_graph:
+            weakref.finalize(storage, self.allocator.give_back, self.allocator.take(size))
         weakref.finalize(storage, self._free, size)
 
     def _unpin(self, size):
@@ -83,9 +86,9 @@ class Memory:
 class DeviceTensors(TorchFunctionMode):
     """It holds in the thread that enters it."""
 
-    def __init__(self, stream, memory):
+    def __init__(self, lanes, memory):
         super().__init__()
-        self._stream, self._memory = stream, memory
+        self._lanes, self._stream, self._memory = lanes, lanes.queue, memory
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
@@ -120,10 +123,16 @@ class DeviceTensors(TorchFunctionMode):
         return tensor
 
     def _allocated(self, tensor):
-        self._memory.claim(tensor.untyped_storage())
+        self._memory.claim(tensor.untyped_storage(), in_graph=bool(self._stream.capturing))
+        # Its memory may have been another tensor's, which earlier work on this stream still uses.
+        self._note("an allocation", (), tensor)
         if graph := self._stream.capturing:
             graph.temporaries.append(tensor.untyped_storage())
         return tensor
+
+    def _note(self, name, read, written):
+        storages = ([each.untyped_storage() for each in tensors_in(x)] for x in (read, written))
+        self._lanes.access(name, *storages)
 
     def _create(self, name, function, args, kwargs):
         pinned = kwargs.pop("pin_memory", False)
@@ -152,6 +161,7 @@ class DeviceTensors(TorchFunctionMode):
         stream = self._stream
         if not on_device(target) and not on_device(source):
             return target.copy_(source)
+        self._note("a copy", source, target)
         if on_device(target) and on_device(source):
             stream.enqueue(lambda: target.copy_(source))
             return target
@@ -186,6 +196,7 @@ class DeviceTensors(TorchFunctionMode):
         elif name in _WAITING or (name == "where" and len(args) == 1):
             self._stream.synchronize()
         if name in _IN_PLACE or (name.endswith("_") and name[0] != "_") or "out" in kwargs:
+            self._note(name, (args, kwargs), kwargs.get("out", args[0]))
             self._stream.enqueue(lambda: function(*args, **kwargs))
             return kwargs.get("out", args[0])
         return self._compute(name, function, args, kwargs)
@@ -197,6 +208,8 @@ class DeviceTensors(TorchFunctionMode):
         for tensor in new:
             if not on_device(tensor):  # several may share a storage
                 self._allocated(tensor)
+        if new and "empty" not in name:
+            self._note(name, (args, kwargs), ())
         if "empty" in name:
             poison(result.untyped_storage())
         elif new and self._stream.capturing:

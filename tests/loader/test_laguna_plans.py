@@ -129,6 +129,10 @@ def test_a_card_of_24_gib_keeps_some_experts_and_its_host_the_rest(files, capsys
     assert placement["most_bytes_per_token"] == 47 * 10 * LAYER_WEIGHTS // 256 * NVFP4
     assert main(["fit", *map(str, words), "32GiB"]) == 1
     assert "of the host's memory free for routed experts" in capsys.readouterr().out
+    assert main(["fit", *map(str, words), "128GiB", "--json", "-c", "55296"]) == 0
+    planned = json.loads(capsys.readouterr().out)
+    assert planned["max_num_batched_tokens"] == 8192 and planned["parts"]["workspaces"] < 3 * GIB
+    assert planned["placement"]["fast_bytes"] >= 0.18 * placement["expert_bytes"]
 
 
 def test_bf16_experts_stay_as_they_are_on_a_card_of_96_gib_if_that_is_asked(august):
@@ -141,7 +145,7 @@ def test_bf16_experts_stay_as_they_are_on_a_card_of_96_gib_if_that_is_asked(augu
 
 
 def test_a_larger_card_never_has_a_shorter_context(august):
-    sizes = (74, 75, 75.5, 76, 77, 80)
+    sizes = (70, 71, 71.5, 72, 73, 76)
     plans = [august(size, "gpu", slow_tier=114, quantization="nvfp4") for size in sizes]
     assert plans[0]["placement"] and not plans[-1]["placement"]
     assert [planned["max_model_len"] for planned in plans] == [131_072] * len(sizes)

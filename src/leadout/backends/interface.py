@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.converter import Converter
+from leadout.backends.memory import RoundShape
 from leadout.backends.page_copy import PageCopier
 from leadout.backends.paging import CacheGroup, PagedCache
 from leadout.backends.scores import Logprobs
@@ -158,6 +159,7 @@ class Taps(NamedTuple):
 
     blocks: Sequence[Block]
     # From the number of rows in the last pass to what the blocks kept of it, side by side.
+    # On `cuda` that is in BF16, which a `Linear` takes too.
     features: Callable[[int], Activations]
 
 
@@ -215,6 +217,10 @@ class Backend(Protocol):
 
         Attention needs nothing of it, since a position is written again before it is read.
         """
+        return
+
+    def bind_workspace(self, shape: RoundShape) -> None:
+        """Takes the memory for the largest round. Every chain must have run once."""
         return
 
     def leave_thread(self) -> None:

@@ -20,6 +20,8 @@ class _Paged(Protocol):
 
 
 class TensorBackend(Backend):
+    tap_dtype = torch.float32
+
     @abstractmethod
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
         """A block that only copies its rows, through the norm, to the top of `out`."""
@@ -32,7 +34,7 @@ class TensorBackend(Backend):
         return TensorCopier(storage, self.device)
 
     def taps(self, norms: Sequence[Norm | None], max_rows: int, width: int) -> Taps:
-        rows = torch.empty(max_rows, len(norms) * width, device=self.device)
+        rows = torch.empty(max_rows, len(norms) * width, dtype=self.tap_dtype, device=self.device)
         parts = zip(norms, rows.chunk(len(norms), 1), strict=True)
         return Taps([self.tap(*each) for each in parts], lambda count: rows[:count])
 

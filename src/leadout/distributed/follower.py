@@ -16,6 +16,7 @@ import torch
 from leadout.backends.batch import BatchBuffer, Segment
 from leadout.backends.device_memory import DeviceMemory
 from leadout.backends.interface import Block, Span
+from leadout.backends.memory import RoundShape
 from leadout.backends.paging import CacheGroup
 from leadout.cache.disk.tier import DiskTier
 from leadout.config.engine import EngineOptions
@@ -76,12 +77,13 @@ class Follower:
         group: Group,
         binder: Binder,
         layers: Block,
-        shape: tuple[int, int],
+        shape: RoundShape,
         tier: DiskTier | None,
     ) -> NoReturn:
-        buffer = BatchBuffer(shape[0], binder.backend.device)
-        residuals = torch.empty(shape, device=binder.backend.device)
+        buffer = BatchBuffer(shape.rows, binder.backend.device)
+        residuals = torch.empty(shape.rows, shape.hidden, device=binder.backend.device)
         disk = FollowingTier(tier, self._link.send) if tier else None
+        has_run = False
         while True:
             step = self._next_pass(disk)
             binder.settle([Span(*span) for span in step["held"]])
@@ -92,6 +94,9 @@ class Follower:
             hidden = residuals[: len(batch.tokens)]
             group.share(hidden)
             layers(hidden, batch.spans)
+            if not has_run:
+                binder.backend.bind_workspace(shape)
+            has_run = True
 
     def report_failure(self, reason: str) -> None:
         self._link.send({"failed": reason})

@@ -90,6 +90,7 @@ def assemble(
         plan.cache, write_tables, keep_prefixes=options.enable_prefix_caching, disk=tier
     )
     _warm_up(runner, cache, files.layout.vocab_size, plan.max_model_len)
+    backend.bind_workspace(plan.round_shape)
     stats = EngineStats()
     info = EngineInfo(
         folder=files.source.folder,

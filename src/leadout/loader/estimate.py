@@ -65,11 +65,13 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
         drafter=sum(group.loaded_bytes for group in drafter_weights),
     )
     held = fixed.total()
-    running = sizes.round_bytes(_round(options, layout, draft, conversion, demand.max_round_rows))
-    copied = sizes.CONTEXT_COPY_BYTES * max(each.mixer.shape.keys for each in layout.layers)
-    fixed["workspaces"] = overheads.weight_rounding(held) + passing + length * copied
-    fixed["workspaces"] += max(running, overheads.loading_bytes(layout, draft, held))
     fixed["weights"] -= experts - placement.fast_bytes if placement else 0
+    shape = round_shape(options, layout, draft, conversion, demand.max_round_rows)
+    copied = sizes.CONTEXT_COPY_BYTES * max(each.mixer.shape.keys for each in layout.layers)
+    fixed["workspaces"] = overheads.weight_rounding(fixed.total()) + passing + length * copied
+    fixed["workspaces"] += max(
+        sizes.round_bytes(shape), overheads.loading_bytes(layout, draft, held)
+    )
     if machine.memory.is_hosts:
         fixed["process"] = machine.process_bytes + sizes.HOST_BYTES
         fixed["drafter"] += overheads.drafter_host_bytes(layout, draft, options.max_num_seqs)
@@ -111,6 +113,7 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
         placement=placement,
         fixed_parts=dict(+fixed),
         room_bytes=room,
+        round_shape=shape,
         demand=demand,
         cache_budget=budget,
         cache=cache,
@@ -222,7 +225,7 @@ def _layer_pages(
     ]
 
 
-def _round(
+def round_shape(
     options: EngineOptions,
     layout: ModelLayout,
     drafter: DrafterLayout | None,

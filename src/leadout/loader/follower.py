@@ -52,8 +52,7 @@ def _load_and_follow(options: EngineOptions, rank: int, follower: Follower) -> N
     orders = follower.introduce(identity(options, backend, files), memory)
     machine = Machine(describe(orders.options.backend, memory), process_bytes=0)
     plan = estimate(orders.options, files, machine)
-    shape = plan.demand.max_round_rows, files.layout.hidden_size
-    group = follower.join(backend.device, shape)
+    group = follower.join(backend.device, (plan.round_shape.rows, plan.round_shape.hidden))
     files.source.fetch_weights()
     shard = Shard(rank, options.tensor_parallel_size, group.summed)
     binder = replace(make_binder(plan, orders.cache, backend, lambda *_: None), shard=shard)
@@ -64,7 +63,7 @@ def _load_and_follow(options: EngineOptions, rank: int, follower: Follower) -> N
     log.info("Ready on the %s", backend.description)
     follower.report_ready(disk.identity if disk else "")
     tier = disk.tier(follower.await_identities(), rank) if disk else None
-    follower.repeat_passes(group, binder, layers, shape, tier)
+    follower.repeat_passes(group, binder, layers, plan.round_shape, tier)
 
 
 if __name__ == "__main__":

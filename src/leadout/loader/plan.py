@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from leadout.backends.description import SlowTier
+from leadout.backends.memory import RoundShape
 from leadout.cache.sizing import CacheDemand, CachePlan
 from leadout.config.engine import CacheType, EngineOptions
 from leadout.loader.machine import Machine
@@ -62,6 +63,7 @@ class Plan:
     # All but the cache, and what that leaves of the usable memory, which may be less than nothing.
     fixed_parts: Mapping[str, int]
     room_bytes: int
+    round_shape: RoundShape
     demand: CacheDemand
     # The most that the cache may take; 0 where the rest, or the size asked for, is too much.
     cache_budget: int

@@ -207,15 +207,20 @@ const char* add_instruction(Kernel* kernel, const char* opcode, int guard, bool 
 }
 
 // `initial` has each register's value at the start, and `allocations` their addresses and sizes.
+// `uses` gets whether each allocation was read, and then whether each was written.
 const char* launch(Kernel* kernel, const Bits* initial, int registers, const Bits* allocations,
                    int allocation_count, const int* grid, int warps, int shared_bytes,
-                   bool backwards) {
+                   bool backwards, bool* uses) {
   return reporting(*kernel, [&] {
     Launch launch(*kernel, {initial, size_t(registers)}, warps, shared_bytes);
     for (int i = 0; i < allocation_count; ++i) {
       launch.global.add(allocations[2 * i], allocations[2 * i + 1]);
     }
     launch.run_grid(grid, backwards);
+    for (int i = 0; i < allocation_count; ++i) {
+      uses[i] = launch.global[i].was_read();
+      uses[allocation_count + i] = launch.global[i].was_written();
+    }
   });
 }
 

@@ -74,6 +74,8 @@ class Buffer {
 
   Bits address() const { return Bits(bytes_); }
   size_t size() const { return size_; }
+  bool was_read() const { return was_read_; }
+  bool was_written() const { return bool(history_); }
   void forget() { history_.reset(); }
 
   uint8_t* at(Bits offset, size_t count, size_t alignment) const {
@@ -84,6 +86,7 @@ class Buffer {
 
   const uint8_t* read(const Ordering& order, Bits offset, size_t count, size_t alignment) {
     const uint8_t* bytes = at(offset, count, alignment);
+    was_read_ = true;
     if (!history_) return bytes;
     Stamp *writers = history_.get() + offset, *readers = writers + size_;
     for (size_t i = 0; i < count; ++i) {
@@ -123,6 +126,7 @@ class Buffer {
   const char* space_;
   uint8_t* bytes_;
   size_t size_;
+  bool was_read_ = false;
   // Each byte's last writer, and then each byte's last readers.
   std::unique_ptr<Stamp[], Free> history_;
 };
@@ -133,6 +137,7 @@ class GlobalMemory {
   void add(Bits address, size_t size) {
     buffers_.emplace_back("global", reinterpret_cast<uint8_t*>(address), size);
   }
+  const Buffer& operator[](size_t index) const { return buffers_[index]; }
   Buffer& holding(Bits address) {
     for (Buffer& buffer : buffers_) {
       if (address - buffer.address() < buffer.size()) return buffer;

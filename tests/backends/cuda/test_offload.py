@@ -1,5 +1,6 @@
 """Experts in the host's pinned memory: the same bits, through graphs, with no added wait."""
 
+import itertools
 from contextlib import closing
 from dataclasses import replace
 
@@ -10,9 +11,7 @@ import torch
 pytest.importorskip("triton")
 
 from leadout.backends.coding import Coding
-from leadout.backends.cuda import feed_forward
 from leadout.backends.cuda.backend import CudaBackend
-from leadout.backends.cuda.sizes import step_bytes
 from leadout.backends.interface import Experts, Routing
 from leadout.backends.offload import Offload
 from leadout.cache import experts as policy
@@ -22,7 +21,7 @@ from support import engines, tiny
 from support.gpu_bare import is_installed
 
 NVFP4, BF16 = Coding("nvfp4", 16, torch.float8_e4m3fn), Coding("bf16")
-COUNT, WIDTH = 8, 128
+COUNT, WIDTH = 9, 128
 
 
 def layers(backend, samples, codings):
@@ -45,13 +44,10 @@ def tiered(device, share, layer_count):
     ("share", "last"),
     [(0, (NVFP4,) * 3), (0.4, (NVFP4,) * 3), (0.8, (Coding("iq4_nl"), BF16, Coding("q5_1")))],
 )
-def test_rows_keep_their_bits_while_experts_move(
-    cuda, device, samples, many_rows, monkeypatch, share, last
-):
+def test_rows_keep_their_bits_while_experts_move(cuda, device, samples, many_rows, share, last):
     if last[0] != NVFP4 and not is_installed("gguf"):
         pytest.skip("gguf is not installed")
     codings, generator = [(NVFP4,) * 3, (NVFP4,) * 3, last], np.random.default_rng(0)
-    monkeypatch.setattr(feed_forward, "STAGING_BYTES", 3 * 3 * WIDTH * step_bytes(NVFP4))
     backend, tiers = tiered(device, share, len(codings))
     resident, moved = (layers(each, type(samples)(), codings) for each in (cuda, backend))
     hidden = samples.normal(many_rows, WIDTH).to(device.place)
@@ -77,10 +73,58 @@ def test_in_a_prefill_only_the_staging_kernel_reads_the_host(gpu, device, sample
     hidden = samples.normal(many_rows, WIDTH).to(device.place)
     spans = torch.zeros(1, 4, dtype=torch.int32, device=device.place)
     run(hidden[:1].clone(), spans)
-    for rows, readers in [(1, ["product"] * 2), (many_rows, ["stage_experts"])]:
+    for rows, readers in [(1, ["product"] * 2), (many_rows, ["stage_experts"] * 5)]:
         gpu.reaching_the_host.clear()
         run(hidden[:rows].clone(), spans)
         assert [name for name in gpu.reaching_the_host if name != "route"] == readers
+
+
+@pytest.fixture
+def prefill(device, samples, many_rows):
+    run = layers(tiered(device, 0, 1)[0], samples, [(NVFP4,) * 3])
+    hidden = samples.normal(many_rows, WIDTH).to(device.place)
+    spans = torch.zeros(1, 4, dtype=torch.int32, device=device.place)
+    run(hidden[:1].clone(), spans)
+    return lambda: run(hidden.clone(), spans)
+
+
+@pytest.mark.emulated
+def test_a_batch_of_experts_does_not_wait_for_the_products_of_the_one_before(
+    gpu, prefill, monkeypatch
+):
+    lanes, access, behind = gpu.lanes, gpu.lanes.access, []
+
+    def noting(name, *storages):
+        if name == "stage_experts":
+            behind.append(lanes.default.clock[lanes.default] - lanes.current.clock[lanes.default])
+        access(name, *storages)
+
+    monkeypatch.setattr(lanes, "access", noting)
+    prefill()
+    assert behind == [0, 2, 2, 2, 2]  # a batch has two products
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("wait", "kept", "fault"),
+    [
+        ("wait_event", 0, "stage_experts reads memory that another stream may still be writing"),
+        ("wait_event", 2, "stage_experts writes memory that another stream may still be reading"),
+        ("wait_stream", 0, "product reads memory that another stream may still be writing"),
+        ("wait_stream", 3, "product reads memory that another stream may still be writing"),
+    ],
+)
+def test_the_emulator_catches_a_missing_wait_between_streams(
+    prefill, monkeypatch, wait, kept, fault
+):
+    from support.emulator.ordering import Lane
+    from support.emulator.stream import CudaMisuseError
+
+    prefill()
+    sound, calls = getattr(Lane, wait), itertools.count()
+    monkeypatch.setattr(Lane, wait, lambda *call: next(calls) >= kept or sound(*call))
+    with pytest.raises(CudaMisuseError, match=fault):
+        prefill()
 
 
 @pytest.mark.emulated

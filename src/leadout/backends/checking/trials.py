@@ -60,7 +60,7 @@ class Trials:
         return rows.to(self.backend.device, copy=True)
 
     def download(self, rows: Activations) -> Tensor:
-        return torch.as_tensor(rows).cpu()
+        return torch.as_tensor(rows).cpu().float()
 
     def witness(self, norm: Norm, rows: int) -> tuple[Block, Callable[[int], Activations]]:
         """A block that adds nothing, and a way to see the normed rows that it was given."""

@@ -1,6 +1,7 @@
 """Binding weights for the Triton kernels."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.feed_forward import FeedForward
 from leadout.backends.cuda.graphs import GraphRecorder, Graphs
 from leadout.backends.cuda.kernels.embedding import embed
+from leadout.backends.cuda.memory import workspace_bytes
 from leadout.backends.cuda.picking import pick_tokens, rank_rows
 from leadout.backends.cuda.products import Product, Projections, lane_run, multiply
 from leadout.backends.cuda.residual import (
@@ -43,6 +45,7 @@ from leadout.backends.interface import (
     Ranking,
     RowNorm,
 )
+from leadout.backends.memory import RoundShape
 from leadout.backends.offload import ExpertTiers, Offload
 from leadout.backends.paging import PagedCache
 from leadout.backends.tensors import TensorBackend
@@ -50,6 +53,8 @@ from leadout.quant.matrices import Matrix
 
 
 class CudaBackend(TensorBackend):
+    tap_dtype = torch.bfloat16  # a product would round its rows to this anyway
+
     def __init__(self, device: Device, *, enforce_eager: bool = False) -> None:
         self._device = device
         self._run = lane_run(device)
@@ -70,6 +75,9 @@ class CudaBackend(TensorBackend):
 
     def wait(self) -> None:
         self._device.wait()
+
+    def bind_workspace(self, shape: RoundShape) -> None:
+        self._device.set_aside(workspace_bytes(shape))
 
     def leave_thread(self) -> None:
         self._home = Resident(self._device)  # a slow tier owns the experts' memory
@@ -135,13 +143,8 @@ class CudaBackend(TensorBackend):
         return TapBlock(self._device, norm, out)
 
     def chain(self, blocks: Sequence[Block]) -> Block:
-        device, own = self._device, list(blocks)
+        device, run = self._device, partial(run_blocks, self._device, list(blocks))
         device.release()  # what loading left behind
-
-        def run(hidden: Tensor, spans: Tensor) -> Tensor:
-            device.expect(len(hidden))
-            return run_blocks(device, own, hidden, spans)
-
         return Graphs(device, run, GraphRecorder(device)) if self._graphs else run
 
     def pick(

@@ -22,7 +22,9 @@ def describe(memory: DeviceMemory) -> Description:
         slow_place="in the host's memory",
         chunks=(8192, 4096, 2048, 512),
         slow_bytes=sizes.slow_bytes,
-        passing_bytes=lambda layer, expert: max(min(sizes.STAGING_BYTES, layer), expert),
+        passing_bytes=lambda layer, expert: (
+            sizes.STAGING_BUFFERS * sizes.staging_bytes(layer, expert)
+        ),
         probe=_probe,
     )
     return Description(

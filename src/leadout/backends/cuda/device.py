@@ -55,7 +55,6 @@ class Device:
         self.routed_rows = np.empty(0, np.int32)
         # Rows from this one on are padding. A graph puts a tensor of its own here as it is made.
         self.live_rows = torch.full((1,), 2**31 - 1, dtype=torch.int32, device=place)
-        self._most_rows = card.few_rows
         self._has_lacked_shared_memory = False
 
     def launch(
@@ -137,11 +136,14 @@ class Device:
             self.routed_rows = rows.numpy()
         self._waits += 1
 
-    def expect(self, rows: int) -> None:
-        """Before the largest round so far, frees cached temporaries, which are too small for it."""
-        if rows > self._most_rows:
-            self._most_rows = rows
-            self.release()
+    def set_aside(self, size: int) -> None:
+        """Leaves the allocator one free block, from which it cuts all later temporaries.
+
+        It joins neighbours again as they are freed. Blocks that it got one by one cannot be joined,
+        so rounds of changing sizes would make it hold several times what any of them needs.
+        """
+        self.release()
+        self.empty(size, dtype=torch.uint8)
 
     def release(self) -> None:
         if self.is_gpu:

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from leadout.backends.cuda.device import Device
-from leadout.backends.cuda.kernels.moving import BLOCK_WORDS, stage_experts
 from leadout.backends.cuda.kernels.rows import route
-from leadout.backends.cuda.memory import STAGING_BYTES
 from leadout.backends.cuda.products import Groups, Product, Projections, expert_block, multiply
 from leadout.backends.cuda.residual import PartialSums, Residual
+from leadout.backends.cuda.staging import Staging
 from leadout.backends.cuda.tiers import Home
 from leadout.backends.cuda.weights import Packed, pack
 from leadout.backends.interface import Experts, Mlp, Norm
@@ -41,8 +40,8 @@ class FeedForward(Residual):
         if self._routed:
             weights, gated, down = self._routed.route(normed)
             update = update._replace(routed=down.out, route_weights=weights)
-            if self._routed.home.is_tiered and len(normed) > self.device.card.few_rows:
-                self._routed.multiply_staged(gated, down)
+            if (staging := self._routed.home.staging) and len(normed) > self.device.card.few_rows:
+                self._routed.multiply_staged(staging, gated, down)
             else:
                 mlps.append((gated, down))
         if self._shared:
@@ -131,22 +130,11 @@ class _Routed:
             Product(inner, self._down, results, groups=groups),
         )
 
-    def multiply_staged(self, gated: Product, down: Product) -> None:
-        """Each tile of rows would read its expert anew, so those of the host come over first."""
-        device, groups, experts = self._device, gated.groups, len(self._bias)
-        assert groups
-        words = self._experts.nbytes // 4
-        at_once = min(max(STAGING_BYTES // (4 * words), 1), experts)
-        staging = device.empty(at_once, words, dtype=torch.int32)
-        counts, addresses = torch.empty_like(groups.counts), torch.empty_like(groups.addresses)
-        staged = groups._replace(counts=counts, addresses=addresses)
-        for first in range(0, experts, at_once):
-            grid = min(at_once, experts - first), -(-words // BLOCK_WORDS.value)
-            device.launch(
-                stage_experts, grid, groups, staged, staging, words, first, experts, len(counts)
-            )
+    def multiply_staged(self, staging: Staging, gated: Product, down: Product) -> None:
+        assert gated.groups
+        for groups in staging.batches(gated.groups, self._experts.nbytes):
             for each in (gated, down):
-                multiply(device, [each._replace(groups=staged)])
+                multiply(self._device, [each._replace(groups=groups)])
 
 
 def _check_input_scales(first: Packed, second: Packed) -> None:

@@ -1,7 +1,6 @@
 """What the cuda back end needs for its weights and its buffers. It imports no Triton.
 
 The `engine` stage of `python -m benchmarks gpu` sets these estimates beside a card's peak.
-On an H100 with a drafter, the workspaces and CUDA itself took 2.7 GB where these allow 4.2.
 """
 
 from leadout.backends import paging
@@ -13,8 +12,10 @@ from leadout.quant.formats import KEPT_FORMATS
 
 # A chunk reads every expert, which is what limits a GPU.
 PREFILL_CHUNKS: tuple[int, ...] = (8192, 2048, 512)
-# Slow experts are in pinned slabs of up to this size, and a prefill brings so many bytes at a time.
-SLAB_BYTES = STAGING_BYTES = 512 * 2**20
+# Slow experts are in pinned slabs of up to this size.
+SLAB_BYTES = 512 * 2**20
+# A prefill brings them to the card through buffers of up to this size.
+STAGING_BUFFERS, _STAGING_BYTES = 2, 96 * 2**20
 # The CUDA context, the kernels and the pool of captured graphs.
 RUNTIME_BYTES = 1280 * 2**20
 # The buffers that weights were read into, which PyTorch keeps pinned.
@@ -22,8 +23,6 @@ HOST_BYTES = 8 * PINNED_PIECE_BYTES
 FAST_8_BIT_CACHE = True
 CONTEXT_COPY_BYTES = 0
 token_bytes = paging.token_bytes
-# PyTorch's allocator keeps the blocks of one size while it hands out another.
-_ALLOCATOR_FACTOR = 2
 # The target's and the drafter's logits, and three rows of scratch memory to pick from each.
 _LOGIT_BYTES = 20
 
@@ -44,18 +43,36 @@ def slow_bytes(expert_bytes: int, fast_bytes: int) -> int:
     return HOST_BYTES + slow + slow // 32 + min(SLAB_BYTES, 2 * slow)
 
 
+def staging_bytes(layer_bytes: int, expert_bytes: int) -> int:
+    """Of each buffer. Even a small layer takes several turns, or nothing would overlap."""
+    return max(min(_STAGING_BYTES, layer_bytes // 4), expert_bytes)
+
+
 def round_bytes(shape: RoundShape) -> int:
-    row = max(_row_bytes(layer, shape.hidden, shape.w4a4) for layer in shape.layers)
-    row += 8 * shape.hidden + 6 * shape.tapped
-    logits = _LOGIT_BYTES * shape.logit_rows * shape.vocab_size
-    return RUNTIME_BYTES + _ALLOCATOR_FACTOR * shape.rows * row + logits
+    return RUNTIME_BYTES + 2 * shape.rows * shape.tapped + workspace_bytes(shape)
 
 
-def _row_bytes(layer: LayerShape, hidden: int, w4a4: bool) -> int:
-    """A row's temporaries in the larger half of a layer."""
-    attention = 4 * (2 * layer.mixer.queries + 2 * layer.mixer.keys + layer.mixer.gates)
-    mlps = 2 * layer.shared_inner
+def workspace_bytes(shape: RoundShape) -> int:
+    """The temporaries of a round. Logits and a drafter's context come after the layers."""
+    hidden = padded(shape.hidden)
+    layers = max(_layer_bytes(layer, hidden, shape.w4a4) for layer in shape.layers)
+    context = max(_context_bytes(layer, hidden) for layer in shape.layers) if shape.tapped else 0
+    logits = _LOGIT_BYTES * shape.logit_rows * padded(shape.vocab_size)
+    return 4 * shape.rows * hidden + max(shape.rows * layers, shape.rows * context + logits)
+
+
+def _layer_bytes(layer: LayerShape, hidden: int, w4a4: bool) -> int:
+    """A row's normed input, the FP32 sums of its output, and the larger half's temporaries."""
+    queries, keys, gates = map(padded, layer.mixer)
+    attention = 6 * queries + 8 * keys + 8 * gates
+    mlps = 2 * padded(layer.shared_inner)
     if experts := layer.experts:
-        each = 2 * (experts.inner + hidden) + (hidden + 5 * experts.inner if w4a4 else 0)
-        mlps += experts.top_k * each + 8 * experts.count
+        inner = padded(experts.inner)
+        each = 2 * (inner + hidden) + 8 + (hidden + 5 * inner if w4a4 else 0)
+        mlps += experts.top_k * each + 8 * padded(experts.count)
     return 6 * hidden + max(attention, mlps)
+
+
+def _context_bytes(layer: LayerShape, hidden: int) -> int:
+    """A row's fused features in three forms, and its projections for one layer of a drafter."""
+    return 12 * hidden + 8 * padded(layer.mixer.keys) + 4 * padded(layer.mixer.gates)

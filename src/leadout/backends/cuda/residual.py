@@ -91,6 +91,7 @@ def run_blocks(device: Device, blocks: Sequence[Block], hidden: Tensor, spans: T
             normed = advance(device, hidden, update, tap, block)
             update = tap = None  # the update's memory is free for this block
             update = block.update(normed, spans)
+            del normed  # and the next normed rows take the place of these
         elif isinstance(block, TapBlock):
             if tap:
                 advance(device, hidden, update, tap, None)
@@ -126,7 +127,7 @@ def advance(
         *(hidden, hidden.stride(0)),
         *((None, 0, 0) if sums is None else (sums, len(sums), sums.stride(0))),
         *(routed, route_weights, float(scale)),
-        *((tap.out, len(tap.out), tap.out.stride(0)) if tap else (hidden, 0, 0)),
+        *((tap.out, len(tap.out), tap.out.stride(0)) if tap else (normed, 0, 0)),
         *((tap.norm.weight, tap.norm.epsilon) if tap else (hidden, 0.0)),
         *(normed, *((width, block.norm.weight, block.norm.epsilon) if block else (0, hidden, 0.0))),
         *((device.live_rows, 0) if counts is None else (counts, len(counts))),

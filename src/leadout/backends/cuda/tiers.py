@@ -15,6 +15,7 @@ from torch import Tensor
 from leadout.backends.cuda.device import Device, power_of_two
 from leadout.backends.cuda.kernels.moving import BLOCK_WORDS, ON_HOST, swap_experts
 from leadout.backends.cuda.memory import SLAB_BYTES
+from leadout.backends.cuda.staging import Staging
 from leadout.backends.offload import ExpertUsage, Offload
 from leadout.backends.transfers import pinned_bytes, upload_into
 
@@ -33,14 +34,15 @@ class LayerExperts(NamedTuple):
 
 class Home(Protocol):
     @property
-    def is_tiered(self) -> bool: ...
+    def staging(self) -> Staging | None:
+        """For experts that may be on the host."""
 
     def house(self, count: int, records: Iterator[Tensor]) -> LayerExperts:
         """Copies a layer's experts, which are equally many bytes on the card."""
 
 
 class Resident:
-    is_tiered = False
+    staging = None
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -56,10 +58,11 @@ class Resident:
 
 
 class HostTiers:
-    is_tiered = copies = True
+    copies = True
 
     def __init__(self, device: Device, offload: Offload) -> None:
         self.sizes = np.zeros(offload.experts, np.int64)
+        self.staging = Staging(device)
         self._device = device
         self._share = offload.fast_bytes / offload.total_bytes
         # The table as it will be when the queue has run.
@@ -82,6 +85,7 @@ class HostTiers:
         record, own = next(records), slice(self._bound, self._bound + count)
         self._bound += count
         self.sizes[own] = size = len(record)
+        self.staging.make_room(count, size)
         self._owed_bytes += self._share * count * size
         on_card = self._device.empty(
             min(int(self._owed_bytes // size), count), size, dtype=torch.uint8

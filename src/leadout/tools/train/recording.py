@@ -53,9 +53,10 @@ class Recorder:
         self._slots.clear()
 
     def _note(self, batch: Batch, features: Tensor) -> None:
-        # NumPy rounds to BF16 here, as PyTorch would wake its threads beside the back end's.
-        bits = features.cpu().numpy().view("u4")
-        halves = ((bits + 0x8000) >> 16).astype("u2")
+        if features.dtype == torch.bfloat16:
+            halves = features.cpu().view(torch.uint16).numpy()
+        else:  # NumPy rounds, as PyTorch would wake its threads beside the back end's
+            halves = ((features.cpu().numpy().view("u4") + 0x8000) >> 16).astype("u2")
         tokens = batch.tokens.tolist()
         for span in map(Span._make, batch.spans.tolist()):
             if span.rows:

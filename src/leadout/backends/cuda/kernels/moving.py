@@ -31,29 +31,32 @@ def swap_experts(
         tl.store(addresses + tl.load(pair + 1), first)
 
 
-@triton.jit(do_not_specialize=["words", "first", "experts"])
+@triton.jit(do_not_specialize=["words", "first", "end"])
 def stage_experts(
     groups,
     staged,  # the same groups with other counts and addresses, which are filled in
-    staging,  # int32 [experts of this launch, words]
+    staging,  # int32 [end - first, words]
     words,
     first,
-    experts,
+    end,
     EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """Brings those of a range of experts to the card that are routed to and are on the host."""
-    slot, block = tl.program_id(0), tl.program_id(1)
-    address = tl.load(groups.addresses + first + slot)
     words = words // 4 * 4  # as it is; now the compiler knows
-    place = staging + slot.to(tl.int64) * words
-    if ((address & ON_HOST) != 0) & (tl.load(groups.counts + first + slot) > 0):
-        places = block * BLOCK_WORDS + tl.arange(0, BLOCK_WORDS)
-        values = tl.load(at_address(staging, address) + places, places < words)
-        tl.store(place + places, values, places < words)
-    if block == 0:
-        moved = tl.where((address & ON_HOST) != 0, place.to(tl.int64), address)
-        tl.store(staged.addresses + first + slot, moved)
-        if slot == 0:
-            ids = tl.arange(0, EXPERTS)
-            within = (ids >= first) & (ids < first + tl.num_programs(0))
-            tl.store(staged.counts + ids, tl.load(groups.counts + ids, within, 0), ids < experts)
+    for expert in range(first, end):
+        address = tl.load(groups.addresses + expert)
+        if ((address & ON_HOST) != 0) & (tl.load(groups.counts + expert) > 0):
+            source = at_address(staging, address)
+            place = staging + (expert - first).to(tl.int64) * words
+            for start in range(tl.program_id(0) * BLOCK, words, tl.num_programs(0) * BLOCK):
+                places = start + tl.arange(0, BLOCK)
+                tl.store(place + places, tl.load(source + places, places < words), places < words)
+    if tl.program_id(0) == 0:
+        ids = tl.arange(0, EXPERTS)
+        within = (ids >= first) & (ids < end)
+        addresses = tl.load(groups.addresses + ids, within, 0)
+        moved = staging.to(tl.int64) + 4 * (ids - first).to(tl.int64) * words
+        moved = tl.where((addresses & ON_HOST) != 0, moved, addresses)
+        tl.store(staged.addresses + ids, moved, within)
+        tl.store(staged.counts + ids, tl.load(groups.counts + ids, within, 0))

@@ -65,7 +65,7 @@ def update_rows(
     routed,  # None, or [rows * TOP_K, padded width]
     route_weights,
     update_scale,
-    tap,  # FP32 rows for a drafter
+    tap,  # BF16 rows for a drafter
     tap_rows,
     tap_stride,
     tap_norm,
