@@ -225,11 +225,16 @@ void bind_blocks(nb::module_& module) {
           "runtime"_a, "norm"_a, "out"_a.noconvert(), nb::keep_alive<1, 4>());
   module.def(
       "run_blocks",
-      [](const std::vector<Block*>& blocks, const Rows& hidden, const Spans& spans) {
-        for (Block* block : blocks)
+      [](const Runtime& runtime, const std::vector<Block*>& blocks, const Rows& hidden,
+         const Spans& spans) {
+        for (Block* block : blocks) {
+          if (runtime.is_interrupted) return false;
           block->run(hidden.data(), round_of(hidden, spans, block->width()));
+        }
+        return true;
       },
-      "blocks"_a, "hidden"_a.noconvert(), "spans"_a, Unlocked());
+      "runtime"_a, "blocks"_a, "hidden"_a.noconvert(), "spans"_a, Unlocked(),
+      "Whether all of them ran.");
 }
 
 void bind_rows(nb::module_& module) {
@@ -320,6 +325,7 @@ NB_MODULE(_native, module) {
               const ByteRows& grid) {
              self.set_codebook(format, levels, {grid.data(), grid.size()}, int(grid.shape(1)));
            })
+      .def("interrupt", [](Runtime& self, bool stop) { self.is_interrupted = stop; })
       .def_ro("experts_read", &Runtime::experts_read);
   bind_weights(module);
   bind_blocks(module);

@@ -1,6 +1,7 @@
 // What all the operations of one back end share. One thread at a time may use it.
 #pragma once
 
+#include <atomic>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -32,6 +33,8 @@ struct Runtime {
   Codebook codebooks[kFormats] = {};
   // Experts multiplied so far, each counted once a call: what a round's cost mostly depends on.
   int64_t experts_read = 0;
+  // While it is set, no further block starts. Any thread may set it.
+  std::atomic<bool> is_interrupted = false;
 };
 
 // One sequence's consecutive rows in a round.

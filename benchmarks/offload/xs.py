@@ -60,6 +60,17 @@ def turn(client, messages):
     )
 
 
+def cancellation_seconds(client):
+    """From dropping a request in its first chunk until the server has let go of it."""
+    body = {"prompt": list(range(1000, 5000)), "stream": True}
+    with client.stream("POST", "/v1/completions", json=body):
+        time.sleep(5)
+    started = time.perf_counter()
+    while client.get("/page/status").json()["running"]:
+        time.sleep(0.05)
+    return time.perf_counter() - started
+
+
 def table(bench):
     model, drafter = files(bench)
     share = CEILING / psutil.virtual_memory().total
@@ -78,6 +89,7 @@ def table(bench):
                 )
                 messages.append({"role": "user", "content": " ".join(letters)})
                 rows.append(turn(client, messages))
-            peak = peak_bytes(process)
+            peak, cancelling = peak_bytes(process), talks and cancellation_seconds(client)
     print_table("Turns", ["Context", "New tokens", "Prefill", "Decode", "Hit rate"], rows)
     print(f"\nStarts: {seconds[0]:.0f} s, then {seconds[1]:.0f} s. Peak: {peak / 2**30:.2f} GiB.")
+    print(f"A cancellation in a prefill chunk took {cancelling:.1f} s.")

@@ -145,10 +145,11 @@ def test_bf16_experts_stay_as_they_are_on_a_card_of_96_gib_if_that_is_asked(augu
 
 
 def test_a_larger_card_never_has_a_shorter_context(august):
-    sizes = (70, 71, 71.5, 72, 73, 76)
+    sizes = (74, 75, 75.5, 76, 77, 80)
     plans = [august(size, "gpu", slow_tier=114, quantization="nvfp4") for size in sizes]
     assert plans[0]["placement"] and not plans[-1]["placement"]
-    assert [planned["max_model_len"] for planned in plans] == [131_072] * len(sizes)
+    *offloaded, resident = (planned["max_model_len"] for planned in plans)
+    assert set(offloaded) == {131_072} and resident >= 131_072
 
 
 def test_what_happens_to_be_free_changes_the_context_and_no_precision(august):

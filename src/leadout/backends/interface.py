@@ -144,6 +144,10 @@ class Ranking(NamedTuple):
 NO_TOKEN = -1
 
 
+class PassInterruptedError(Exception):
+    """Only some of the layers have run, so nothing that the pass has cached may be used."""
+
+
 class Block(Protocol):
     def __call__(self, hidden: Activations, spans: Tensor) -> Activations:
         """The next residual stream. `spans` is int32 [sequences, 4], as `Span`."""
@@ -217,6 +221,10 @@ class Backend(Protocol):
 
         Attention needs nothing of it, since a position is written again before it is read.
         """
+        return
+
+    def interrupt(self, stop: bool) -> None:
+        """While `stop` holds, blocks may raise `PassInterruptedError`. Any thread may call it."""
         return
 
     def bind_workspace(self, shape: RoundShape) -> None:

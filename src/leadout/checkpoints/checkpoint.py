@@ -63,6 +63,10 @@ class Checkpoint(ABC):
     def headers(self) -> dict[str, StoredTensor]:
         """Every tensor, ready to be read. This downloads the weights that are missing."""
 
+    def weight_files(self) -> set[Path]:
+        """Once they have been downloaded."""
+        return {tensor.path for tensor in self.headers().values()}
+
     def downloads(self) -> list[Download]:
         """What `fetch_weights` would add to a cache now."""
         nbytes = sum(self._download_sizes.get(name, 0) for name in self.missing_weights())

@@ -5,18 +5,20 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
+from leadout.backends.interface import PassInterruptedError
 from leadout.engine.fairness import is_over_share
 from leadout.engine.interface import EngineInfo, EngineStats, Listener, Request, Update
 from leadout.engine.job import Job
 from leadout.engine.pacing import Chunk, Pacer
 from leadout.engine.progress import PrefillProgress
 from leadout.engine.rounds import JobStep, RoundRunner
-from leadout.engine.scheduler import Scheduler
+from leadout.engine.scheduler import Schedule, Scheduler
 from leadout.errors import LeadoutError, OverloadedError, RequestError, engine_failure
 from leadout.sampling.grammar import GrammarCompiler
 
@@ -40,6 +42,7 @@ class EngineCore:
         end_tokens: Collection[int],
         prefill_rows: int,
         max_queued: int,
+        may_interrupt: bool,
     ) -> None:
         self.info = info
         self._runner = runner
@@ -50,6 +53,7 @@ class EngineCore:
         self._pacer = Pacer(prefill_rows, moves_experts=info.slow_tier is not None)
         self._progress = PrefillProgress()
         self._max_queued = max_queued
+        self._may_interrupt = may_interrupt
         # It guards the fields below, and is never held during a round.
         self._changed = threading.Condition()
         self._stats = stats
@@ -58,6 +62,8 @@ class EngineCore:
         self._all_admitted = True
         self._has_cancelled = False
         self._closing = False
+        # The prompts of the round that is under way, if it has no other rows.
+        self._interruptible: list[Job] = []
         self._thread = threading.Thread(target=self._run, name="leadout-engine", daemon=True)
         self._thread.start()
 
@@ -100,6 +106,7 @@ class EngineCore:
         def cancel() -> None:
             with self._changed:
                 job.cancelled = self._has_cancelled = True
+                self._interrupt_if_unwanted()
 
         return cancel
 
@@ -110,9 +117,29 @@ class EngineCore:
     def close(self) -> None:
         with self._changed:
             self._closing = True
+            self._interrupt_if_unwanted()
             self._changed.notify()
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _interrupt_if_unwanted(self) -> None:
+        jobs = self._interruptible
+        if jobs and (self._closing or all(job.cancelled for job in jobs)):
+            self._runner.backend.interrupt(True)
+
+    @contextmanager
+    def _open_to_interruption(self, schedule: Schedule) -> Iterator[None]:
+        """A chunk can take minutes where experts are on disk."""
+        with self._changed:
+            if self._may_interrupt and not schedule.decoding:
+                self._interruptible = [job for job, _ in schedule.prefilling]
+                self._interrupt_if_unwanted()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._interruptible = []
+                self._runner.backend.interrupt(False)
 
     def _check_length(self, length: int) -> None:
         if length == 0:
@@ -188,7 +215,11 @@ class EngineCore:
         chunks = [Chunk(job.computed, rows) for job, rows in schedule.prefilling]
         started = time.perf_counter()
         try:
-            steps = self._runner.run(schedule)
+            with self._open_to_interruption(schedule):
+                steps = self._runner.run(schedule)
+        except PassInterruptedError:
+            self._pacer.give_up(chunks)
+            return True
         except Exception as error:
             log.exception("A round failed. Its requests end with an error; the others go on.")
             failure = error if isinstance(error, LeadoutError) else engine_failure(error)

@@ -1,4 +1,4 @@
-"""How long a prefill chunk may be. A round cannot be interrupted, so the limit is one of time.
+"""How long a prefill chunk may be. Other requests wait for it, so the limit is one of time.
 
 A row costs a fixed part, and a part for each key before it. Their ratio depends on the model and
 the machine, so each measured chunk gives only bounds: an earlier row costs no more than its rows
@@ -14,7 +14,7 @@ from typing import NamedTuple
 _PAUSE_SECONDS = 0.25
 _PAUSE_ROUNDS = 10
 _LEAST_ROWS = 32
-# With no stream running, only cancellations and new requests wait.
+# With no stream running, only new requests wait.
 _ALONE_SECONDS = 2.0
 _LEAST_ROWS_ALONE = 512
 # Further on, attention outweighs reading the experts, and those least rows shrink.
@@ -54,6 +54,7 @@ class Pacer:
         # of long contexts.
         self._speeds: dict[int, _Speed] = {}
         self._decode_seconds = 0.0
+        self._next_most_rows = most_rows
 
     def rows(self, position: int, beside_streams: bool) -> int:
         """Of a chunk that starts at `position`."""
@@ -70,6 +71,7 @@ class Pacer:
     def observe(self, chunks: Sequence[Chunk], seconds: float) -> None:
         """Of one round."""
         rows, work = sum(each.rows for each in chunks), sum(each.work for each in chunks)
+        self._next_most_rows = self._most_rows
         if not rows:
             self._decode_seconds = seconds
         elif rows >= _LEAST_ROWS:
@@ -82,6 +84,12 @@ class Pacer:
             }
             self._speeds[int(work / rows).bit_length()] = latest
 
+    def give_up(self, chunks: Sequence[Chunk]) -> None:
+        """They were cancelled midway. A client that keeps timing out must still get further."""
+        self._next_most_rows = min(
+            max(sum(each.rows for each in chunks) // 2, _LEAST_ROWS), self._most_rows
+        )
+
     def _rows_in(self, seconds: float, position: int, least: int) -> int:
         known = [speed.rows_in(seconds, position) for speed in self._speeds.values()]
-        return min(max(least, _LEAST_ROWS, *known), self._most_rows)
+        return min(max(least, _LEAST_ROWS, *known), self._next_most_rows)

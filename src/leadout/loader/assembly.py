@@ -47,6 +47,8 @@ log = logging.getLogger(__name__)
 Tapped = Callable[[ModelLayout, Binder, int], Decoder]
 
 _WARM_UP_ROWS = (1, 2, 4, 8, 1)
+# With experts on disk, each further row would add a third of a second to the start.
+_WARM_UP_ROWS_FROM_DISK = (1, 2, 1)
 
 
 def assemble(
@@ -89,7 +91,7 @@ def assemble(
     cache = KvCache(
         plan.cache, write_tables, keep_prefixes=options.enable_prefix_caching, disk=tier
     )
-    _warm_up(runner, cache, files.layout.vocab_size, plan.max_model_len)
+    _warm_up(runner, cache, plan)
     backend.bind_workspace(plan.round_shape)
     stats = EngineStats()
     info = EngineInfo(
@@ -117,6 +119,7 @@ def assemble(
         end_tokens=files.end_tokens,
         prefill_rows=plan.prefill_rows,
         max_queued=options.max_queued_requests,
+        may_interrupt=team is None,  # the other ranks would wait for the rest of the pass
     )
 
 
@@ -200,10 +203,12 @@ def _mixture(layout: ModelLayout) -> Mixture | None:
     return Mixture(len(routed), len(routed[0].mlps), routed[0].routing.top_k) if routed else None
 
 
-def _warm_up(runner: RoundRunner, cache: KvCache, vocab_size: int, max_model_len: int) -> None:
+def _warm_up(runner: RoundRunner, cache: KvCache, plan: Plan) -> None:
     """The first request should find graphs captured, and be planned from measured costs."""
-    count = min(max(_WARM_UP_ROWS), max_model_len)
-    tokens = random.Random(0).choices(range(vocab_size), k=count)
+    from_disk = plan.placement and plan.placement.tier.folder
+    timed_rows = _WARM_UP_ROWS_FROM_DISK if from_disk else _WARM_UP_ROWS
+    count = min(max(timed_rows), plan.max_model_len)
+    tokens = random.Random(0).choices(range(plan.files.layout.vocab_size), k=count)
     lease = Lease(tokens, (), reuse=False)
     if not (cache.open(lease, Prefix()) and cache.reserve(lease, count)):
         raise AssertionError("an empty cache holds one request")
@@ -214,7 +219,7 @@ def _warm_up(runner: RoundRunner, cache: KvCache, vocab_size: int, max_model_len
             runner.drafter.warm_up(Segment(lease.slot, 0, tokens, count))
         runner.backend.wait()
         runner.place_experts(count)
-        for rows in (min(rows, count) for rows in _WARM_UP_ROWS):
+        for rows in (min(rows, count) for rows in timed_rows):
             if not (policy := runner.policy):
                 break
             segments = [Segment(lease.slot, 0, tokens[:rows], rows)]

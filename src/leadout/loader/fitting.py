@@ -16,6 +16,7 @@ from leadout.cache.sizing import MODEST_ROOM
 from leadout.config.engine import EngineOptions
 from leadout.loader.estimate import chunks, estimate
 from leadout.loader.machine import BOUNDLESS, Machine
+from leadout.loader.overheads import weight_rounding
 from leadout.loader.plan import FitStep, Plan
 from leadout.loader.resolve import ModelFiles, drafter_is_optional
 
@@ -189,7 +190,7 @@ def _placements(plan: Plan) -> Iterator[Plan]:
     for is_roomy, each in product((True, False), chunked):
         cache = each.demand.bytes_with(MODEST_ROOM) if is_roomy else _wanted(each)
         left = each.room_bytes - (given.kv_cache_memory_bytes or cache)
-        fast = min(left, placement.expert_bytes - 1)
+        fast = min(left - weight_rounding(left), placement.expert_bytes - 1)
         if each.room_bytes >= least_room and fast >= least_fast:
             yield _revised(each, expert_memory_bytes=fast)
 

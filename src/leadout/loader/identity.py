@@ -69,8 +69,7 @@ def _digest(*parts: object) -> str:
 
 def _stamps(source: Checkpoint) -> tuple[object, ...]:
     """Of a checkpoint's config and files."""
-    paths = sorted({tensor.path for tensor in source.headers().values()})
-    return source.config().values, list(map(_stamp, paths))
+    return source.config().values, list(map(_stamp, sorted(source.weight_files())))
 
 
 def _stamp(path: Path) -> tuple[object, ...]:

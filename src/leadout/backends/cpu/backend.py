@@ -88,6 +88,9 @@ class CpuBackend(TensorBackend):
     def wait(self) -> None:
         """Each call has finished when it returns."""
 
+    def interrupt(self, stop: bool) -> None:
+        self._runtime.interrupt(stop)
+
     def tied(self, table: Matrix) -> tuple[Embedding, Linear]:
         packed, (tokens, width) = self._pack(table), table.shape
         return ops.Embedding(self._runtime, packed, width), ops.Linear(
@@ -132,7 +135,7 @@ class CpuBackend(TensorBackend):
             key_scale=cache.key_scale,
             value_scale=cache.value_scale,
         )
-        return ops.Attention(attention)
+        return ops.Attention(self._runtime, attention)
 
     def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
         source, kernels = offload.source, self._kernels
@@ -166,20 +169,20 @@ class CpuBackend(TensorBackend):
             store=store,
             first_stored=first,
         )
-        return ops.Blocks([block])
+        return ops.Blocks(self._runtime, [block])
 
     def convolution(self, base: Tensor, side: int) -> Convolution:
         return ops.Convolution(self._runtime, base, side)
 
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
-        return ops.Blocks([_native.Tap(self._runtime, _norm(norm), out.numpy())])
+        return ops.Blocks(self._runtime, [_native.Tap(self._runtime, _norm(norm), out.numpy())])
 
     def chain(self, blocks: Sequence[Block]) -> Block:
         """Each run of this back end's own blocks is one native call."""
         steps: list[Block] = []
         for block in blocks:
             if steps and isinstance(steps[-1], ops.Blocks) and isinstance(block, ops.Blocks):
-                steps[-1] = ops.Blocks(steps[-1].blocks + block.blocks)
+                steps[-1] = ops.Blocks(self._runtime, steps[-1].blocks + block.blocks)
             else:
                 steps.append(block)
         return steps[0] if len(steps) == 1 else super().chain(steps)

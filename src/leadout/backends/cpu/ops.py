@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from leadout.backends.cpu import _native
+from leadout.backends.interface import PassInterruptedError
 
 
 class Buffer:
@@ -90,17 +91,18 @@ class Convolution:
 
 
 class Blocks:
-    def __init__(self, blocks: Sequence[_native.Block]) -> None:
-        self.blocks = list(blocks)
+    def __init__(self, runtime: _native.Runtime, blocks: Sequence[_native.Block]) -> None:
+        self._runtime, self.blocks = runtime, list(blocks)
 
     def __call__(self, hidden: Tensor, spans: Tensor) -> Tensor:
-        _native.run_blocks(self.blocks, hidden.numpy(), spans.numpy())
+        if not _native.run_blocks(self._runtime, self.blocks, hidden.numpy(), spans.numpy()):
+            raise PassInterruptedError
         return hidden
 
 
 class Attention(Blocks):
-    def __init__(self, native: _native.Attention) -> None:
-        super().__init__([native])
+    def __init__(self, runtime: _native.Runtime, native: _native.Attention) -> None:
+        super().__init__(runtime, [native])
         self._native, self.pages = native, [torch.from_numpy(native.storage)]
 
     def write_context(self, rows: Tensor, spans: Tensor, *, normalize: bool) -> None:

@@ -1,5 +1,6 @@
 """A checkpoint in a folder, whose shards may still be on the Hub."""
 
+from pathlib import Path
 from typing import Any
 
 from leadout.checkpoints.checkpoint import Checkpoint
@@ -42,6 +43,10 @@ class SafetensorsCheckpoint(Checkpoint):
     def headers(self) -> dict[str, StoredTensor]:
         self.fetch_weights()
         return read_headers(self.folder)
+
+    def weight_files(self) -> set[Path]:
+        """Without the headers, which take a second for 100,000 tensors."""
+        return {self.folder / name for name in shard_names(self.folder)}
 
     def _suggest_gguf(self) -> None:
         if self.commit is not None:
