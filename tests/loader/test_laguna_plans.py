@@ -160,6 +160,14 @@ def test_what_happens_to_be_free_changes_the_context_and_no_precision(august):
     assert "once other programs give up" in refusal and "--quantization nvfp4, at some" in refusal
 
 
+def test_a_refusal_names_the_most_dense_bits_that_would_fit(august):
+    pinned = {"max_model_len": 4096, "quantization": "nvfp4", "fit": "strict"}
+    for precision in ("6bit", "5bit", "nvfp4"):
+        needed = august(128, "unified", dense_precision=precision, **pinned)["total_bytes"]
+        refusal = august(needed / 0.9 / GIB + 0.13, "unified", **pinned)["refusal"]
+        assert f"--dense-precision {precision}, at" in refusal
+
+
 def test_a_slow_tier_takes_no_experts_to_4_bits_but_names_the_flag(august):
     planned = august(32, "gpu", slow_tier=85)
     assert planned["placement"] and experts(planned).keys() == {"nvfp4", "8bit"}

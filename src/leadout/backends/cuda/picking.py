@@ -2,9 +2,8 @@
 
 Log-probabilities take a second launch, and come back in the same download.
 
-A round so waits for the card only here and for its draft. The largest prefill chunk so far, a
-request that fails, each 128 tokens of a scored prompt and each traced token with
-log-probabilities add a wait.
+A round so waits for the card only here and for its draft. A request that fails, each 128 tokens
+of a scored prompt and each traced token with log-probabilities add a wait.
 """
 
 import functools
