@@ -12,6 +12,7 @@ BENCHMARKS = {
     "short": ("peers.short", "a short prefill and decoding, against llama-server programs"),
     "preparation": ("preparation", "the server's own time for one more turn of a long history"),
     "accuracy": ("accuracy.formats", "what each format of weights and cache costs"),
+    "foreign": ("accuracy.foreign", "MLX, AWQ and GPTQ files, against the tools that made them"),
     "gguf-logits": ("accuracy.gguf_logits", "our logits and llama.cpp's, on the same files"),
     "speculation": ("speculation.command", "plain decoding, fixed depths and the planner"),
     "drafter": ("speculation.drafter", "prompts to train a draft model on, and what it gains"),

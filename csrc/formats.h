@@ -2,6 +2,19 @@
 // instruction set's table.
 #pragma once
 
+// The same kernels serve both kinds of offset.
+#define LEADOUT_AFFINE_GROUPS(X, kind, name, bits)               \
+  X(kind##bits##By32, name #bits "_BY_32", Affine<bits>::By32)   \
+  X(kind##bits##By64, name #bits "_BY_64", Affine<bits>::By64)   \
+  X(kind##bits##By128, name #bits "_BY_128", Affine<bits>::By128)
+#define LEADOUT_AFFINE(X, kind, name)     \
+  LEADOUT_AFFINE_GROUPS(X, kind, name, 2) \
+  LEADOUT_AFFINE_GROUPS(X, kind, name, 3) \
+  LEADOUT_AFFINE_GROUPS(X, kind, name, 4) \
+  LEADOUT_AFFINE_GROUPS(X, kind, name, 5) \
+  LEADOUT_AFFINE_GROUPS(X, kind, name, 6) \
+  LEADOUT_AFFINE_GROUPS(X, kind, name, 8)
+
 // Each row is an enumerator, its name, and its class in kernels/. One of ggml's types that stays as
 // the file has it is found by its name in `leadout.quant.formats`, in capitals.
 #define LEADOUT_FORMATS(X)                        \
@@ -26,6 +39,8 @@
   X(kIq2S, "IQ2_S", Grid<Iq2S>)                   \
   X(kIq3Xxs, "IQ3_XXS", Grid<Iq3Xxs>)             \
   X(kIq3S, "IQ3_S", Grid<Iq3S>)                   \
+  LEADOUT_AFFINE(X, kOffset, "OFFSET")            \
+  LEADOUT_AFFINE(X, kZeroPoint, "ZERO_POINT")     \
   X(kFp8By32, "FP8_BY_32", Fp8<32>)               \
   X(kFp8By128, "FP8_BY_128", Fp8<128>)            \
   X(kBfloat16, "BFLOAT16", Floating<BfloatPairs>) \
@@ -43,6 +58,10 @@ constexpr const char* kFormatNames[] = {LEADOUT_FORMATS(LEADOUT_NAME)};
 #undef LEADOUT_NAME
 
 constexpr int kFormats = sizeof(kFormatNames) / sizeof(*kFormatNames);
+
+constexpr bool has_zero_points(Format format) {
+  return format >= Format::kZeroPoint2By32 && format <= Format::kZeroPoint8By128;
+}
 
 // Whether a format is plain floating-point values, with no scales.
 constexpr bool is_plain(Format format) {

@@ -21,11 +21,12 @@ constexpr int kSpanTokens = 4 * kPageTokens;
 constexpr int kMostHeadDim = 1024;
 constexpr size_t kDiskPageBytes = 4096;
 
-// What the codes of one of ggml's I-quants stand for.
+// What the codes of one of ggml's I-quants stand for, or the offsets of an affine format.
 struct Codebook {
   // For a grid, each entry's four or eight magnitudes as indices of `levels`. See kernels/grids.h.
   alignas(64) uint16_t entries[1024];
   int8_t levels[16];
+  bool has_zero_points;
 };
 
 // Where a grid's entry holds its value number `i`.

@@ -56,7 +56,11 @@ std::vector<std::string> supported_kernels() {
 }
 
 Runtime::Runtime(const std::string& kernel_set, int threads)
-    : kernels(find_kernels(kernel_set)), pool(threads) {}
+    : kernels(find_kernels(kernel_set)), pool(threads) {
+  for (int format = 0; format < kFormats; ++format) {
+    codebooks[format].has_zero_points = has_zero_points(Format(format));
+  }
+}
 
 void Runtime::set_codebook(Format format, std::span<const int8_t> levels,
                            std::span<const uint8_t> grid, int entry_values) {

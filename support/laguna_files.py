@@ -19,7 +19,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 Config = Mapping[str, Any]
 
-ITEM_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F32": 4}
+ITEM_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F32": 4, "U32": 4}
 SHARD_BYTES = 5_120_000_000
 REVISIONS = ("07614121", "f8fdfcdc")
 
@@ -90,9 +90,20 @@ def write_xs(folder: Path) -> Path:
     return _write_target(folder, config, tensors, np.random.default_rng(0))
 
 
-def write_sparse_drafter(folder: Path) -> Path:
-    """Laguna-S-2.1-DFlash-NVFP4. Tensors read as zeros and take no disk space."""
-    config = _drafter_config(target_config(REVISIONS[0]), [1, 10, 19, 29, 38, 47], "laguna", 16)
+def write_sparse(folder: Path, config: Config, table: Mapping[str, Sequence[Any]]) -> Path:
+    """Any model, from each tensor's type and shape, without a generation config."""
+    tensors = [Tensor(name, dtype, tuple(shape)) for name, (dtype, shape, *_) in table.items()]
+    with _staged(folder) as staging:
+        _write_safetensors(staging / "model.safetensors", tensors, random=None)
+        _write_json(staging / "config.json", config)
+        _write_tokenizer(staging, config.get("text_config", config)["vocab_size"])
+    return folder
+
+
+def write_sparse_drafter(folder: Path, config: Config | None = None) -> Path:
+    """By default Laguna-S-2.1-DFlash-NVFP4. Tensors read as zeros and take no disk space."""
+    taps = [1, 10, 19, 29, 38, 47]
+    config = config or _drafter_config(target_config(REVISIONS[0]), taps, "laguna", 16)
     return _write_drafter(folder, config, random=None)
 
 
@@ -274,9 +285,10 @@ def _drafter_tensors(config: Config) -> Iterator[Tensor]:
         yield from (_norm(f"aux_hidden_norms.{tap}", width) for tap in range(taps))
     yield _linear("fc", width, taps * width)
     yield _norm("hidden_norm", width)
+    fused = laguna and "_mlx_conversion" not in config
     for layer in range(config["num_hidden_layers"]):
         block = f"layers.{layer}"
-        yield from _attention(block, config, config["num_attention_heads"], laguna, laguna)
+        yield from _attention(block, config, config["num_attention_heads"], fused, laguna)
         yield from _mlp(f"{block}.mlp", width, config["intermediate_size"])
     yield _norm("norm", width)
 

@@ -30,6 +30,11 @@ from support.gpu_cards import CARDS, as_mma_sync, compiling_for, with_mma_sync
 LAGUNA = LagunaShape(layers=2, experts=16, draft_layers=2)
 ROUNDS = (1, 40, 8192)
 # Planes of bits, a table of levels, and a grid.
+AFFINE_PRODUCTS = [
+    (Coding("affine4", 64, torch.bfloat16, offsets=True), 1),
+    (Coding("affine4", 128, torch.float16), 512),
+    (Coding("affine8", 64, torch.bfloat16, offsets=True), 1),
+]
 GGML_PRODUCTS = (("q6_k", 1), ("iq4_xs", 1), ("iq2_xs", 1), ("iq3_xxs", 8192))
 
 
@@ -100,8 +105,8 @@ def launch_everything(device, backend):
     backend.converter.to_int8(matrix)
     backend.converter.to_nvfp4(matrix, 1.0)
 
-    for kind, rows in GGML_PRODUCTS:
-        device.rows, matrix = rows, samples.matrix(Coding(kind), LAGUNA.expert_inner, LAGUNA.hidden)
+    for coding, rows in [*((Coding(kind), rows) for kind, rows in GGML_PRODUCTS), *AFFINE_PRODUCTS]:
+        device.rows, matrix = rows, samples.matrix(coding, LAGUNA.expert_inner, LAGUNA.hidden)
         backend.linear(matrix)(device.empty(rows, LAGUNA.hidden))
 
     # The default, the larger revision's BF16 experts with a BF16 cache, and an FP8 cache.

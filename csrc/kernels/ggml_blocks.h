@@ -12,25 +12,28 @@
 //   read_head(from, half, steps)
 //   levels(codebook)          only where a code stands for a table's entry, with kLargest
 
-// Codes of 2 to 6 bits: each step's low two or four bits, then any higher ones in one more vector.
+// Codes of 2 to 8 bits: each step's low two, four or eight bits, then any higher ones.
 template <int kBits, int kVectors>
 struct Planes {
-  static constexpr int kLowBits = kBits < 4 ? 2 : 4, kHighBits = kBits - kLowBits;
+  static constexpr int kLowBits = kBits < 4 ? 2 : kBits < 8 ? 4 : 8, kHighBits = kBits - kLowBits;
   static constexpr int kPerByte = 8 / kLowBits, kLowVectors = kVectors / kPerByte;
-  // So many steps fill a vector of high bits.
-  static constexpr int kSharing = kHighBits ? 8 / (kHighBits * kVectors) : 1;
-  static constexpr int kGroupBytes = (kSharing * kLowVectors + (kHighBits > 0)) * kVectorBytes;
+  // So many steps fill a vector of high bits, or one step fills so many.
+  static constexpr int kStepHighBits = kHighBits * kVectors, kHighVectors = (kStepHighBits + 7) / 8;
+  static constexpr int kSharing = kStepHighBits % 8 ? 8 / kStepHighBits : 1;
+  static constexpr int kGroupBytes = (kSharing * kLowVectors + kHighVectors) * kVectorBytes;
 
   template <class Code>
   static LEADOUT_INLINE void write(const Code& code, int steps, uint8_t* to) {
     constexpr int kCount = kSharing * kVectors;
     for (int group = 0; group < steps / kSharing; ++group, to += kGroupBytes) {
-      Words planes[kSharing * kLowVectors + 1] = {};
+      Words planes[kGroupBytes / kVectorBytes] = {};
       for (int i = 0; i < kCount; ++i) {
         const Words whole = code(group * kCount + i);
         planes[i / kPerByte] |= (whole & each_byte(kLowBits)) << (i % kPerByte * kLowBits);
-        planes[kSharing * kLowVectors] |= (whole >> kLowBits & each_byte(kHighBits))
-                                          << (i * kHighBits);
+        if constexpr (kHighBits > 0) {
+          planes[kSharing * kLowVectors + i * kHighBits / 8] |=
+              (whole >> kLowBits & each_byte(kHighBits)) << (i * kHighBits % 8);
+        }
       }
       __builtin_memcpy(to, planes, kGroupBytes);
     }
@@ -45,11 +48,12 @@ struct Planes {
       codes[i] = Ints(plane >> (i % kPerByte * kLowBits) & each_byte(kLowBits));
     }
     if constexpr (kHighBits > 0) {
-      const Words high = load<Words>(from + kGroupBytes - kVectorBytes) >>
-                         (step % kSharing * kVectors * kHighBits);
+      from += kSharing * kLowVectors * kVectorBytes;
       LEADOUT_UNROLL
       for (int i = 0; i < kVectors; ++i) {
-        const int at = i * kHighBits;
+        const Words high = load<Words>(from + i * kHighBits / 8 * kVectorBytes) >>
+                           (step % kSharing * kStepHighBits);
+        const int at = i * kHighBits % 8;
         const Words moved = at < kLowBits ? high << (kLowBits - at) : high >> (at - kLowBits);
         codes[i] |= Ints(moved & each_byte(kHighBits) << kLowBits);
       }

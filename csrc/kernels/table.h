@@ -34,6 +34,8 @@
 #include "kernels/ggml_blocks.h"
 #include "kernels/grids.h"
 
+#include "kernels/affine.h"
+
 #include "kernels/attention.h"
 #include "kernels/checksum.h"
 #include "kernels/convert.h"

@@ -12,6 +12,8 @@ class CheckpointError(LeadoutError):
 class UnsupportedTypeError(CheckpointError):
     """The file may be sound, but it holds a weight type that Leadout cannot read."""
 
+    REMEDY = "use a checkpoint in one of the formats that docs/models.md lists"
+
 
 class OptionError(LeadoutError):
     """A start-up option is invalid, or cannot be honoured on this machine."""

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from leadout.checkpoints.catalog import Catalog
 from leadout.checkpoints.locate import locate
+from leadout.checkpoints.quantization import Quantization
 from leadout.checkpoints.safetensors.headers import read_headers
 from leadout.errors import CheckpointError
 from leadout.models.describe import describe_model
@@ -47,7 +48,7 @@ def compress(weight, scheme, dtype=torch.bfloat16):
 
 def claim(folder, tensors, *shape):
     save_file({f"m.{name}": t for name, t in tensors.items()}, folder / "model.safetensors")
-    catalog = Catalog("the model", read_headers(folder), [(48, 32)])
+    catalog = Catalog("the model", read_headers(folder), Quantization([(48, 32)]))
     matrix = catalog.matrix("m", *shape)
     catalog.finish()
     return matrix
@@ -110,9 +111,9 @@ def test_logits_match_transformers_on_the_decoded_weights(tmp_path, schemes, qua
         ("row", "weight", torch.full((64, 64), -torch.nan).to(torch.float8_e4m3fn), "not finite"),
         ("row", "weight_scale", torch.ones(64, 4), "a multiple of 32 columns"),
         ("row", "weight_scale", torch.ones(64, 0), "a multiple of 32 columns"),
-        ("int4", "weight_packed", torch.ones(64, 4).int(), "4- or 8-bit"),
-        ("int4", "weight_zero_point", torch.ones(8, 2).int(), "such as m.weight_zero_point"),
-        ("int4", "weight_g_idx", torch.ones(64).int(), "such as m.weight_g_idx"),
+        ("int4", "weight_packed", torch.ones(64, 2).int(), "codes of 2 to 8 bits"),
+        ("int4", "weight_zero_point", torch.ones(64, 2).int(), "weight_zero_point in .* has shape"),
+        ("int4", "weight_g_idx", torch.ones(64).int(), "m.weight_g_idx in .* reorders"),
     ],
 )
 def test_damage_and_other_schemes_are_named(tmp_path, scheme, name, value, message):

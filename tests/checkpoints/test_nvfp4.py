@@ -1,8 +1,11 @@
 """NVFP4 against compressed-tensors: converting, and reading both layouts."""
 
+import re
+
 import pytest
 import torch
 
+from leadout.cli.main import main
 from leadout.errors import CheckpointError
 from leadout.models.precision import Conversion
 from leadout.quant import quantize
@@ -144,3 +147,44 @@ def test_a_weight_that_is_not_finite_is_not_converted(tmp_path, backend):
     )
     with pytest.raises(CheckpointError, match=f"{name} in .* not finite"):
         Rig(tmp_path, backend, conversion=Conversion("nvfp4"))
+
+
+def test_modelopts_mixed_precision_with_a_quantised_head(tmp_path, capsys):
+    folder, layers = write_quantized(tmp_path, "modelopt"), {}
+    before = Rig(folder, cache_dtype=torch.float32)
+
+    def quantize_more(tensors):
+        for name in [name for name in tensors if name.endswith("weight")]:
+            module = name.removesuffix(".weight")
+            if tensors[name].dtype == torch.uint8:
+                layers[
+                    re.sub(r"\.\d+\.\w+_proj$", "", module) if ".experts." in module else module
+                ] = {"quant_algo": "W4A16_NVFP4"}
+            elif name.endswith("o_proj.weight"):
+                scale = tensors[name].float().abs().max() / 448
+                tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+                tensors |= {f"{module}.weight_scale": scale, f"{module}.input_scale": scale + 1}
+                layers[module] = {"quant_algo": "FP8"}
+        head = judges.compress(tensors["lm_head.weight"])
+        tensors["lm_head.weight"], tensors["lm_head.weight_scale"] = (
+            head["weight_packed"],
+            head["weight_scale"],
+        )
+        tensors["lm_head.weight_scale_2"] = 1 / head["weight_global_scale"]
+        layers["lm_head"] = {"quant_algo": "W4A16_NVFP4"}
+
+    tiny.edit_tensors(folder, quantize_more)
+    settings = {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": layers,
+    }
+    tiny.edit_config(folder, quantization_config=settings)
+    after, tokens = Rig(folder, cache_dtype=torch.float32), tiny.random_tokens(8)
+    assert after.layout.head.is_nvfp4 and after.layout.layers[0].attention.output.precision == "fp8"
+    assert 0.02 < relative_error(after.logits(tokens), before.logits(tokens)) < 0.2
+    assert main(["doctor", str(folder)]) == 0
+    del layers["lm_head"]
+    tiny.edit_config(folder, quantization_config=settings)
+    assert main(["doctor", str(folder)]) == 1
+    assert "add them to `quantized_layers`" in " ".join(capsys.readouterr().out.split())

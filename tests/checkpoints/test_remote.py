@@ -34,6 +34,21 @@ def placed(tensors):
     return {name: (t.path.name, t.dtype, t.shape, t.offset) for name, t in tensors.items()}
 
 
+def test_a_shard_that_the_index_leaves_out_is_planned_and_downloaded(hub, sharded, capsys):
+    folder, extra = hub.folders["tiny/model"], "model_extra_tensors.safetensors"
+    index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    last = max(index.values())
+    shutil.copy(folder / last, folder / "model.fp16.safetensors")  # and this is never read
+    (folder / last).rename(folder / extra)
+    kept = {name: file for name, file in index.items() if file != last}
+    tiny.edit_config(folder, "model.safetensors.index.json", weight_map=kept)
+    source = locate("tiny/model")
+    assert source.peek_headers().keys() == index.keys() and extra in source.missing_weights()
+    assert source.headers().keys() == read_headers(folder).keys() == index.keys()
+    assert main(["doctor", "--json", "tiny/model"]) == 0
+    assert json.loads(capsys.readouterr().out)["findings"] == []
+
+
 @pytest.mark.parametrize("honours_ranges", [True, False])
 def test_headers_come_without_the_weights(hub, sharded, honours_ranges):
     hub.honours_ranges = honours_ranges

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from huggingface_hub import constants
 
-from leadout.checkpoints.files import read_json
-from leadout.checkpoints.safetensors.index import shard_names
+from leadout.checkpoints.safetensors.index import hub_files, hub_listing, shard_names
 from leadout.errors import CheckpointError
 
 _COMMIT_START = re.compile("[0-9a-fA-F]{4,40}")
@@ -54,8 +53,8 @@ def known_sha256(snapshot: Path, name: str) -> str | None:
     """Of a large file, where a cache tells it, which it may before the file is downloaded."""
     path = snapshot / name
     if not path.exists():
-        with suppress(CheckpointError, LookupError, TypeError):
-            return str(read_json(_tree(snapshot))["files"][name]["lfs_sha256"])
+        with suppress(LookupError, TypeError):
+            return str(hub_files(snapshot)[name]["lfs_sha256"])
         return None
     # A repository's blob is named by it, and may link on to a shared one that has another hash.
     while path.is_symlink():
@@ -117,12 +116,7 @@ class CachedRepository:
     def is_settled(self, snapshot: Path, revision: str | None) -> bool:
         """Whether the Hub has nothing to add: this is a commit, and its list of files is here."""
         pinned = revision is not None and snapshot.name.startswith(revision.lower())
-        return pinned and _tree(snapshot).is_file()
-
-
-def _tree(snapshot: Path) -> Path:
-    """The client's list of a commit's files."""
-    return snapshot.parent.parent / "trees" / f"{snapshot.name}.json"
+        return pinned and hub_listing(snapshot).is_file()
 
 
 def has_weights(snapshot: Path) -> bool:

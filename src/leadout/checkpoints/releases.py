@@ -7,6 +7,10 @@ INT4_TARGET = "poolside/Laguna-S-2.1-INT4"
 BF16_DRAFTER = "poolside/Laguna-S-2.1-DFlash"
 NVFP4_DRAFTER = f"{BF16_DRAFTER}-NVFP4"
 INT4_DRAFTER = f"{BF16_DRAFTER}-INT4"
+# The BF16 model's drafter, by the layers and the width of a Laguna 2.1.
+DRAFTERS_BY_SIZE = {(48, 3072): BF16_DRAFTER, (40, 2048): "poolside/Laguna-XS-2.1-DFlash"}
+# Laguna-XS.2 has the same size as Laguna-XS-2.1, but was trained on half these positions.
+TRAINED_POSITIONS = 8192
 # Each drafter has one file of weights, of this size.
 DRAFTER_FILE_BYTES = 2_229_962_896
 

@@ -8,6 +8,7 @@ from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.gguf.checkpoint import GgufCheckpoint
 from leadout.checkpoints.hub import MASK_EMBEDDING
+from leadout.checkpoints.quantization import check_rotation, read_quantization
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
 from leadout.models.families import dflash, granitemoe, laguna, llama, qwen3
@@ -26,15 +27,6 @@ FAMILIES: Mapping[str, Callable[[Parts], ModelLayout]] = {
     "qwen3": qwen3.describe,
     "qwen3_moe": qwen3.describe,
 }
-# compressed-tensors' names.
-_FORMATS = (
-    "nvfp4-pack-quantized",
-    "float-quantized",
-    "naive-quantized",
-    "pack-quantized",
-    "mixed-precision",
-    "dense",
-)
 
 
 def check_model(config: Config) -> None:
@@ -46,13 +38,14 @@ def check_model(config: Config) -> None:
             f"the architecture {model_type!r} is not supported; "
             f"the supported ones are {', '.join(FAMILIES)}"
         )
+    read_quantization(config)
 
 
 def describe_model(source: Checkpoint, headers: Headers | None = None) -> ModelLayout:
     """With `headers` that were read elsewhere, no weights are fetched or opened."""
     config = source.config()
     check_model(config)
-    _check_quantization(config.section("quantization_config"))
+    check_rotation(config)
     catalog = _catalog(source, config, headers)
     layout = FAMILIES[config.text("model_type")](Parts(config, catalog))
     catalog.finish()
@@ -105,30 +98,5 @@ def _drafter(
 
 
 def _catalog(source: Checkpoint, config: Config, headers: Headers | None) -> Catalog:
-    tiles = _tiles(config.section("quantization_config"))
-    return Catalog(source.name, source.headers() if headers is None else headers, tiles)
-
-
-def _tiles(quantization: Config) -> list[tuple[int, int]]:
-    """Shapes alone do not tell the size of FP8's tiles, as the last may be short."""
-    groups = quantization.section("config_groups")
-    weights = [groups.section(name).section("weights") for name in groups.values]
-    declared = [section.values.get("block_structure") for section in weights]
-    return [
-        (tile[0], tile[1])
-        for tile in (quantization.values.get("weight_block_size"), *declared)
-        if isinstance(tile, list) and len(tile) == 2
-        if all(type(size) is int and size > 0 for size in tile)
-    ]
-
-
-def _check_quantization(quantization: Config) -> None:
-    quantization.expect("quant_method", "compressed-tensors", "modelopt", "modelopt_fp4", "fp8")
-    quantization.expect("format", *_FORMATS)
-    groups = quantization.section("transform_config").section("config_groups")
-    for name in groups.values:
-        for step in groups.section(name).items("apply", dict, []):
-            # These two are folded into the stored weights. Others need work at run time.
-            Config(step, groups.origin).expect("location", "weight_input", "weight_output")
-    if groups.values:
-        log.warning("This checkpoint's weights are rotated. It needs a drafter trained on them.")
+    quantization = read_quantization(config)  # which refuses before any weight is fetched
+    return Catalog(source.name, source.headers() if headers is None else headers, quantization)

@@ -108,6 +108,22 @@ class Parts:
             self.catalog.matrix(f"{module}.down_proj", self.hidden_size, width),
         )
 
+    def experts(self, module: str, count: int, width_key: str) -> list[MlpLayout]:
+        """One by one, or stacked as MLX has them."""
+        catalog, hidden, stack = self.catalog, self.hidden_size, f"{module}.switch_mlp"
+        if not catalog.has_matrix(f"{stack}.down_proj"):
+            return [self.mlp(f"{module}.experts.{e}", width_key) for e in range(count)]
+        width = self.config.count(width_key)
+        down = catalog.matrix(f"{stack}.down_proj", count, hidden, width)
+        if catalog.has_matrix(f"{stack}.gate_up_proj"):
+            return unstacked(
+                catalog.matrix(f"{stack}.gate_up_proj", count, 2 * width, hidden), down, count
+            )
+        gate, up = (
+            catalog.matrix(f"{stack}.{name}_proj", count, width, hidden) for name in ("gate", "up")
+        )
+        return list(map(MlpLayout, *(_pieces(each, count) for each in (gate, up, down))))
+
     def top_k(self, experts: int) -> int:
         return self.config.count("num_experts_per_tok", most=experts)
 
@@ -137,3 +153,14 @@ class Parts:
             final_norm=self.norm("model.norm"),
             head=head,
         )
+
+
+def unstacked(gate_up: StoredMatrix, down: StoredMatrix, count: int) -> list[MlpLayout]:
+    """In `gate_up`, each expert's gate comes before its up projection."""
+    halves = _pieces(gate_up, 2 * count)
+    return list(map(MlpLayout, halves[0::2], halves[1::2], _pieces(down, count)))
+
+
+def _pieces(matrix: StoredMatrix, count: int) -> list[StoredMatrix]:
+    height = matrix.shape[0] // count
+    return [matrix.rows(index * height, (index + 1) * height) for index in range(count)]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from leadout.backends.interface import Rotary
 from leadout.checkpoints.config import Config
+from leadout.checkpoints.quantization import is_for_mlx
 
 
 def flat_rotary(config: Config, head_dim: int) -> Rotary:
@@ -73,4 +74,6 @@ def _yarn(periods: Tensor, theta: float, section: Config, config: Config) -> tup
     low, high = max(low, 0), min(high, 2 * pairs - 1)
     kept = 1 - ((torch.arange(pairs) - low) / max(high - low, 1e-3)).clamp(0, 1)
     frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
-    return frequencies, section.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    usual = 1 + 0.1 * math.log(max(factor, 1))
+    # mlx-lm ignores the key, and poolside's MLX files have a wrong 1 there.
+    return frequencies, usual if is_for_mlx(config) else section.number("attention_factor", usual)

@@ -15,6 +15,9 @@ from leadout.quant import ggml
 Precision = Literal["nvfp4", "8bit", "int4", "fp8"]
 CODE_BITS: Mapping[str, int] = {"nvfp4": 4, "8bit": 8, "int4": 4, "fp8": 8}
 
+# Of an `AffineMatrix`: the bits of a code, and the weights of a group.
+AFFINE_BITS, AFFINE_GROUPS = (2, 3, 4, 5, 6, 8), (32, 64, 128)
+
 E4M3_MAX = 448.0
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from leadout.quant.formats import CODE_BITS, E2M1_VALUES, GGML_FORMATS, Precision
+from leadout.quant.bits import unpack_bits
+from leadout.quant.formats import AFFINE_GROUPS, CODE_BITS, E2M1_VALUES, GGML_FORMATS, Precision
 from leadout.quant.widening import widen
 
 # A range of them, or their numbers.
@@ -48,7 +49,7 @@ class BlockMatrix:
     | nvfp4 | E2M1 | E4M3 | 16 | no |
     | 8bit | int8 | FP16 or FP32 | 16 or 32 | optional |
     | int4 | the nibble less 8 | FP16 or FP32 | 32 | optional |
-    | fp8 | E4M3 | FP32 | a multiple of 32 | no |
+    | fp8 | E4M3 | FP32 or E8M0 | a multiple of 32 | no |
     """
 
     precision: Precision
@@ -162,4 +163,90 @@ class GgmlMatrix:
         return self.widened().dequantize()
 
 
-Matrix = FloatMatrix | BlockMatrix | GgmlMatrix
+@dataclass(frozen=True)
+class AffineMatrix:
+    """weight = scale * code + offset, or with zero points, scale * (code + offset).
+
+    Codes are unsigned, and each group of a row's consecutive weights has a scale and an offset.
+    """
+
+    # One of `AFFINE_BITS`.
+    bits: int
+    # uint8 [outputs, bytes], as `pack_bits` gives them.
+    codes: Tensor
+    # BF16 or FP16 [outputs, groups]. The back ends take groups of one of `AFFINE_GROUPS`.
+    scales: Tensor
+    offsets: Tensor
+    has_zero_points: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1] * 8 // self.bits
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + 2 * self.scales.nbytes
+
+    @property
+    def group(self) -> int:
+        return self.shape[1] // self.scales.shape[1]
+
+    def regrouped(self, group: int) -> "AffineMatrix":
+        """The same weights in shorter groups."""
+        if (repeats := self.group // group) == 1:
+            return self
+        scales, offsets = (x.repeat_interleave(repeats, 1) for x in (self.scales, self.offsets))
+        return replace(self, scales=scales, offsets=offsets)
+
+    def part(self, outputs: Rows, inputs: slice) -> "AffineMatrix":
+        """`inputs` must begin and end on a multiple of 32."""
+        start, stop, _ = inputs.indices(self.shape[1])
+        cut = self.regrouped(group := math.gcd(start, stop, self.group))
+        groups = slice(start // group, stop // group)
+        return replace(
+            self,
+            codes=self.codes[outputs, start * self.bits // 8 : stop * self.bits // 8],
+            scales=cut.scales[outputs, groups],
+            offsets=cut.offsets[outputs, groups],
+        )
+
+    def copy_to(self, device: torch.device) -> "AffineMatrix":
+        codes, scales, offsets = (
+            each.to(device, copy=True) for each in (self.codes, self.scales, self.offsets)
+        )
+        return replace(self, codes=codes, scales=scales, offsets=offsets)
+
+    def in_halves(self) -> tuple[Tensor, float]:
+        """FP16 [outputs, groups, a scale and an offset], and a factor of all the weights."""
+        pairs = torch.stack([self.scales, self.offsets], -1)
+        if pairs.dtype == torch.float16:
+            return pairs, 1.0
+        scaled = pairs[..., :1] if self.has_zero_points else pairs
+        scaled /= (factor := half_range_factor(scaled))
+        return pairs.half(), factor
+
+    def plain_offsets(self) -> Tensor:
+        """FP32, to be added to a scaled code."""
+        return self.offsets.float() * (self.scales.float() if self.has_zero_points else 1)
+
+    def widened(self) -> BlockMatrix:
+        cut = self.regrouped(min(AFFINE_GROUPS))
+        scales, offsets = cut.scales.float(), cut.plain_offsets()
+        if self.bits == 4:
+            return BlockMatrix("int4", self.codes, scales, offsets=offsets + 8 * scales)
+        middle = 2 ** (self.bits - 1)
+        codes = (unpack_bits(self.codes, self.bits) - middle).view(torch.int8)  # bytes wrap
+        return BlockMatrix("8bit", codes, scales, offsets=offsets + middle * scales)
+
+    def dequantize(self) -> Tensor:
+        codes = unpack_bits(self.codes, self.bits).float().view(*self.scales.shape, self.group)
+        codes.mul_(self.scales.float()[..., None])
+        return codes.add_(self.plain_offsets()[..., None]).flatten(1)
+
+
+def half_range_factor(numbers: Tensor) -> float:
+    """Divided by this power of two, 32 octaves of BF16 below their largest are exact in FP16."""
+    return math.ldexp(1, max(math.frexp(float(numbers.abs().max()))[1] - 15, -126))
+
+
+Matrix = FloatMatrix | BlockMatrix | GgmlMatrix | AffineMatrix

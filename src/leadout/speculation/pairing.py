@@ -12,8 +12,11 @@ from typing import Any, NamedTuple
 from leadout.checkpoints import releases
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.hub_cache import known_sha256, snapshot_at
+from leadout.checkpoints.quantization import is_for_mlx, read_quantization
 from leadout.checkpoints.releases import BF16_DRAFTER, TargetRelease
+from leadout.checkpoints.safetensors.affine import StoredAffine
 from leadout.models.families.dflash import rope_theta
+from leadout.models.families.laguna import rotary_section
 from leadout.models.layout import ModelLayout
 
 log = logging.getLogger(__name__)
@@ -37,8 +40,11 @@ class Release(NamedTuple):
 def paired_drafter(
     source: Checkpoint, layout: ModelLayout, generation_config: Mapping[str, Any]
 ) -> tuple[str, str | None] | None:
-    """The name and revision of the checkpoint's own drafter, if it names one."""
-    if (name := named_drafter(generation_config)) is None:
+    """The name and revision of the checkpoint's own drafter, if it has one."""
+    name = named_drafter(generation_config)
+    if name is None and "speculative_config" not in generation_config:
+        name = _drafter_of_conversion(source, layout)
+    if name is None:
         return None
     if name.startswith("poolside/Laguna-") and name.endswith("-DFlash"):
         name += _suffix(layout)
@@ -110,13 +116,28 @@ def warn_of_bad_pair(target: Checkpoint, layout: ModelLayout, drafter: Checkpoin
         )
 
 
+def _drafter_of_conversion(source: Checkpoint, layout: ModelLayout) -> str | None:
+    """Conversions to MLX, AWQ and GPTQ often lose the generation config that names it."""
+    config = source.config()
+    if layout.model_type != "laguna" or not (
+        is_for_mlx(config) or read_quantization(config).packing
+    ):
+        return None
+    trained = rotary_section(config, None).values.get("original_max_position_embeddings")
+    if trained != releases.TRAINED_POSITIONS:
+        return None
+    return releases.DRAFTERS_BY_SIZE.get((len(layout.layers), layout.hidden_size))
+
+
 def _is_laguna_s(layout: ModelLayout) -> bool:
     return layout.model_type == "laguna" and len(layout.layers) == 48
 
 
 def _suffix(layout: ModelLayout) -> str:
-    stored = (layer.experts.mlps[0].up.precision for layer in layout.layers if layer.experts)
-    return next((_SUFFIXES[precision] for precision in stored if precision in _SUFFIXES), "")
+    """Affine codes and the MX formats are made from the BF16 weights, and take their drafter."""
+    stored = (layer.experts.mlps[0].up for layer in layout.layers if layer.experts)
+    names = (each.type_name for each in stored if not isinstance(each, StoredAffine))
+    return next((_SUFFIXES[name] for name in names if name in _SUFFIXES), "")
 
 
 def _release(source: Checkpoint, layout: ModelLayout) -> TargetRelease | None:

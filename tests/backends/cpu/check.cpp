@@ -91,7 +91,7 @@ Weights sample(const Subject& subject, const std::string& folder, Format format)
   }
   Random random;
   // The outputs end within a panel on every instruction set.
-  return Weights(random, format, 77, std::max(160, 2 * kernels.block_values), 15);
+  return Weights(random, format, 77, round_up(std::max(160, 2 * kernels.block_values), kernels.block_values), 15);
 }
 
 void check_products(Subject& subject, const Weights& weights) {

@@ -93,7 +93,7 @@ struct Weights {
       case Format::kFp8By128:
         return 3e-3f;
       default:
-        return 0.7f;
+        return affine_bits() ? 1.6f / float(1 << affine_bits()) : 0.7f;
     }
   }
 
@@ -127,7 +127,7 @@ struct Weights {
       case Format::kFp8By128:
         return add_fp8_row(random, exponent, 128);
       default:
-        return add_floating_row(random, exponent);
+        return affine_bits() ? add_affine_row(random, exponent) : add_floating_row(random, exponent);
     }
   }
 
@@ -161,6 +161,30 @@ struct Weights {
       for (const uint8_t byte : add_codes(random, block * bits / 8)) {
         values.push_back(step * (bits == 8 ? int8_t(byte) : byte % 16 - 8) + offset);
         if (bits == 4) values.push_back(step * (byte / 16 - 8) + offset);
+      }
+    }
+  }
+
+  // From a name such as OFFSET4_BY_64. It is 0 for any other.
+  int affine_bits() const {
+    const std::string name = kFormatNames[int(format)];
+    const bool is_affine = has_zero_points(format) || name.starts_with("OFFSET");
+    return is_affine ? name[name.find("_BY_") - 1] - '0' : 0;
+  }
+
+  void add_affine_row(Random& random, int exponent) {
+    const std::string name = kFormatNames[int(format)];
+    const int bits = affine_bits(), group = std::stoi(name.substr(name.rfind('_') + 1));
+    for (int first = 0; first < inputs; first += group) {
+      const double step = kHalf.append(random, random.bits(1), exponent, scales);
+      const double offset = has_zero_points(format)
+                                ? step * kHalf.append(random, true, 13 + bits, scales)
+                                : kHalf.append(random, random.bits(1), exponent + bits - 1, scales);
+      const std::vector<uint8_t> stream = add_codes(random, group * bits / 8);
+      for (int at = 0; at < group * bits; at += bits) {
+        int code = 0;
+        for (int bit = at; bit < at + bits; ++bit) code |= (stream[bit / 8] >> bit % 8 & 1) << (bit - at);
+        values.push_back(step * code + offset);
       }
     }
   }

@@ -1,6 +1,7 @@
 """A tiny Laguna with its drafter, through the real loader, self-check, graphs and engine."""
 
 import json
+import shutil
 from contextlib import closing
 from dataclasses import replace
 
@@ -192,3 +193,27 @@ def test_a_restart_goes_on_from_the_disk_with_no_wait_added(gpu, checkpoints, tm
     assert not gpu or not [
         wait for wait in gpu.stream.waits if "copy_in" in wait or "copy_out" in wait
     ]
+
+
+@pytest.mark.skipif(not is_installed("mlx_lm"), reason="mlx-lm is not installed")
+@pytest.mark.parametrize("mode", ["nvfp4", "affine"])
+def test_a_laguna_in_mlx_format_gives_the_same_reply_with_any_draft(checkpoints, tmp_path, mode):
+    """In NVFP4 it has poolside's layout, where only the experts are quantised."""
+    from support import foreign
+
+    def is_quantized(path, module):
+        return mode == "affine" or "switch_mlp" in path or "shared_expert" in path
+
+    model, drafter = checkpoints
+    source = shutil.copytree(model, tmp_path / "source")
+    (source / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+    folder = foreign.to_mlx(source, tmp_path / "mlx", q_mode=mode, quant_predicate=is_quantized)
+    asked = request(max_tokens=10, temperature=0.7)
+    with closing(
+        engines.start(folder, {"model": str(drafter)}, backend="cuda", **OPTIONS)
+    ) as engine:
+        planner = engine._runner.policy
+        [plain] = ask(engine, None, asked)
+        oracle = engines.Oracle([*asked.prompt, *plain.ids], 0.7)
+        for policy in (FixedDepth(planner._model, 3), FixedDepth(oracle, 4)):
+            assert ask(engine, policy, asked)[0].visible == plain.visible

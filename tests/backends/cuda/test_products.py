@@ -83,6 +83,38 @@ def test_ggml_types_give_the_gguf_packages_weights(cuda, device, samples, many_r
     assert tiles.nbytes == 128 * 2 * step_bytes(Coding(kind)) <= 1.04 * whole.nbytes
 
 
+@pytest.mark.parametrize(
+    "coding",
+    [
+        Coding("affine2", 32, torch.float16),
+        Coding("affine3", 64, torch.bfloat16, offsets=True),
+        Coding("affine4", 64, torch.bfloat16, offsets=True),
+        Coding("affine4", 128, torch.bfloat16),
+        Coding("affine5", 128, torch.float16, offsets=True),
+        Coding("affine6", 32, torch.bfloat16, offsets=True),
+        Coding("affine8", 64, torch.float16),
+        Coding("fp8", 32, torch.float8_e8m0fnu),
+    ],
+    ids=str,
+)
+def test_affine_codes_and_mxfp8_keep_their_weights_and_their_size(
+    cuda, device, samples, many_rows, coding
+):
+    inputs = 256 + coding.block
+    matrix = samples.matrix(coding, 100, inputs)
+    weights, (embed, linear) = matrix.dequantize(), cuda.tied(matrix)
+    tokens = torch.tensor([99, 0, 31, 32, 64], dtype=torch.int32)
+    decoded = linear(torch.eye(inputs, device=cuda.device)).T.cpu()
+    assert torch.equal(embed(tokens.to(cuda.device), 2.0).cpu() / 2, decoded[tokens])
+    assert ((decoded - weights).abs() <= weights.abs() / 256 + 1e-5 * weights.abs().max()).all()
+    rows = samples.normal(many_rows, inputs).to(cuda.device)
+    assert torch.equal(linear(rows[-3:]), linear(rows)[-3:])
+
+    whole = samples.matrix(coding, 128, 256)
+    held = sum(map(len, pack(whole, device.place, 2).parts))
+    assert held == 128 * 2 * step_bytes(coding) <= 1.04 * whole.nbytes
+
+
 def test_nvfp4_is_exact_for_every_code_with_every_scale(cuda):
     codes = torch.tensor([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE], dtype=torch.uint8)
     scales = torch.arange(127, dtype=torch.uint8)[:, None].repeat(1, 2).view(E4M3)

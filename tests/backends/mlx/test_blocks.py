@@ -20,7 +20,7 @@ from leadout.backends.mlx.formats import FORMS
 from leadout.backends.mlx.weights import Weights
 from leadout.backends.paging import PAGE_TOKENS
 from leadout.models.precision import Conversion
-from leadout.quant.formats import KEPT_FORMATS
+from leadout.quant.formats import GGML_FORMATS, KEPT_FORMATS
 from leadout.quant.matrices import GgmlMatrix
 from support import ggufs, gpu_blocks, tiny
 from support.ggufs import random_blocks
@@ -32,7 +32,7 @@ PRECISIONS = [("mlx", 1e-5), ("mlx-bf16", 0.012)]
 
 
 @pytest.mark.parametrize(("name", "tolerance"), PRECISIONS)
-@pytest.mark.parametrize("kind", sorted(FORMS.keys() - {"8bit", "int4", "nvfp4"}))
+@pytest.mark.parametrize("kind", sorted(FORMS.keys() & GGML_FORMATS.keys() - {"nvfp4"}))
 def test_ggml_types_match_the_gguf_package(kind, name, tolerance):
     type = gguf.GGMLQuantizationType[kind.upper()]
     if kind in KEPT_FORMATS:
@@ -58,6 +58,11 @@ def test_ggml_types_match_the_gguf_package(kind, name, tolerance):
         (gpu_blocks.NVFP4,) * 3,
         (gpu_blocks.INT8, Coding("int4", 32, torch.float16), Coding("int4", 32, offsets=True)),
         (Coding("q4_k"), Coding("mxfp4"), Coding("q6_k")),
+        (
+            Coding("affine3", 64, torch.bfloat16, True),
+            Coding("fp8", 32, torch.float8_e8m0fnu),
+            Coding("affine4", 128, torch.float16),
+        ),
     ],
 )
 def test_experts_sorted_and_not_each_with_its_own_factor(codings, rows, name, tolerance):

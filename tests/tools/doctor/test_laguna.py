@@ -274,11 +274,11 @@ def test_each_int4_release_has_its_own_drafter(
         ("S-2.1/config.json", []),
         ("XS-2.1/config.reformatted.json", []),
         ("XS-2.1-INT4/config.json", ["rotation"]),
-        ("XS-2.1-NVFP4-mlx/config.reformatted.json", ["rotary"]),
+        ("XS-2.1-NVFP4-mlx/config.reformatted.json", []),
     ],
 )
 def test_the_real_configs(laguna_data, name, codes):
-    """One release is rotated, and the MLX export has another attention factor."""
+    """One release is rotated, and the MLX export has an attention factor that is ignored."""
     config, chart = Config(json.loads((laguna_data / name).read_text()), name), Chart("model")
     positions.check_window(config, chart)
     positions.check_rotary(config, chart)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from leadout.backends.checking.judging import SHORT_ROWS
 from leadout.backends.checking.samples import Samples
-from leadout.backends.coding import LONGEST_BLOCK, Coding, coding_of
+from leadout.backends.coding import AFFINE_KINDS, LONGEST_BLOCK, Coding, coding_of
 from leadout.backends.interface import (
     Activations,
     AttentionBlock,
@@ -177,6 +177,8 @@ def clear_rows(samples: Samples, norm: Norm, experts: Experts | None, count: int
 
 def input_block(coding: Coding) -> int:
     """A sample's inputs are a multiple of it."""
+    if coding.kind in AFFINE_KINDS:
+        return coding.block
     return KEPT_FORMATS[coding.kind].stored_weights if coding.kind in KEPT_FORMATS else 1
 
 

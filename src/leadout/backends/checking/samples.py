@@ -6,10 +6,10 @@ from typing import cast
 
 import torch
 
-from leadout.backends.coding import Coding
+from leadout.backends.coding import AFFINE_KINDS, Coding
 from leadout.backends.interface import Mlp, Norm
 from leadout.quant.formats import CODE_BITS, KEPT_FORMATS, KeptFormat, Precision
-from leadout.quant.matrices import BlockMatrix, FloatMatrix, GgmlMatrix, Matrix
+from leadout.quant.matrices import AffineMatrix, BlockMatrix, FloatMatrix, GgmlMatrix, Matrix
 
 # About the root mean square of a coding's random values.
 _SIZES = {"nvfp4": 3, "int4": 4.6, "8bit": 74, "fp8": 64}
@@ -41,6 +41,8 @@ class Samples:
             return FloatMatrix((self.normal(outputs, inputs) * inputs**-0.5).bfloat16())
         if format := KEPT_FORMATS.get(coding.kind):
             return self._ggml(format, outputs, inputs)
+        if coding.kind in AFFINE_KINDS:
+            return self._affine(coding, outputs, inputs)
         blocks, size = (outputs, inputs // math.gcd(inputs, coding.block)), _SIZES[coding.kind]
         if coding.kind == "fp8":
             codes = (self.normal(outputs, inputs) * size).clamp(-448, 448).to(torch.float8_e4m3fn)
@@ -65,6 +67,16 @@ class Samples:
             self.matrix(up, inner, width),
             self.matrix(down, width, inner),
         )
+
+    def _affine(self, coding: Coding, outputs: int, inputs: int) -> AffineMatrix:
+        bits, groups = AFFINE_KINDS[coding.kind], (outputs, inputs // coding.block)
+        codes = torch.empty(outputs, inputs * bits // 8, dtype=torch.uint8, device=self._device)
+        codes.random_(generator=self._generator)
+        scales = self.normal(*groups) * 3 * inputs**-0.5 / 2**bits
+        offsets = -(2**bits * (0.5 + self.normal(*groups) / 8)).round().clamp(0, 2**bits - 1)
+        numbers = scales, offsets * scales if coding.offsets else offsets
+        scales, offsets = (each.to(coding.scale_type) for each in numbers)
+        return AffineMatrix(bits, codes, scales, offsets, not coding.offsets)
 
     def _ggml(self, format: KeptFormat, outputs: int, inputs: int) -> GgmlMatrix:
         assert inputs % format.stored_weights == 0

@@ -13,7 +13,7 @@ from leadout.backends.cpu.expert_file import Packed, Record
 from leadout.backends.interface import Mlp
 from leadout.errors import OptionError
 from leadout.quant.formats import KEPT_FORMATS
-from leadout.quant.matrices import BlockMatrix, FloatMatrix, GgmlMatrix, Matrix
+from leadout.quant.matrices import AffineMatrix, BlockMatrix, FloatMatrix, GgmlMatrix, Matrix
 
 _FLOAT_FORMATS = {
     torch.bfloat16: _native.Format.BFLOAT16,
@@ -39,6 +39,12 @@ class Packer:
         if isinstance(matrix, GgmlMatrix):
             chosen, blocks = self._format(matrix.kind.upper()), as_bytes(matrix.blocks)
             return _native.pack(self._runtime, chosen, blocks, None, 1.0, place)
+        if isinstance(matrix, AffineMatrix):
+            kind = "ZERO_POINT" if matrix.has_zero_points else "OFFSET"
+            chosen = _native.Format[f"{kind}{matrix.bits}_BY_{matrix.group}"]
+            pairs, factor = matrix.in_halves()
+            parts = as_bytes(matrix.codes), as_bytes(pairs)
+            return _native.pack(self._runtime, chosen, *parts, factor, place)
         check_width(matrix.shape[1])
         chosen, scales = _format_and_scales(matrix)
         parts = as_bytes(matrix.codes), as_bytes(scales)
@@ -110,7 +116,7 @@ def _format_and_scales(matrix: BlockMatrix) -> tuple[_native.Format, Tensor]:
         return _native.Format.NVFP4, scales
     if matrix.precision == "fp8":
         if matrix.block % 128:
-            return _native.Format.FP8_BY_32, for_each(32, scales)
+            return _native.Format.FP8_BY_32, for_each(32, scales.float())
         return _native.Format.FP8_BY_128, for_each(128, scales)
     compact, affine, block = _INTEGER_FORMATS[matrix.precision]
     if scales.dtype == torch.float16 and offsets is None and matrix.block == 32:

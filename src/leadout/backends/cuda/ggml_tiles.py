@@ -1,4 +1,4 @@
-"""Repacking ggml's blocks for the kernels, in at most 4% more bytes than the file has.
+"""Repacking affine codes, and ggml's blocks in at most 4% more bytes than the file has.
 
 A lane decodes 32 consecutive inputs of one output, so it reads one set of scales and shares no
 grid entry. A tile is int32, with these parts in turn:
@@ -8,6 +8,8 @@ grid entry. A tile is int32, with these parts in turn:
   they are its steps, then its minima or the high bits of its indices.
 - For a block of 256, the FP16 factors of 32 outputs. Each of its two tiles has half of them.
 
+An affine tile has the same words, and then each output's scale and offset for each group.
+
 Where signs have even parity, the lowest four bits of the details are added to the signs that the
 file leaves out. The parities then give those bits, and the bits the true signs.
 """
@@ -16,9 +18,10 @@ import torch
 from torch import Tensor
 
 from leadout.backends.cuda.sizes import LANE, PANEL, STEP, detail_bytes
+from leadout.quant.bits import unpack_bits
 from leadout.quant.formats import KEPT_FORMATS, KeptFormat
 from leadout.quant.ggml import Fields, joined, unsplit
-from leadout.quant.matrices import GgmlMatrix
+from leadout.quant.matrices import AffineMatrix, GgmlMatrix
 
 # Rows are unpacked in chunks, since a code then takes a whole byte.
 _CHUNK_WEIGHTS = 2**25
@@ -44,12 +47,34 @@ def ggml_constants(format: KeptFormat) -> tuple[int, ...]:
     entry_weights = format.codebook.shape[1] if format.has_codebook else 0
     levels = _biased(format).view(torch.int32).tolist() if entry_weights == 1 else [0] * 4
     is_long, details = format.stored_weights > LANE, detail_bytes(format)
-    return format.bits, format.bias, entry_weights, is_long, details, format.even_signs, *levels
+    return format.bits, format.bias, entry_weights, is_long, details, format.even_signs, *levels, 1
 
 
-def ggml_table(format: KeptFormat, place: torch.device) -> Tensor:
+def affine_tiles(matrix: AffineMatrix, place: torch.device) -> tuple[Tensor, float]:
+    """As `ggml_tiles`, with the factor of all the weights."""
+    (pairs, factor), inputs, parts = matrix.in_halves(), matrix.shape[1], []
+    height = max(_CHUNK_WEIGHTS // inputs // STEP, 1) * STEP
+    chunks = torch.split(matrix.codes, height), torch.split(pairs, height)
+    for stream, numbers in zip(*chunks, strict=True):
+        rows, padding = -len(stream) % STEP, -inputs % STEP
+        codes = unpack_bits(stream.to(place), matrix.bits)
+        codes = torch.nn.functional.pad(codes, (0, padding, 0, rows))
+        numbers = numbers.to(place).flatten(1).view(torch.uint8)
+        numbers = torch.nn.functional.pad(numbers, (0, padding // matrix.group * 4, 0, rows))
+        words, panels = _planes(codes.reshape(-1, LANE), matrix.bits), len(codes) // PANEL
+        tiled = [_tiled(word, panels, 4 * STEP // LANE) for word in torch.split(words, 4, 1)]
+        tiled.append(_tiled(numbers, panels, 4 * STEP // matrix.group))
+        parts.append(torch.cat(tiled, 2).view(torch.int32))
+    return parts[0] if len(parts) == 1 else torch.cat(parts), factor
+
+
+def affine_constants(bits: int, group: int) -> tuple[int, ...]:
+    return bits, 0, 0, False, 4, False, 0, 0, 0, 0, group // LANE
+
+
+def ggml_table(format: KeptFormat | None, place: torch.device) -> Tensor:
     """int32: the shifts of a word's four bytes, four times the grid's address, and the grid."""
-    grid = [_biased(format).view(torch.int32)] if format.has_grid else []
+    grid = [_biased(format).view(torch.int32)] if format and format.has_grid else []
     table = torch.empty(_GRID_AT + sum(map(len, grid)), dtype=torch.int32, device=place)
     addresses = torch.full((4,), table.data_ptr() + 4 * _GRID_AT).view(torch.int32)
     return table.copy_(torch.cat([torch.arange(0, 32, 8, dtype=torch.int32), addresses, *grid]))
@@ -60,11 +85,24 @@ def _biased(format: KeptFormat) -> Tensor:
     return (format.codebook.view(torch.uint8) ^ 0x80).flatten()
 
 
+def _tiled(part: Tensor, panels: int, step_bytes: int) -> Tensor:
+    """[panels, steps, bytes], from so many bytes for each step of each output."""
+    return part.reshape(panels, PANEL, -1, step_bytes).transpose(1, 2).flatten(2)
+
+
+def _planes(codes: Tensor, bits: int) -> Tensor:
+    """The bytes of each lane's words: the low bits of its codes, and then any higher ones."""
+    low_bits = 1 << bits.bit_length() - 1
+    words = unsplit(codes & 2**low_bits - 1, _WORD_BYTES, low_bits)
+    if bits == low_bits:
+        return words
+    return torch.cat([words, unsplit(codes >> low_bits, _WORD_BYTES, bits - low_bits)], 1)
+
+
 def _tiles(format: KeptFormat, fields: Fields, panels: int) -> Tensor:
     def tiled(part: Tensor) -> Tensor:
         """From each lane's bytes."""
-        lanes = part.reshape(panels, PANEL, -1, STEP // LANE * part.shape[1])
-        return lanes.transpose(1, 2).flatten(2)
+        return _tiled(part, panels, STEP // LANE * part.shape[1])
 
     factors = torch.cat([each for each in (fields.factor, fields.addend) if each is not None], 1)
     words, details = _on_grid(format, fields) if format.has_grid else _by_weight(format, fields)
@@ -82,14 +120,11 @@ def _tiles(format: KeptFormat, fields: Fields, panels: int) -> Tensor:
 
 def _by_weight(format: KeptFormat, fields: Fields) -> tuple[Tensor, Tensor | None]:
     """The bytes of each lane's words and details."""
-    codes, low_bits = fields.codes.view(-1, LANE), 4 if format.bits >= 4 else 2
+    codes = fields.codes.view(-1, LANE)
     if format.has_codebook:  # a permutation's selector is consecutive nibbles
         words = joined(codes.view(-1, LANE // 2, 2), 4)
     else:
-        words = unsplit(codes & 2**low_bits - 1, _WORD_BYTES, low_bits)
-    if format.bits > low_bits:
-        high = unsplit(codes >> low_bits, _WORD_BYTES, format.bits - low_bits)
-        words = torch.cat([words, high], 1)
+        words = _planes(codes, format.bits)
     if fields.steps is None:
         return words, None
     numbers = [each for each in (fields.steps, fields.minima) if each is not None]

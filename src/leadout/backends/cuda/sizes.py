@@ -1,6 +1,8 @@
 """The sizes of the kernels' tiles of weights. It imports no Triton."""
 
-from leadout.backends.coding import LONGEST_BLOCK, Coding
+import torch
+
+from leadout.backends.coding import AFFINE_KINDS, LONGEST_BLOCK, Coding
 from leadout.quant.formats import CODE_BITS, KEPT_FORMATS, KeptFormat
 
 # The outputs and the inputs of a tile. Both dimensions of a matrix are padded to whole steps.
@@ -25,13 +27,20 @@ def detail_bytes(format: KeptFormat) -> int:
     return -(-(4 * (steps - format.even_signs) + high_bits) // 8)
 
 
+def kernel_scale_type(coding: Coding) -> torch.dtype:
+    """Triton has no E8M0, all of whose values BF16 has."""
+    return torch.bfloat16 if coding.scale_type == torch.float8_e8m0fnu else coding.scale_type
+
+
 def step_bytes(coding: Coding) -> int:
     """Of one output."""
     if coding.kind == "bf16":
         return 2 * STEP
     if coding.kind in KEPT_FORMATS:
         return ggml_step_bytes(KEPT_FORMATS[coding.kind])
-    scales = STEP // coding.block * coding.scale_type.itemsize * (1 + coding.offsets)
+    if bits := AFFINE_KINDS.get(coding.kind):
+        return STEP * bits // 8 + STEP // coding.block * 4
+    scales = STEP // coding.block * kernel_scale_type(coding).itemsize * (1 + coding.offsets)
     return scales + STEP * CODE_BITS[coding.kind] // 8
 
 

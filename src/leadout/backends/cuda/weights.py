@@ -4,7 +4,7 @@ A matrix is padded with zeros to multiples of 128 and cut into tiles of 64 outpu
 inputs (a step). A tile is contiguous and a panel's tiles follow each other, so a program reads one
 stream. Scales are tiled alike. Within a tile, codes are in the order in which a warp's lanes hand
 them to the tensor cores, so a lane fetches 16 bytes at once and exchanges nothing.
-`ggml_tiles` lays out the types that have no `BlockMatrix` of their size.
+`ggml_tiles` lays out affine codes, and the types that have no `BlockMatrix` of their size.
 """
 
 import functools
@@ -16,12 +16,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leadout.backends.coding import Coding, coding_of
-from leadout.backends.cuda.ggml_tiles import ggml_constants, ggml_table, ggml_tiles
+from leadout.backends.coding import AFFINE_KINDS, Coding, coding_of
+from leadout.backends.cuda.ggml_tiles import (
+    affine_constants,
+    affine_tiles,
+    ggml_constants,
+    ggml_table,
+    ggml_tiles,
+)
 from leadout.backends.cuda.kernels import dequantize
-from leadout.backends.cuda.sizes import PANEL, STEP, padded
+from leadout.backends.cuda.sizes import LANE, PANEL, STEP, kernel_scale_type, padded
 from leadout.quant.formats import KEPT_FORMATS
-from leadout.quant.matrices import BlockMatrix, FloatMatrix, GgmlMatrix, Matrix
+from leadout.quant.matrices import AffineMatrix, BlockMatrix, FloatMatrix, GgmlMatrix, Matrix
 
 
 class Tensors(NamedTuple):
@@ -82,6 +88,9 @@ class Packed:
         if format := KEPT_FORMATS.get(coding.kind):
             common = format.name, format.block, self.run, False, format.offsets
             return *common, *ggml_constants(format)
+        if bits := AFFINE_KINDS.get(coding.kind):
+            common = "offset" if coding.offsets else "zero point", LANE, self.run, False, True
+            return *common, *affine_constants(bits, coding.block)
         return coding.kind, coding.block, self.run, coding.w4a4, coding.offsets
 
     @functools.cached_property
@@ -134,6 +143,17 @@ def pack(matrix: Matrix, place: torch.device, run: int) -> Packed:
         factors = torch.full((panels,), float(format.unit), device=place)
         tiles = Tensors(ggml_tiles(matrix, place), None, None, factors)
         return Packed(coding, run, tiles, None, table=ggml_table(format, place))
+    if isinstance(matrix, AffineMatrix):
+        words, factor = affine_tiles(matrix, place)
+        tiles = Tensors(words, None, None, torch.full((panels,), factor, device=place))
+        # The kernels get FP16 either way.
+        return Packed(
+            coding._replace(scale_type=torch.float16),
+            run,
+            tiles,
+            None,
+            table=ggml_table(None, place),
+        )
     if isinstance(matrix, FloatMatrix):
         values = _tiles(matrix.values.detach().to(place).bfloat16(), STEP)
         return Packed(
@@ -144,6 +164,7 @@ def pack(matrix: Matrix, place: torch.device, run: int) -> Packed:
         values = values.to(place)
         if coding.kind == "nvfp4":
             return _tiles(values.view(torch.uint8), STEP // coding.block).view(torch.int16)
+        values = values.to(kernel_scale_type(coding))
         if matrix.block > coding.block:
             values = values.repeat_interleave(matrix.block // coding.block, 1)
         return _tiles(values, STEP // coding.block)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from leadout.quant.formats import AFFINE_BITS, AFFINE_GROUPS
+
 
 class Form(NamedTuple):
     """The first three are the arguments of MLX's quantised operations, in their order."""
@@ -24,6 +26,8 @@ class Form(NamedTuple):
 FORMS: Mapping[str, Form] = {
     "nvfp4": Form(16, 4, "nvfp4"),
     "mxfp4": Form(32, 4, "mxfp4"),
+    "mxfp8": Form(32, 8, "mxfp8"),
+    **{f"affine{bits}_g{size}": Form(size, bits) for bits in AFFINE_BITS for size in AFFINE_GROUPS},
     **dict.fromkeys(("int4", "q4_0", "q4_1", "q4_k"), Form(32, 4)),
     **dict.fromkeys(("q5_0", "q5_1", "q5_k"), Form(32, 5)),
     "q6_k": Form(32, 3, doubled=True),

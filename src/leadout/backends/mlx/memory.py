@@ -7,6 +7,7 @@ import torch
 
 from leadout.backends.memory import LayerShape, RoundShape
 from leadout.backends.mlx.formats import FORMS, cache_form
+from leadout.checkpoints.safetensors.affine import MlxAffine, StoredAffine
 from leadout.checkpoints.stored import StoredMatrix
 
 # MLX keeps freed buffers for reuse, up to this size.
@@ -35,6 +36,9 @@ class MlxMemory:
     def matrix_bytes(self, matrix: StoredMatrix, target: str | None, shares: int) -> int:
         weights, name = matrix.shape[0] * matrix.shape[1], target or matrix.type_name
         form = FORMS.get(name)
+        if form and isinstance(matrix, StoredAffine) and not matrix.is_widened:
+            is_exact = isinstance(matrix, MlxAffine) and matrix.scales.dtype == torch.bfloat16
+            return form.nbytes(weights, self._float_bytes if is_exact else 4)
         return form.nbytes(weights, self._float_bytes) if form else weights * self._float_bytes
 
     def token_bytes(self, dtype: torch.dtype, head_dim: int) -> int:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from leadout.backends.mlx import ops
 from leadout.backends.mlx.formats import FORMS, Form
+from leadout.quant.bits import pack_bits
 from leadout.quant.formats import KEPT_FORMATS
 from leadout.quant.ggml import own
-from leadout.quant.matrices import FloatMatrix, GgmlMatrix, Matrix
+from leadout.quant.matrices import AffineMatrix, FloatMatrix, GgmlMatrix, Matrix
 
 _HALF_GROUP = 16
 
@@ -62,7 +63,8 @@ class Weights:
     def unscaled(self, rows: mx.array) -> mx.array:
         if not (form := self.form):
             return rows @ self._columns
-        return mx.quantized_matmul(_doubled(rows, form) if form.doubled else rows, *self._arguments)
+        rows = _doubled(rows, form) if form.doubled else rows
+        return mx.quantized_matmul(rows, *self._arguments).astype(rows.dtype)
 
     def of_experts(self, rows: mx.array, experts: mx.array, *, are_sorted: bool) -> mx.array:
         """`rows` is [..., 1, inputs], and its first dimensions broadcast with `experts`."""
@@ -72,7 +74,7 @@ class Weights:
         rows = _doubled(rows, form) if form.doubled else rows
         return mx.gather_qmm(
             rows, codes, scales, biases, None, experts, *others, sorted_indices=are_sorted
-        )
+        ).astype(rows.dtype)
 
     def factors_of(self, experts: mx.array) -> mx.array:
         return self.factor[experts] if self.has_factor else self.factor
@@ -110,22 +112,34 @@ def _doubled(rows: mx.array, form: Form) -> mx.array:
 
 
 def repack(matrix: Matrix, dtype: mx.Dtype) -> Repacked:
-    """Codes keep their values. Floats, affine scales among them, are rounded to `dtype`."""
+    """Codes keep their values. Floats and a block's scales are rounded to `dtype`.
+
+    An `AffineMatrix` stays exact, with FP32 scales and biases where `dtype` cannot hold them.
+    """
     floats = torch.float32 if dtype == mx.float32 else torch.bfloat16
     if isinstance(matrix, FloatMatrix):
         return Repacked(None, [matrix.values.to(floats).contiguous()], 1.0)
+    if isinstance(matrix, AffineMatrix):
+        is_exact = matrix.scales.dtype == floats and not matrix.has_zero_points
+        numbers = (
+            [matrix.scales, matrix.offsets]
+            if is_exact
+            else [matrix.scales.float(), matrix.plain_offsets()]
+        )
+        parts = [_words(matrix.codes), *(each.contiguous() for each in numbers)]
+        return Repacked(Form(matrix.group, matrix.bits), parts, 1.0)
     if isinstance(matrix, GgmlMatrix):
         form, format = FORMS[matrix.kind], KEPT_FORMATS[matrix.kind]
         if form.mode == "mxfp4":
             blocks, outputs = matrix.blocks.reshape(-1, format.stored_bytes), matrix.shape[0]
-            codes = _packed(format.read(blocks).codes.view(outputs, -1), form.bits)
+            codes = pack_bits(format.read(blocks).codes.view(outputs, -1), form.bits)
             return Repacked(form, [_words(codes), blocks[:, 0].reshape(outputs, -1).clone()], 1.0)
         matrix, zero = matrix.widened(), format.bias
     else:
-        form, zero = FORMS[matrix.precision], 128
-    if form.mode == "nvfp4":
+        form, zero = FORMS["mxfp8" if matrix.precision == "fp8" else matrix.precision], 128
+    if form.mode != "affine":
         scales = matrix.block_scales.view(torch.uint8).contiguous()
-        return Repacked(form, [_words(matrix.codes), scales], matrix.scale)
+        return Repacked(form, [_words(matrix.codes.view(torch.uint8)), scales], matrix.scale)
 
     if matrix.precision == "int4":
         codes, zero = matrix.codes, 8
@@ -134,21 +148,13 @@ def repack(matrix: Matrix, dtype: mx.Dtype) -> Repacked:
         if form.doubled:
             halves = codes.view(len(codes), -1, _HALF_GROUP)
             codes = torch.cat([halves & 2**form.bits - 1, halves >> form.bits], 2).flatten(1)
-        codes = codes if form.bits == 8 else _packed(codes, form.bits)
+        codes = pack_bits(codes, form.bits)
     # From the rounded scale, so that its error grows from a block's zero and not from its end.
     scales = matrix.block_scales.to(floats).contiguous()
     biases = scales.float() * -zero + (0 if matrix.offsets is None else matrix.offsets)
     if form.doubled:
         biases /= 1 + 2**form.bits
     return Repacked(form, [_words(codes), scales, biases.to(floats)], matrix.scale)
-
-
-def _packed(codes: Tensor, bits: int) -> Tensor:
-    """From a byte for each code to one stream of bits for each row, the lowest first."""
-    words = codes.contiguous().view(torch.int64)
-    for width, mask in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0xFFFFFFFF)):
-        words = words & mask | (words >> 8 * width & mask) << bits * width
-    return words.view(torch.uint8).view(len(codes), -1, 8)[..., :bits].flatten(1)
 
 
 def _words(codes: Tensor) -> Tensor:

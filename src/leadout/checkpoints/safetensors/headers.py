@@ -12,7 +12,7 @@ from leadout.checkpoints.extents import DOWNLOAD_AGAIN, Extent, check_extents, c
 from leadout.checkpoints.files import MAX_JSON_BYTES, parse_object, refuse_pointer
 from leadout.checkpoints.safetensors.index import shard_names
 from leadout.checkpoints.tensors import StoredTensor
-from leadout.errors import CheckpointError
+from leadout.errors import CheckpointError, UnsupportedTypeError
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -76,7 +76,10 @@ def _entry(path: Path, name: str, entry: Mapping[str, Any], data_start: int) -> 
     try:
         dtype, shape, (begin, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
         if dtype not in DTYPES:
-            raise CheckpointError(f"{name} in {path} has the unsupported type {dtype}")
+            raise UnsupportedTypeError(
+                f"{name} in {path} has the type {dtype}, which is not supported; "
+                f"{UnsupportedTypeError.REMEDY}"
+            )
         numbers = (*shape, begin, end)
         whole = set(map(type, numbers)) == {int} and min(numbers) >= 0
         if whole and math.prod(shape) * DTYPES[dtype].itemsize == end - begin:

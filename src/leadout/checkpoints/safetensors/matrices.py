@@ -11,7 +11,7 @@ from torch import Tensor
 from leadout.checkpoints.stored import E4M3_NAN, StoredMatrix, damaged, read_vector
 from leadout.checkpoints.tensors import MAPPED, Reading, StoredTensor
 from leadout.quant.formats import INT8_BLOCK, Precision
-from leadout.quant.matrices import BlockMatrix, Matrix
+from leadout.quant.matrices import BlockMatrix, Matrix, half_range_factor
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,10 +55,7 @@ class Fp8Matrix(_TiledMatrix):
         return math.gcd(self.shape[1], self.tile[1])
 
     def read(self, reading: Reading = MAPPED) -> Matrix:
-        codes = self.values.read(reading)
-        bits = codes.view(torch.uint8).numpy()
-        if bits.max() == 0xFF or bits.view(np.int8).max() == E4M3_NAN:
-            raise damaged(self.values, "holds a weight that is not finite")
+        codes = finite_fp8(self.values, self.values.read(reading))
         return BlockMatrix("fp8", codes, self._spread(read_vector(self.scales), self._block))
 
 
@@ -87,9 +84,14 @@ class IntegerMatrix(_TiledMatrix):
             codes = torch.from_numpy((codes.numpy() ^ 0x80).view(np.int8))
         scales, scale = read_vector(self.scales), 1.0
         if self.scales.dtype == torch.bfloat16:
-            # With the largest at the top of FP16's range, FP16 holds 32 octaves of BF16 exactly.
-            scale = math.ldexp(1, max(math.frexp(float(scales.abs().max()))[1] - 15, -126))
-            scales /= scale
+            scales /= (scale := half_range_factor(scales))
         if self.scales.dtype != torch.float32:
             scales = scales.half()
         return BlockMatrix(self.precision, codes, self._spread(scales, INT8_BLOCK), scale)
+
+
+def finite_fp8(stored: StoredTensor, codes: Tensor) -> Tensor:
+    bits = codes.view(torch.uint8).numpy()
+    if bits.max() == 0xFF or bits.view(np.int8).max() == E4M3_NAN:
+        raise damaged(stored, "holds a weight that is not finite")
+    return codes

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from leadout.backends.interface import Routing
 from leadout.models.layout import ExpertsLayout, MlpLayout, ModelLayout
-from leadout.models.parts import Parts
+from leadout.models.parts import Parts, unstacked
 
 
 def describe(parts: Parts) -> ModelLayout:
@@ -28,10 +28,10 @@ def describe(parts: Parts) -> ModelLayout:
 
 def _experts(parts: Parts, module: str) -> ExpertsLayout:
     count = parts.config.count("num_local_experts")
-    if parts.catalog.has_matrix(f"{module}.experts.0.gate_proj"):
-        mlps = [parts.mlp(f"{module}.experts.{e}") for e in range(count)]
-    else:
+    if parts.catalog.has_matrix(f"{module}.input_linear"):
         mlps = _stacked(parts, module, count)
+    else:
+        mlps = parts.experts(module, count, "intermediate_size")
     routing = Routing(top_k=parts.top_k(count), score="softmax", normalize=True)
     router = parts.catalog.matrix(f"{module}.router.layer", count, parts.hidden_size)
     return ExpertsLayout(routing, router, mlps)
@@ -41,11 +41,4 @@ def _stacked(parts: Parts, module: str, count: int) -> list[MlpLayout]:
     hidden, width = parts.hidden_size, parts.config.count("intermediate_size")
     inward = parts.catalog.matrix(f"{module}.input_linear", count, 2 * width, hidden)
     outward = parts.catalog.matrix(f"{module}.output_linear", count, hidden, width)
-    return [
-        MlpLayout(
-            gate=inward.rows(2 * e * width, (2 * e + 1) * width),
-            up=inward.rows((2 * e + 1) * width, (2 * e + 2) * width),
-            down=outward.rows(e * hidden, (e + 1) * hidden),
-        )
-        for e in range(count)
-    ]
+    return unstacked(inward, outward, count)

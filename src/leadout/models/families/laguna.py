@@ -11,6 +11,7 @@ def describe(parts: Parts) -> ModelLayout:
     config, count = parts.config, len(parts.layer_names)
     config.expect("moe_apply_router_weight_on_input", False)
     config.expect("swa_attention_sink_enabled", False)
+    config.expect("moe_router_score_func", "sigmoid")
     heads = config.per_layer("num_attention_heads_per_layer", [parts.heads] * count)
     dense = config.items("mlp_only_layers", int, [0])
     kinds = config.per_layer(
@@ -67,10 +68,11 @@ def _experts(parts: Parts, module: str) -> ExpertsLayout:
         scale=config.number("moe_routed_scaling_factor", 1.0),
         softcap=config.number("moe_router_logit_softcapping", 0.0, zero=True),
     )
-    bias = parts.catalog.optional(f"{module}.gate.e_score_correction_bias", count)
+    biases = [f"{module}.{place}e_score_correction_bias" for place in ("experts.", "gate.", "")]
+    bias = next((name for name in biases if name in parts.catalog), biases[0])
     return ExpertsLayout(
         routing,
         parts.catalog.matrix(f"{module}.gate", count, parts.hidden_size),
-        [parts.mlp(f"{module}.experts.{e}", "moe_intermediate_size") for e in range(count)],
-        bias or parts.catalog.tensor(f"{module}.experts.e_score_correction_bias", count),
+        parts.experts(module, count, "moe_intermediate_size"),
+        parts.catalog.tensor(bias, count),
     )

@@ -31,5 +31,5 @@ def _experts(parts: Parts, module: str) -> ExpertsLayout:
             normalize=config.flag("norm_topk_prob", False),
         ),
         parts.catalog.matrix(f"{module}.gate", count, parts.hidden_size),
-        [parts.mlp(f"{module}.experts.{e}", "moe_intermediate_size") for e in range(count)],
+        parts.experts(module, count, "moe_intermediate_size"),
     )

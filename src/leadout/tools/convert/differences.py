@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import torch
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.gguf.checkpoint import GgufCheckpoint
 from leadout.checkpoints.gguf.matrices import GgufTensor
+from leadout.checkpoints.names import under_plain_names
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.tools.convert.patterns import generalize, ranges
 from leadout.tools.convert.shards import CHUNK_BYTES, DTYPE_NAMES, bytes_of
@@ -26,7 +28,13 @@ _WIDE_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _MAX_DEPTH = 8
 # Vocabularies and templates are longer, and are given by their digest.
 _MAX_VALUE_BYTES = 1024
-_STACKS = {"input_linear": ("gate_proj", "up_proj"), "output_linear": ("down_proj",)}
+# The projections that a module of stacked experts holds.
+_STACKS = {
+    **dict.fromkeys(("input_linear", "gate_up_proj"), ("gate_proj", "up_proj")),
+    "output_linear": ("down_proj",),
+    **{name: (name,) for name in ("gate_proj", "up_proj", "down_proj")},
+}
+_STACKED = re.compile(rf"(.*?)(?:\.switch_mlp|\.experts)?\.({'|'.join(_STACKS)})(\.\w+)?")
 
 
 @dataclass(frozen=True)
@@ -106,6 +114,7 @@ def compare_tensors(
     values: bool = True,
 ) -> tuple[list[TensorGroup], int]:
     """The differences, and how many tensors have none. Without `values`, only headers are read."""
+    a, b = under_plain_names(a), under_plain_names(b)
     a, b = _unstacked(a, b), _unstacked(b, a)
     comparable = {name for name in a.keys() & b.keys() if values and _comparable(a[name], b[name])}
     tally = Tally(progress, sum(a[name].nbytes for name in comparable))
@@ -131,16 +140,16 @@ def compare_tensors(
 def _unstacked(
     tensors: Mapping[str, StoredTensor], other: Mapping[str, StoredTensor]
 ) -> dict[str, StoredTensor]:
-    """Granite's experts one by one, where the other side has them so: quantised, or as GGUF."""
+    """Experts one by one, unless the other side stacks them alike."""
     result = dict(tensors)
     for name, tensor in tensors.items():
-        parent, _, leaf = name.removesuffix(".weight").rpartition(".")
-        if leaf in _STACKS and len(tensor.shape) == 3 and name not in other:
-            parts = list(itertools.product(range(tensor.shape[0]), _STACKS[leaf]))
-            rows = result.pop(name).shape[1] // len(_STACKS[leaf])
+        if len(tensor.shape) == 3 and name not in other and (found := _STACKED.fullmatch(name)):
+            parent, stack, leaf = found.groups(".weight")
+            parts = itertools.product(range(tensor.shape[0]), _STACKS[stack])
+            rows = result.pop(name).shape[1] // len(_STACKS[stack])
             for index, (expert, projection) in enumerate(parts):
                 part = tensor.rows(index * rows, (index + 1) * rows)
-                result[f"{parent}.experts.{expert}.{projection}.weight"] = part
+                result[f"{parent}.experts.{expert}.{projection}{leaf}"] = part
     return result
 
 

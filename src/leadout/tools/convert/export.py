@@ -64,7 +64,7 @@ def export(
     lender = recipe.scales_from
     destination = Destination(folder, [source.folder, *([lender.folder] if lender else ())])
     old = source.config().section("quantization_config")
-    scheme.check_extensible(old)
+    scheme.check_extensible(source.config())
     origin.fetch_companions(source)
     headers = source.peek_headers()
     layout = describe_model(source, headers)

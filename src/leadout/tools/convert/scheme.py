@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal
 
 from leadout.checkpoints.config import Config
+from leadout.checkpoints.quantization import is_for_mlx
 from leadout.tools.convert.patterns import patterns_for
 
 ExportFormat = Literal["nvfp4", "fp8"]
@@ -39,8 +40,10 @@ def _scheme(format: ExportFormat, input_scales: bool) -> dict[str, Any]:
     }
 
 
-def check_extensible(old: Config) -> None:
-    if old.values and (method := old.text("quant_method", "an unnamed method")) != _METHOD:
+def check_extensible(config: Config) -> None:
+    old = config.section("quantization_config")
+    method = "MLX" if is_for_mlx(config) else old.text("quant_method", "an unnamed method")
+    if method != _METHOD and (old.values or method == "MLX"):
         raise old.fault(
             f"this checkpoint was quantised by {method}, which cannot be mixed with {_METHOD}; "
             "start from the unquantised model"

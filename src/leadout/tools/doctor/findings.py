@@ -54,7 +54,7 @@ class Chart:
             if isinstance(error, UnsupportedTypeError):
                 code, problem = (
                     "unsupported",
-                    f"{problem}, which other engines read but Leadout does not",
+                    f"{problem} (the file may be sound, and other engines may read it)",
                 )
             self.fault(code, problem, own or remedy)
 

@@ -3,6 +3,7 @@
 import math
 
 from leadout.checkpoints.config import Config
+from leadout.checkpoints.quantization import is_for_mlx
 from leadout.tools.doctor.findings import Chart
 
 # Configs round these factors to a few digits.
@@ -38,7 +39,7 @@ def check_rotary(config: Config, chart: Chart) -> None:
             f"use --max-model-len {reach}, or a revision that was made for the longer context",
         )
     usual = 1 + 0.1 * math.log(max(factor, 1))
-    stated = table.number("attention_factor", usual)
+    stated = usual if is_for_mlx(config) else table.number("attention_factor", usual)
     # Other families choose their own.
     if config.text("model_type", "") == "laguna" and abs(stated / usual - 1) > _TOLERANCE:
         chart.warn(

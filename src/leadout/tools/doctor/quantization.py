@@ -33,18 +33,20 @@ def check_modules(settings: Config, tensors: Mapping[str, StoredTensor], chart: 
         return
     schemes = {module: config.scheme(module) for module in kinds}
     if plain := [module for module, scheme in schemes.items() if scheme and not kinds[module]]:
+        remedy = f"add {_entries(plain, quantized, config)} to"
         chart.fault(
             "ignore_list",
             f"the config says that {examples(plain)} are quantised, but they are stored in "
             "floating point; vLLM then fails to load them or gives NaN",
-            f"add {_entries(plain, quantized, config)} to `{config.list_name}` in the "
+            f"{'take them out of' if config.lists_targets else remedy} `{config.list_name}` in the "
             "quantisation config",
         )
     if undeclared := [module for module in quantized if not schemes[module]]:
         chart.fault(
             "ignore_list",
             f"{examples(undeclared)} are quantised, but the config ignores or does not target them",
-            f"take them out of `{config.list_name}`, or restore the config of these weights",
+            f"{'add them to' if config.lists_targets else 'take them out of'} "
+            f"`{config.list_name}`, or restore the config of these weights",
         )
     other, uncalibrated = [], []
     for module in quantized:
@@ -89,7 +91,7 @@ def check_cache_scales(settings: Config, tensors: Mapping[str, StoredTensor], ch
             f"but there is no {examples(lacking)}",
             f"{DOWNLOAD_AGAIN}; {_CALIBRATE}",
         )
-    elif lacking and settings.values:
+    elif lacking and declared(settings):
         chart.notes.append(
             "There are no KV scales. With an FP8 cache vLLM then uses 1.0, which rounds small "
             f"values coarsely; {_CALIBRATE}. Leadout derives its own."
@@ -137,6 +139,11 @@ def _lacking(
     module: str, kinds: Mapping[str, str | None], tensors: Mapping[str, StoredTensor]
 ) -> list[str]:
     needed = [("weight_scale", "weight_scale_inv")]
+    if f"{module}.qweight" in tensors:
+        needed = [("scales", ""), ("qzeros", "")]
+    elif kinds[module] == "MLX":
+        scales = tensors.get(f"{module}.scales")
+        needed = [("biases" if scales and scales.dtype.is_floating_point else "scales", "")]
     if kinds[module] == "NVFP4":
         needed.append((_GLOBAL_SCALES[f"{module}.weight_packed" not in tensors], ""))
     return [

@@ -13,11 +13,18 @@ import torch
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.files import read_json
+from leadout.checkpoints.quantization import is_for_mlx
 from leadout.checkpoints.tensors import StoredTensor
 
-_KINDS = {torch.uint8: "NVFP4", torch.float8_e4m3fn: "FP8", torch.int32: "integers"}
+_KINDS = {
+    torch.uint8: "NVFP4",
+    torch.float8_e4m3fn: "FP8",
+    torch.int32: "integers",
+    torch.uint32: "MLX",
+}
 # Routers and embeddings have matrices too, and no engine takes them for `Linear`.
-_LINEAR = re.compile(r"(_proj|\.w[1-3]|^lm_head)$")
+_LINEAR = re.compile(r"(_proj|\.in_proj_\w+|\.w[1-3]|^lm_head)$")
+_EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
 
 
 class Scheme(NamedTuple):
@@ -27,6 +34,13 @@ class Scheme(NamedTuple):
     static_inputs: bool = False
 
 
+_ALGORITHMS = {
+    "NVFP4": Scheme("NVFP4", static_inputs=True),
+    "W4A16_NVFP4": Scheme("NVFP4"),
+    "FP8": Scheme("FP8", static_inputs=True),
+}
+
+
 class Declared(NamedTuple):
     """`scheme` gives `None` for a module that the config leaves unquantised."""
 
@@ -34,6 +48,8 @@ class Declared(NamedTuple):
     # Where exceptions are listed, and whether an entry there may be a regular expression.
     list_name: str
     takes_regex: bool
+    # Whether that list has the quantised modules instead.
+    lists_targets: bool = False
 
 
 def stored_kinds(tensors: Mapping[str, StoredTensor]) -> dict[str, str | None]:
@@ -41,14 +57,17 @@ def stored_kinds(tensors: Mapping[str, StoredTensor]) -> dict[str, str | None]:
     kinds: dict[str, str | None] = {}
     for name, tensor in tensors.items():
         module, _, last = name.rpartition(".")
-        if last in ("weight", "weight_packed") and len(tensor.shape) == 2:
+        is_matrix = len(tensor.shape) == 2 or tensor.dtype == torch.uint32  # MLX stacks experts
+        if last in ("weight", "weight_packed", "qweight") and is_matrix:
             other = None if tensor.dtype.is_floating_point else "integers"
             kinds[module] = _KINDS.get(tensor.dtype, other) or kinds.get(module)
     return kinds
 
 
 def quantization_settings(source: Checkpoint, config: Config) -> Config:
-    """ModelOpt keeps them in a file of its own."""
+    """MLX keeps them under a key of its own, and ModelOpt in a file."""
+    if is_for_mlx(config):
+        return config.section("quantization")
     if (settings := config.section("quantization_config")).values:
         return settings
     path = source.folder / "hf_quant_config.json"
@@ -60,17 +79,28 @@ def declared(settings: Config) -> Declared | None:
     method = settings.text("quant_method", "modelopt" if "quant_algo" in settings else "")
     if method == "compressed-tensors":
         return Declared(_compressed_tensors(settings), "ignore", True)
+    if method.startswith("modelopt") and "quantized_layers" in settings:
+        return Declared(
+            _mixed(settings.section("quantized_layers")), "quantized_layers", False, True
+        )
     if method.startswith("modelopt"):
         key = "exclude_modules" if "exclude_modules" in settings else "ignore"
-        kind = {"NVFP4": "NVFP4", "FP8": "FP8"}.get(settings.text("quant_algo", "NVFP4"))
-        return Declared(
-            _all_but(settings.items(key, str, []), Scheme(kind, bool(kind))), key, False
-        )
+        return Declared(_all_but(settings.items(key, str, []), _modelopt(settings)), key, False)
     if method == "fp8":
         key = "ignored_layers" if "ignored_layers" in settings else "modules_to_not_convert"
         scheme = Scheme("FP8", settings.text("activation_scheme", "dynamic") == "static")
         return Declared(_all_but([*settings.items(key, str, []), "lm_head"], scheme), key, False)
     return None
+
+
+def _modelopt(settings: Config) -> Scheme:
+    return _ALGORITHMS.get(settings.text("quant_algo", "NVFP4"), Scheme(None))
+
+
+def _mixed(layers: Config) -> Callable[[str], Scheme | None]:
+    """ModelOpt's `MIXED_PRECISION` lists each module, but a layer's experts as one."""
+    schemes = {name: _modelopt(layers.section(name)) for name in layers.values}
+    return lambda module: schemes.get(module) or schemes.get(_EXPERT.sub("", module))
 
 
 def _all_but(exceptions: Sequence[str], scheme: Scheme) -> Callable[[str], Scheme | None]:

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.files import read_json
-from leadout.checkpoints.safetensors.index import INDEX, shard_names
+from leadout.checkpoints.safetensors.index import INDEX, UNLISTED_SHARD, shard_names
 from leadout.checkpoints.safetensors.remote import CONNECTIONS, is_remote, peek_shard
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.tools.doctor.findings import DOWNLOAD_AGAIN, Chart, examples
@@ -58,7 +58,8 @@ def _check_index(
 ) -> None:
     places = read_json(source.folder / INDEX)["weight_map"]
     absent = [t for t, name in places.items() if name in shards and t not in shards[name]]
-    unlisted = [tensor for shard in shards.values() for tensor in shard if tensor not in places]
+    listed = (shard for name, shard in shards.items() if not UNLISTED_SHARD.fullmatch(name))
+    unlisted = [tensor for shard in listed for tensor in shard if tensor not in places]
     for tensors, problem in (
         (absent, "names tensors that are not in the file that it gives"),
         (unlisted, "leaves out tensors that the files hold"),

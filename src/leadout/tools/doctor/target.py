@@ -8,6 +8,7 @@ from leadout.checkpoints.checkpoint import Checkpoint
 from leadout.checkpoints.config import Config
 from leadout.checkpoints.gguf.checkpoint import GgufCheckpoint
 from leadout.checkpoints.gguf.container import GgufFile
+from leadout.checkpoints.quantization import read_quantization
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.checkpoints.tokenizer import Tokenizer
 from leadout.loader.resolve import checked_generation_config
@@ -101,6 +102,9 @@ def _examine_shards(
     with chart.checking("shard_damaged", DOWNLOAD_AGAIN):
         quantization.check_fused_scales(check_values(source, tensors, chart), chart)
     if config:
+        with chart.checking("config", RESTORE):
+            read_quantization(config)
+    if config and not chart.has("unsupported"):
         with chart.checking("config", RESTORE):
             quantization.check_rotation(quantization_settings(source, config), chart)
         # A module's tensors may straddle two shards, so a lost shard would look like lost scales.

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _E4M3_NAN = 0x7F
+# Of affine codes. They may have either sign.
+_OF_GROUPS = (".scales", ".biases")
 # Tensors this close together are read at once, up to this much.
 _GAP_BYTES = 2**16
 _SPAN_BYTES = 2**24
@@ -38,7 +40,7 @@ def check_values(
     by_file = defaultdict[Path, list[tuple[str, StoredTensor]]](list)
     for name, tensor in tensors.items():
         readable = tensor.dtype in (*_FLOATS, torch.float8_e4m3fn) and tensor.nbytes
-        if readable and (_is_scale(name) or len(tensor.shape) == 1):
+        if readable and (_is_scale(name) or name.endswith(_OF_GROUPS) or len(tensor.shape) == 1):
             by_file[tensor.path].append((name, tensor))
     local, remote = list[_Neighbours](), list[_Neighbours]()
     for path, wanted in by_file.items():

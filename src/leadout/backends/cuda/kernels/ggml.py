@@ -1,6 +1,7 @@
 # mypy: ignore-errors
-"""Turning one step of ggml's types into BF16. `ggml_tiles.py` describes the layout.
+"""Turning one step of ggml's types or of affine codes into BF16.
 
+`ggml_tiles.py` describes the layout.
 Every value here is [outputs, 4 lanes], and each type first becomes eight words of unsigned bytes.
 Triton decodes in the tensor cores' layout only if all that goes in is a constant, or a tensor that
 is loaded in the loop. So even shifts that depend on the lane, and the grid's address, are loaded.
@@ -85,6 +86,8 @@ def _four(words, FOUR: tl.constexpr, CODING: tl.constexpr):
     LOW_BITS: tl.constexpr = 4 if CODING[5] >= 4 else 2
     if CODING[7]:
         codes = _levels(words[FOUR // 2] >> (FOUR % 2 * 16), CODING)
+    elif CODING[5] == 8:
+        codes = words[FOUR]
     else:
         codes = _plane(words, 0, FOUR, LOW_BITS, 0)
         if CODING[5] > LOW_BITS:
@@ -127,6 +130,8 @@ def _scale_and_base(factors, details, PART: tl.constexpr, CODING: tl.constexpr):
     base = scale * (-384.0 if CODING[7] else -256.0 - CODING[6])
     if CODING[4] and CODING[8]:
         base += _half(factors >> 16) * _detail(details, STEPS + PART % STEPS, CODING)
+    elif CODING[0] == "zero point":
+        base += _half(factors >> 16) * scale
     elif CODING[4]:
         base += _half(factors >> 16)
     return scale, base
@@ -167,10 +172,11 @@ def decode_ggml(codes, table, panel, steps, step, CODING: tl.constexpr, OUTPUTS:
 
     After the five items that every CODING has come the bits of a code (5), its bias (6), the
     weights in an entry of the codebook if there is one (7), whether a block is 256 long (8), the
-    bytes of details (9), whether signs have even parity (10), and four words of levels.
+    bytes of details (9), whether signs have even parity (10), four words of levels, and how
+    many lanes have the same details (15).
     """
     COUNT: tl.constexpr = 8 // CODING[7] + 1 if CODING[7] > 1 else CODING[5]
-    FACTORS_AT: tl.constexpr = _LANES * (4 * COUNT + CODING[9]) // 4
+    FACTORS_AT: tl.constexpr = _LANES * COUNT + _LANES // CODING[15] * CODING[9] // 4
     FACTOR_BYTES: tl.constexpr = 4 if CODING[4] else 2
     TILE: tl.constexpr = FACTORS_AT + (PANEL // 2 * FACTOR_BYTES // 4 if CODING[8] else 0)
     outputs, quad = tl.arange(0, OUTPUTS)[:, None], tl.arange(0, 4)[None, :]
@@ -184,7 +190,7 @@ def decode_ggml(codes, table, panel, steps, step, CODING: tl.constexpr, OUTPUTS:
     signs = words[COUNT - 1]
     details = tl.full(lanes.shape, 0, tl.int32)
     if CODING[9]:
-        details = _narrow_load(starts + COUNT * _LANES, lanes, CODING[9], table, quad)
+        details = _narrow_load(starts + COUNT * _LANES, lanes // CODING[15], CODING[9], table, quad)
     factors = details
     if CODING[8]:
         holder = starts + (outputs % PANEL // (PANEL // 2) - step % 2) * TILE + FACTORS_AT

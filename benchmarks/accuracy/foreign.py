@@ -1,0 +1,113 @@
+"""Checkpoints that mlx-lm and AutoRound make of real models. It needs the `peer` extra."""
+
+from contextlib import ExitStack
+from functools import partial
+from statistics import median
+
+import torch
+
+from benchmarks.models import SMOLLM, Bench, encode, load
+from benchmarks.tables import print_table
+from benchmarks.timing import generate, in_turns, median_ratio
+from leadout.checkpoints.locate import locate
+from leadout.models.describe import describe_model
+from leadout.models.precision import matrices
+from support import foreign
+from support.harness import code, granite_folder, prose
+from support.rig import KERNELS, Rig, mean_kl
+
+TABLES = {name: f"benchmarks.accuracy.foreign:{name}_table" for name in ("mlx", "packed", "speed")}
+MLX_RECIPES = {"4": {"q_bits": 4}, "6": {"q_bits": 6}, "mixed": {"quant_predicate": "mixed_3_6"}}
+# AutoRound's name for each, and whether its groups are symmetric.
+PACKINGS = [("auto_awq", False), ("auto_gptq", False), ("auto_gptq", True), ("auto_round", False)]
+TOKENS_EACH, TURNS, PREFILL, SHORT_PROMPT, DECODE = 256, 11, 512, 16, 64
+
+
+def smollm_folder():
+    source = locate(SMOLLM)
+    source.fetch_weights()
+    return source.folder
+
+
+def mlx_folder(bench, name, source, recipe):
+    folder = bench.work_folder / f"{name}-mlx-{recipe}"
+    return folder if folder.exists() else foreign.to_mlx(source, folder, **MLX_RECIPES[recipe])
+
+
+def mlx_rows(bench):
+    for name, source in (("SmolLM2", smollm_folder()), ("Granite", granite_folder())):
+        texts = [encode(source, text)[:TOKENS_EACH] for text in (prose(), code())]
+        for recipe in MLX_RECIPES:
+            folder = mlx_folder(bench, name, source, recipe)
+            expected = torch.cat([foreign.mlx_logits(folder, each) for each in texts])
+            rigs = (Rig(folder, backend, slots=1) for backend in ("reference", KERNELS[0]))
+            found = (torch.cat([rig.logits(each) for each in texts]) for rig in rigs)
+            yield name, recipe, *(f"{mean_kl(each, expected):.5f}" for each in found)
+
+
+@torch.inference_mode()
+def mlx_table(bench):
+    print_table("Mean KL from mlx-lm", ["Model", "Bits", "Reference", "CPU"], mlx_rows(bench))
+
+
+def packed_rows(bench):
+    from auto_round import AutoRound
+    from transformers import AutoModelForCausalLM, AutoRoundConfig
+
+    for packing, is_symmetric in PACKINGS:
+        parent = bench.work_folder / f"SmolLM2-{packing}-{is_symmetric}"
+        if not parent.exists():
+            options = {"bits": 4, "group_size": 64, "sym": is_symmetric, "disable_opt_rtn": True}
+            AutoRound(str(smollm_folder()), iters=0, **options).quantize_and_save(
+                str(parent), packing
+            )
+        folder = next(parent.rglob("config.json")).parent
+        theirs = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float16, quantization_config=AutoRoundConfig(backend="torch")
+        )
+        packed = [m for m, _ in matrices(describe_model(locate(str(folder)))) if m.is_quantized]
+        equal = 0
+        for matrix in packed:
+            module = theirs.get_submodule(matrix.values.name.rpartition(".")[0])
+            weights = module(torch.eye(matrix.shape[1], dtype=torch.float16)).T
+            equal += torch.equal(matrix.read().dequantize().half(), weights)
+        yield packing, "yes" if is_symmetric else "no", f"{equal} of {len(packed)}"
+
+
+@torch.no_grad()
+def packed_table(bench):
+    columns = ["Format", "Symmetric", "Matrices that equal AutoRound's"]
+    print_table("SmolLM2 in 4 bits", columns, list(packed_rows(bench)))
+
+
+def speed_table(bench):
+    from benchmarks.peer import prepare
+
+    def prefill_rate(loaded, prompt):
+        return PREFILL / generate(loaded, prompt, 1).prefill_seconds
+
+    def decode_rate(loaded, prompt):
+        return generate(loaded, prompt[:SHORT_PROMPT], DECODE).decode_rate
+
+    files = {
+        "Q4_0": prepare(granite_folder(), bench.work_folder, ("q4_0", "q4_0")),
+        "MLX, 4 bits": mlx_folder(bench, "Granite", granite_folder(), "4"),
+    }
+    text = bench.tokens("granite", PREFILL + TURNS)
+    # Each starts elsewhere, so that none is cached.
+    prompts = [text[turn:][:PREFILL] for turn in range(TURNS)]
+    with ExitStack() as stack:
+        sides = [stack.enter_context(load(each, threads=bench.threads)) for each in files.values()]
+        rates = [
+            in_turns([partial(rate, side) for side in sides], prompts)
+            for rate in (decode_rate, prefill_rate)
+        ]
+    rows = (
+        [name, *(f"{median(x[index]):.1f} ({median_ratio(x[index], x[0]):.2f})" for x in rates)]
+        for index, name in enumerate(files)
+    )
+    print_table("Granite, in tokens a second", ["File", "Decode", "Prefill"], rows)
+
+
+def main(parser, words):
+    Bench(parser, words, TABLES).print_tables()
