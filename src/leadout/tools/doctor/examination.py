@@ -128,7 +128,7 @@ def _own_drafter(target: Target, revision: str | None, chart: Chart) -> Checkpoi
     if not paired:
         return None
     name, revision = paired[0], revision or paired[1]
-    if name != (named := pairing.named_drafter(generation)):
+    if (named := pairing.named_drafter(generation)) not in (name, None):
         own = {"method": "dflash", "model": name} | ({"revision": revision} if revision else {})
         chart.notes.append(
             f"The generation config names {named}, the drafter of the unquantised model. "
