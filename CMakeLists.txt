@@ -13,7 +13,7 @@ find_package(Threads REQUIRED)
 add_library(leadout_cpu STATIC
   csrc/attention.cpp csrc/convert.cpp csrc/expert_store.cpp csrc/feed_forward.cpp csrc/linear.cpp
   csrc/matrix.cpp csrc/memory.cpp csrc/pool.cpp csrc/runtime.cpp csrc/sampler.cpp csrc/tap.cpp
-  csrc/convolution.cpp csrc/isa/portable.cpp)
+  csrc/convolution.cpp csrc/delta_net.cpp csrc/isa/portable.cpp)
 target_include_directories(leadout_cpu PUBLIC csrc)
 target_link_libraries(leadout_cpu PUBLIC Threads::Threads)
 # A compiler that fused multiplies and adds at will could round a row differently in each tile

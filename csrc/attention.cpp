@@ -11,8 +11,6 @@ namespace {
 constexpr int kSegmentTokens = 8 * kSpanTokens;
 constexpr int kTaskQueries = 72;
 
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
-
 }  // namespace
 
 Rotary::Rotary(std::vector<float> frequencies, float amplitude)
@@ -58,7 +56,7 @@ Attention::Attention(std::shared_ptr<Runtime> runtime, AttentionWeights weights,
   group_ = w.query.outputs / w.key.outputs;
   head_bytes_ = kernels_.head_bytes(head_dim);
   page_bytes_ = kv_heads_ * head_bytes_;
-  storage_ = map_bytes(cache.pages * page_bytes_);
+  storage_ = map_bytes(cache.table.pages * page_bytes_);
 }
 
 void Attention::run(float* hidden, const Round& round) {
@@ -105,23 +103,15 @@ void Attention::write_context(const float* context, const Round& round, bool nor
 const bool* Attention::store(float* keys, float* values, const Round& round) {
   int* positions = runtime_->workspace.take<int>(round.rows);
   uint8_t** pages = runtime_->workspace.take<uint8_t*>(round.rows);
-  int rows = 0;
+  round.check(cache_.table);
   for (const Span& span : std::span(round.spans, round.sequences)) {
-    require(span.first_row == rows && span.rows > 0 && span.rows <= round.rows - rows,
-            "the spans must follow each other within the rows");
-    rows += span.rows;
-    require(span.slot >= 0 && span.slot < cache_.slots && span.first_position >= 0 &&
-                span.first_position + span.rows <= int64_t(cache_.pages_per_slot) * kPageTokens,
-            "a sequence lies outside the page table");
     for (int i = 0; i < span.rows; ++i) {
       const int position = positions[span.first_row + i] = span.first_position + i;
-      const int page =
-          cache_.table[size_t(span.slot) * cache_.pages_per_slot + position / kPageTokens];
-      require(page >= 0 && page < cache_.pages, "a page lies outside the cache");
+      const int page = cache_.table.of(span.slot)[position / kPageTokens];
+      require(page >= 0 && page < cache_.table.pages, "a page lies outside the cache");
       pages[span.first_row + i] = storage_.get() + page * page_bytes_;
     }
   }
-  require(rows == round.rows, "the spans must cover the rows");
   rotary_->prepare(*runtime_, positions, round.rows);
 
   const int head_dim = settings_.head_dim;
@@ -260,7 +250,7 @@ void Attention::attend_segments(const Task& task, const Projected& projected,
     float* out = segment == task.first_segment ? state : later;
     kernels_.attend({queries, first_keys, end_keys, count, head_dim,
                      storage_.get() + task.kv_head * head_bytes_, page_bytes_,
-                     cache_.table + size_t(task.span->slot) * cache_.pages_per_slot, out,
+                     cache_.table.of(task.span->slot), out,
                      out + count * head_dim, out + count * (head_dim + 1), queries + size,
                      last_key});
     if (out == later) merge(state, later, count);
@@ -289,11 +279,14 @@ void Attention::finish(const Task& task, const float* state, const Projected& pr
     const size_t offset = row * weights_.query.outputs + head * head_dim;
     float factor = cache_.value_scale * kernels_.unit / state[count * (head_dim + 1) + i];
     if (weights_.gate && !channel_gates) {
-      factor *= softplus(projected.gates[row * weights_.gate->padded_outputs() + head]);
+      const float gate = projected.gates[row * weights_.gate->padded_outputs() + head];
+      factor *= settings_.has_sigmoid_gates ? sigmoid(gate) : softplus(gate);
     }
     float* out = projected.out + offset;
     for (int c = 0; c < head_dim; ++c) out[c] = state[i * head_dim + c] * factor;
-    if (channel_gates) {
+    if (channel_gates && settings_.has_sigmoid_gates) {
+      runtime_->kernels.gate_by_sigmoid(out, projected.gates + offset, head_dim);
+    } else if (channel_gates) {
       for (int c = 0; c < head_dim; ++c) out[c] *= softplus(projected.gates[offset + c]);
     }
   }

@@ -26,7 +26,7 @@ class Rotary {
 struct AttentionWeights {
   Norm input_norm, query_norm, key_norm;
   Matrix query, key, value, output;
-  std::optional<Matrix> gate;  // softplus, for each head or each channel
+  std::optional<Matrix> gate;  // for each head or each channel
 };
 
 struct AttentionSettings {
@@ -35,14 +35,13 @@ struct AttentionSettings {
   bool causal;
   float score_scale;
   float output_scale;
+  bool has_sigmoid_gates = false;  // else they are softplus
 };
 
 struct PagedCache {
   CacheType type;
   float key_scale, value_scale;
-  int pages;
-  const int32_t* table;  // [slots][pages_per_slot], which the owner keeps alive
-  int slots, pages_per_slot;
+  PageTable table;
 };
 
 class Attention : public Block {
@@ -55,7 +54,7 @@ class Attention : public Block {
   // Stores keys and values made from `context`, without attending.
   void write_context(const float* context, const Round& round, bool normalize);
   uint8_t* storage() const { return storage_.get(); }
-  size_t pages() const { return cache_.pages; }
+  size_t pages() const { return cache_.table.pages; }
   size_t page_bytes() const { return page_bytes_; }
 
  private:

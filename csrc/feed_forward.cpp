@@ -68,6 +68,10 @@ FeedForward::FeedForward(std::shared_ptr<Runtime> runtime, Norm norm, std::optio
                         router_->top_k > 0 && router_->top_k <= experts_
                   : experts_ == 0,
           "the router does not fit the experts");
+  if (router_ && router_->shared_gate) {
+    require(router_->shared_gate->outputs == 1 && router_->shared_gate->inputs == width(),
+            "the shared MLP's gate does not fit");
+  }
   for (const auto& [gate, up, down] : mlps_) {
     require(gate.inputs == width() && up.inputs == width() && down.outputs == width() &&
                 gate.outputs == down.inputs && up.outputs == down.inputs,
@@ -178,13 +182,18 @@ std::span<FeedForward::Group> FeedForward::route(const float* hidden, int rows) 
     group->weights[group->count++] = weight;
   };
 
+  float* shared_logits = nullptr;
   if (router_) {
     const int top_k = router_->top_k, stride = router_->matrix.padded_outputs();
     float* logits = workspace.take<float>(size_t(rows) * stride);
     int* chosen = workspace.take<int>(rows * top_k);
     float* weights = workspace.take<float>(rows * top_k);
-    const Projection projection{&router_->matrix, logits};
-    project(*runtime_, hidden, rows, norm_, {&projection, 1});
+    Projection projections[2] = {{&router_->matrix, logits}};
+    if (router_->shared_gate) {
+      shared_logits = workspace.take<float>(size_t(rows) * kColumnStep);
+      projections[1] = {&*router_->shared_gate, shared_logits};
+    }
+    project(*runtime_, hidden, rows, norm_, {projections, shared_logits ? 2u : 1u});
     for_rows(*runtime_, rows, [&](int row, int) {
       router_->choose(logits + size_t(row) * stride, chosen + row * top_k, weights + row * top_k);
     });
@@ -201,7 +210,9 @@ std::span<FeedForward::Group> FeedForward::route(const float* hidden, int rows) 
   }
   if (int(mlps_.size()) > experts_) {
     Group* shared = open(mlps_.back(), rows);
-    for (int row = 0; row < rows; ++row) join(shared, row, 1);
+    for (int row = 0; row < rows; ++row) {
+      join(shared, row, shared_logits ? sigmoid(shared_logits[row * kColumnStep]) : 1);
+    }
   }
   return {groups, used};
 }

@@ -24,6 +24,7 @@ struct Router {
   bool normalize;
   float softcap;
   float scale;
+  std::optional<Matrix> shared_gate = {};  // its sigmoid weighs the shared MLP
 
   // Writes the chosen experts and their weights. Overwrites `logits`.
   void choose(float* logits, int* experts, float* weights) const;

@@ -19,6 +19,7 @@ constexpr int kPageTokens = 32;
 // Attention's softmax advances by this many keys, at positions that are multiples of it.
 constexpr int kSpanTokens = 4 * kPageTokens;
 constexpr int kMostHeadDim = 1024;
+constexpr int kDeltaTaps = 4;
 constexpr size_t kDiskPageBytes = 4096;
 
 // What the codes of one of ggml's I-quants stand for, or the offsets of an affine format.
@@ -84,6 +85,18 @@ struct Attend {
   }
 };
 
+// Some rows against one value head of a delta net.
+struct Scan {
+  const float *queries, *keys;  // [rows][head_dim]
+  float* values;                // likewise. They become the results.
+  const float *decays, *strengths;
+  int rows;
+  int head_dim;
+  const float* from;  // the state, whose layout is the kernel's own
+  float* to;          // it may be the same
+  const float* next;  // the state that this thread will read afterwards
+};
+
 enum class CacheType : int { kBfloat16, kFp8, kInt8 };
 
 struct CacheKernels {
@@ -106,6 +119,11 @@ struct Kernels {
   void (*rotate)(float* values, const float* cosines, const float* sines, int pairs);
   void (*hadamard)(float* values, int count);
   void (*swiglu)(float* gate, const float* up, int count);
+  void (*gate_by_sigmoid)(float* values, const float* gates, int count);
+  // Over kDeltaTaps rows.
+  void (*convolve_silu)(const float* const* rows, const float* weights, size_t weight_stride,
+                        int count, float* out);
+  void (*scan)(const Scan&);
 
   float (*peak_magnitude)(const float* values, int count);
   // These overwrite `values`.

@@ -1,12 +1,16 @@
 // Norms and products of whole matrices, shared out over the pool.
 #pragma once
 
+#include <cmath>
 #include <span>
 #include <vector>
 
 #include "matrix.h"
 
 namespace leadout {
+
+inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 struct Norm {
   // An empty weight is no norm at all.

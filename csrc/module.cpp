@@ -16,6 +16,7 @@
 #include "attention.h"
 #include "convert.h"
 #include "convolution.h"
+#include "delta_net.h"
 #include "feed_forward.h"
 #include "sampler.h"
 #include "tap.h"
@@ -31,6 +32,7 @@ using Array = nb::ndarray<T, nb::ndim<kDimensions>, nb::c_contig, nb::device::cp
 using ByteRows = Array<const uint8_t, 2>;
 using Rows = Array<float, 2>;
 using Indices = Array<const int32_t, 1>;
+using Table = Array<const int32_t, 2>;
 using Spans = nb::ndarray<const int32_t, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
 // Rows of logits may be padded.
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
@@ -56,6 +58,15 @@ Round round_of(const Rows& hidden, const Spans& spans, int width) {
                     int(hidden.shape(0))};
   require(round.rows > 0 && int(hidden.shape(1)) == width, "the rows do not fit the block");
   return round;
+}
+
+PageTable table_of(const Table& table, int pages) {
+  return {pages, table.data(), int(table.shape(0)), int(table.shape(1))};
+}
+
+template <class Mixer>
+nb::ndarray<nb::numpy, uint8_t, nb::ndim<2>> pages_of(const Mixer& mixer) {
+  return {mixer.storage(), {mixer.pages(), mixer.page_bytes()}};
 }
 
 std::span<const float> logit_row(const Logits& logits, size_t row) {
@@ -93,15 +104,25 @@ void bind_weights(nb::module_& module) {
   nb::class_<Mlp>(module, "Mlp").def(nb::init<Matrix, Matrix, Matrix>());
   nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float>());
   nb::class_<Router>(module, "Router")
-      .def(nb::init<Matrix, std::vector<float>, int, bool, bool, float, float>(), "matrix"_a,
-           "selection_bias"_a, "top_k"_a, "sigmoid"_a, "normalize"_a, "softcap"_a, "scale"_a);
+      .def(nb::init<Matrix, std::vector<float>, int, bool, bool, float, float,
+                    std::optional<Matrix>>(),
+           "matrix"_a, "selection_bias"_a, "top_k"_a, "sigmoid"_a, "normalize"_a, "softcap"_a,
+           "scale"_a, "shared_gate"_a.none());
   nb::class_<AttentionWeights>(module, "AttentionWeights")
       .def(nb::init<Norm, Norm, Norm, Matrix, Matrix, Matrix, Matrix, std::optional<Matrix>>(),
            "input_norm"_a, "query_norm"_a, "key_norm"_a, "query"_a, "key"_a, "value"_a, "output"_a,
            "gate"_a.none());
   nb::class_<AttentionSettings>(module, "AttentionSettings", "A window of 0 is none.")
-      .def(nb::init<int, int, bool, float, float>(), "head_dim"_a, "window"_a, "causal"_a,
-           "score_scale"_a, "output_scale"_a);
+      .def(nb::init<int, int, bool, float, float, bool>(), "head_dim"_a, "window"_a, "causal"_a,
+           "score_scale"_a, "output_scale"_a, "has_sigmoid_gates"_a);
+  using Floats = std::vector<float>;
+  nb::class_<DeltaWeights>(module, "DeltaWeights")
+      .def(nb::init<Norm, Norm, Matrix, Matrix, Matrix, Matrix, Matrix, Floats, Floats, Floats>(),
+           "input_norm"_a, "output_norm"_a, "convolved"_a, "gate"_a, "decay"_a, "strength"_a,
+           "output"_a, "convolution"_a, "rates"_a, "decay_bias"_a);
+  nb::class_<DeltaSettings>(module, "DeltaSettings")
+      .def(nb::init<int, int, bool, int, float>(), "head_dim"_a, "key_heads"_a, "is_tiled"_a,
+           "draft_rows"_a, "output_scale"_a);
 
   module.def(
       "pack",
@@ -195,11 +216,10 @@ void bind_blocks(nb::module_& module) {
           "__init__",
           [](Attention* self, std::shared_ptr<Runtime> runtime, AttentionWeights weights,
              AttentionSettings settings, std::shared_ptr<Rotary> rotary,
-             const Array<const int32_t, 2>& table, int pages, CacheType type, float key_scale,
+             const Table& table, int pages, CacheType type, float key_scale,
              float value_scale) {
             new (self) Attention(runtime, weights, settings, rotary,
-                                 {type, key_scale, value_scale, pages, table.data(),
-                                  int(table.shape(0)), int(table.shape(1))});
+                                 {type, key_scale, value_scale, table_of(table, pages)});
           },
           "runtime"_a, "weights"_a, "settings"_a, "rotary"_a, "page_table"_a.noconvert(), "pages"_a,
           "cache_type"_a, "key_scale"_a, "value_scale"_a, nb::keep_alive<1, 6>())
@@ -209,10 +229,17 @@ void bind_blocks(nb::module_& module) {
             self.write_context(rows.data(), round_of(rows, spans, self.width()), normalize);
           },
           Unlocked())
-      .def_prop_ro("storage", [](const Attention& self) {
-        return nb::ndarray<nb::numpy, uint8_t, nb::ndim<2>>(self.storage(),
-                                                            {self.pages(), self.page_bytes()});
-      });
+      .def_prop_ro("storage", pages_of<Attention>);
+  nb::class_<DeltaNet, Block>(module, "DeltaNet", "It reads `page_table` in every round.")
+      .def(
+          "__init__",
+          [](DeltaNet* self, std::shared_ptr<Runtime> runtime, DeltaWeights weights,
+             DeltaSettings settings, const Table& table, int pages) {
+            new (self) DeltaNet(runtime, weights, settings, table_of(table, pages));
+          },
+          "runtime"_a, "weights"_a, "settings"_a, "page_table"_a.noconvert(), "pages"_a,
+          nb::keep_alive<1, 5>())
+      .def_prop_ro("storage", pages_of<DeltaNet>);
   nb::class_<Tap, Block>(module, "Tap", "It writes `out` in every round.")
       .def(
           "__init__",

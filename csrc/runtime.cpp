@@ -55,6 +55,19 @@ std::vector<std::string> supported_kernels() {
   return names;
 }
 
+void Round::check(const PageTable& table) const {
+  int covered = 0;
+  for (const Span& span : std::span(spans, sequences)) {
+    require(span.first_row == covered && span.rows > 0 && span.rows <= rows - covered,
+            "the spans must follow each other within the rows");
+    covered += span.rows;
+    require(span.slot >= 0 && span.slot < table.slots && span.first_position >= 0 &&
+                span.first_position + span.rows <= int64_t(table.width) * kPageTokens,
+            "a sequence lies outside the page table");
+  }
+  require(covered == rows, "the spans must cover the rows");
+}
+
 Runtime::Runtime(const std::string& kernel_set, int threads)
     : kernels(find_kernels(kernel_set)), pool(threads) {
   for (int format = 0; format < kFormats; ++format) {

@@ -45,10 +45,21 @@ struct Span {
   int32_t slot;  // its row of the page tables
 };
 
+struct PageTable {
+  int pages;
+  const int32_t* entries;  // [slots][width], which the owner keeps alive
+  int slots, width;
+
+  const int32_t* of(int slot) const { return entries + size_t(slot) * width; }
+};
+
 struct Round {
   const Span* spans;
   int sequences;
   int rows;
+
+  // That the spans cover the rows in order, and lie within the table.
+  void check(const PageTable& table) const;
 };
 
 // Adds its result to the residual stream, [rows][width], in place.

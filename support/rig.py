@@ -12,7 +12,7 @@ from leadout.backends.batch import BatchBuffer, Segment
 from leadout.backends.cpu import memory as cpu_memory
 from leadout.backends.interface import Span
 from leadout.backends.offload import ExpertSource, Offload
-from leadout.backends.paging import PAGE_TOKENS, PagedCache
+from leadout.backends.paging import PAGE_TOKENS, STATE, PagedCache
 from leadout.backends.reference.backend import ReferenceBackend
 from leadout.backends.select import create_backend
 from leadout.checkpoints.locate import locate
@@ -53,6 +53,8 @@ def make_binder(backend, layers, cache_dtype, length, slots=1, **options):
     table = order.view(slots, per_slot).to(backend.device, torch.int32)
     cache = PagedCache(page_table=table, pages=table.numel(), dtype=cache_dtype)
     caches = {layer.mixer.cache_group: cache for layer in layers}
+    if STATE in caches:
+        caches[STATE] = replace(cache, page_table=torch.zeros_like(table), pages=2, draft_rows=15)
     return Binder(backend=backend, caches=caches, **options)
 
 
@@ -83,7 +85,7 @@ class Rig:
             slots,
             conversion=conversion or Conversion(),
         )
-        self.backend = binder.backend
+        self.backend, self.caches = binder.backend, binder.caches
         tiers = offload and binder.offload(self.layout, self._offload(binder, model, *offload))
         features = draft and Features(draft, binder, slots * length)
         self.decoder = Decoder(self.layout, binder, features.taps if draft else ())

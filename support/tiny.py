@@ -12,6 +12,7 @@ WINDOW = 40
 END = 1
 MASK = 2
 FAMILIES = ("laguna", "granitemoe", "llama", "qwen3", "qwen3_moe")
+RECURRENT_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text")
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
@@ -32,7 +33,23 @@ COMMON = {
 }
 MIXTURE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
+RECURRENT = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
 SETTINGS = {
+    "qwen3_5_text": RECURRENT,
+    "qwen3_5_moe_text": {**RECURRENT, **MIXTURE, "shared_expert_intermediate_size": 64},
     "laguna": {
         **MIXTURE,
         "shared_expert_intermediate_size": 64,
@@ -83,6 +100,8 @@ def randomize(module, seed=0):
         noise = torch.randn(tensor.shape, generator=generator)
         if "norm" in name:
             tensor.copy_(1 + 0.3 * noise)
+        elif name.endswith("A_log"):  # some heads forget at once, and some after 1,000 tokens
+            tensor.copy_(torch.linspace(-7, 1, len(tensor)))
         elif tensor.ndim == 1:
             tensor.copy_(0.2 * noise)
         else:

@@ -66,6 +66,12 @@ void swiglu(float* gate, const float* up, int count) {
   }
 }
 
+void gate_by_sigmoid(float* values, const float* gates, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    store(values + i, load<Floats>(values + i) / (1.0f + exponential(-load<Floats>(gates + i))));
+  }
+}
+
 // Magnitudes order as their bits do, and a NaN's bits are the largest, so it is not lost.
 LEADOUT_INLINE float peak_of(const float* values, int count) {
   Ints peak = {};

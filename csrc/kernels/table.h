@@ -39,6 +39,7 @@
 #include "kernels/attention.h"
 #include "kernels/checksum.h"
 #include "kernels/convert.h"
+#include "kernels/delta_net.h"
 #include "kernels/int8_attention.h"
 #include "kernels/sampling.h"
 
@@ -56,6 +57,9 @@ constexpr Kernels kTable = {
     rotate,
     hadamard,
     swiglu,
+    gate_by_sigmoid,
+    convolve_silu,
+    scan,
     peak_magnitude,
     to_nvfp4,
     to_int8,

@@ -27,6 +27,9 @@ from leadout.quant.matrices import Matrix
 # The models and the engine only pass them on.
 Activations = Any
 
+# The rows that a delta net's convolution sees, and what it adds to a head's sum of squares.
+DELTA_TAPS, DELTA_EPSILON = 4, 1e-6
+
 
 class Span(NamedTuple):
     """One sequence's consecutive rows in a round."""
@@ -62,6 +65,7 @@ class AttentionSettings:
     causal: bool = True
     # Whether it is a drafter's, and so is given rows through `write_context`.
     has_context: bool = False
+    gate_function: Literal["softplus", "sigmoid"] = "softplus"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +77,45 @@ class AttentionWeights:
     output: Matrix
     query_norm: Norm | None = None
     key_norm: Norm | None = None
-    # The softplus of its outputs multiplies each head, or each channel.
+    # Through the gate function, its outputs multiply each head, or each channel.
     gate: Matrix | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaSettings:
+    head_dim: int
+    key_heads: int
+    value_heads: int
+    # Whether value head j has key head j % `key_heads`. Else consecutive ones share a key head.
+    is_tiled: bool = False
+
+    @property
+    def key_of_values(self) -> list[int]:
+        heads, group = range(self.value_heads), self.value_heads // self.key_heads
+        return [head % self.key_heads if self.is_tiled else head // group for head in heads]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaWeights:
+    """A gated delta net. Each value head has a state S, which every row changes in turn:
+
+    S *= exp(rate * softplus(decay + decay_bias))
+    S += outer(key, sigmoid(strength) * (value - key @ S))
+    result = output_norm(query @ S) * silu(gate)
+    """
+
+    input_norm: Norm
+    # All the queries, then the keys, then the values. They pass a convolution over the latest rows
+    # and a SiLU. Keys are then scaled to length 1, and queries to `head_dim` ** -0.5.
+    convolved: Matrix
+    gate: Matrix
+    decay: Matrix
+    strength: Matrix
+    output: Matrix
+    convolution: Tensor  # [DELTA_TAPS, channels], the oldest row's first
+    rates: Tensor
+    decay_bias: Tensor
+    output_norm: Norm
 
 
 @dataclass(frozen=True)
@@ -102,6 +143,8 @@ class Experts:
     selection_bias: Tensor | None
     # Read from disk as it is iterated, once.
     mlps: Iterable[Mlp]
+    # The sigmoid of its one output weighs the shared MLP.
+    shared_gate: Matrix | None = None
 
 
 class Pick(NamedTuple):
@@ -219,7 +262,8 @@ class Backend(Protocol):
     def settle(self, held: Sequence[Span]) -> None:
         """Of each sequence in the target's last pass, these rows held, and the rest were rejected.
 
-        Attention needs nothing of it, since a position is written again before it is read.
+        Attention writes a position again before it reads it, and a delta net sees from its next
+        span what held. So neither needs anything of it.
         """
         return
 
@@ -255,8 +299,17 @@ class Backend(Protocol):
         output_scale: float,
     ) -> AttentionBlock: ...
 
-    def page_copier(self, attentions: Mapping[CacheGroup, Sequence[Block]]) -> PageCopier:
-        """For the caches of all its attention blocks, which are given by group."""
+    def delta_net(
+        self, weights: DeltaWeights, settings: DeltaSettings, cache: PagedCache, output_scale: float
+    ) -> Block:
+        """A slot's span must begin at its start, or after a row of its last span that held.
+
+        The state is kept as it was after a span's first row, with the inputs of the other rows. The
+        next pass takes it through those of them that held, with the very same arithmetic.
+        """
+
+    def page_copier(self, mixers: Mapping[CacheGroup, Sequence[Block]]) -> PageCopier:
+        """For the caches of all its attention blocks and delta nets, which are given by group."""
 
     def feed_forward(
         self, norm: Norm | None, experts: Experts | None, shared: Mlp | None, output_scale: float

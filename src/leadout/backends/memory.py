@@ -27,6 +27,8 @@ class MixerShape(NamedTuple):
     queries: int
     keys: int
     gates: int
+    # Of a delta net, whose queries and keys are among these.
+    convolved: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

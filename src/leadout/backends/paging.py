@@ -28,17 +28,18 @@ class CacheGroup(NamedTuple):
 
     `FULL` keeps every page of a sequence. Any other group holds only a sequence's last pages, so a
     prefix can be resumed only where a snapshot of those was kept. The cache, its tier on disk and
-    the plan know no more of a group than these methods say.
+    the plan know no more of a window than these methods say. A page of `STATE` is a whole snapshot:
+    the recurrent layers' state at the end of that page of tokens.
     """
 
-    kind: Literal["full", "window"]
+    kind: Literal["full", "window", "state"]
     window: int = 0
 
     @property
     def snapshot_pages(self) -> int:
         """How many pages before its own the first row of a page needs."""
         assert self != FULL
-        return pages_for(self.window - 1)
+        return 1 if self == STATE else pages_for(self.window - 1)
 
     def first_needed(self, end: int) -> int:
         """The first page that the row after `end` whole pages needs."""
@@ -49,7 +50,7 @@ class CacheGroup(NamedTuple):
         return pages_for(self.window) + 1 + pages_for(draft_tokens + 1)
 
 
-FULL = CacheGroup("full")
+FULL, STATE = CacheGroup("full"), CacheGroup("state")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +60,11 @@ class PagedCache:
     FP8 holds value / scale. int8 has an FP32 scale for each token's key and value in each head.
     Its queries are rounded alike, and both they and the keys first go through `ops.hadamard`,
     which spreads out large channels. Attention scores are then integer dot products.
+
+    A recurrent layer has a live FP32 state for each slot, and its pages are snapshots. Column 0 of
+    its table is the position at which the slot's sequence starts. Column i is 0, or one more than
+    the page for the state after i pages of tokens. A span that begins at the start reads that
+    state, and a span that reaches a later one writes it.
     """
 
     page_table: Tensor  # int32 [slots, position // PAGE_TOKENS], on the back end's device
@@ -66,6 +72,8 @@ class PagedCache:
     dtype: torch.dtype
     key_scale: float = 1.0
     value_scale: float = 1.0
+    # A recurrent layer can take back so many rows after a span's first. A longer span holds whole.
+    draft_rows: int = 0
 
     def assign(self, slot: int, first: int, pages: Sequence[int]) -> None:
         """Set a slot's entries from `first` on, for the passes that are queued after this."""

@@ -15,7 +15,7 @@ from leadout.backends.paging import CacheGroup
 
 
 class _Paged(Protocol):
-    # All of an attention block's cache, as views of uint8 [pages, bytes].
+    # All of a block's cache, as views of uint8 [pages, bytes].
     pages: Sequence[Tensor]
 
 
@@ -26,10 +26,10 @@ class TensorBackend(Backend):
     def tap(self, norm: Norm | None, out: Tensor) -> Block:
         """A block that only copies its rows, through the norm, to the top of `out`."""
 
-    def page_copier(self, attentions: Mapping[CacheGroup, Sequence[Block]]) -> PageCopier:
+    def page_copier(self, mixers: Mapping[CacheGroup, Sequence[Block]]) -> PageCopier:
         storage = {
             group: [part for block in blocks for part in cast(_Paged, block).pages]
-            for group, blocks in attentions.items()
+            for group, blocks in mixers.items()
         }
         return TensorCopier(storage, self.device)
 

@@ -39,6 +39,12 @@ class Claims:
         """Claim tensors that may exist and are not needed."""
         self._unclaimed.difference_update(names)
 
+    def discard_under(self, *prefixes: str) -> int:
+        """Whole modules. Returns how many tensors they have."""
+        names = [name for name in self.tensors if name.startswith(prefixes)]
+        self.discard(*names)
+        return len(names)
+
     def finish(self) -> None:
         """Refuse leftovers: running without them would give a different model, silently."""
         if self._unclaimed:

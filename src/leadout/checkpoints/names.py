@@ -10,15 +10,18 @@ from leadout.errors import CheckpointError
 _WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 # mlx-lm wraps Laguna's router in a module, so that it can be quantised.
 _ROUTER = ".mlp.gate.proj."
+# transformers stacks the experts in bare parameters, and MLX in a module of this name.
+_STACK = re.compile(r"\.experts\.(gate_up_proj|down_proj)$")
 
 
 def under_plain_names(tensors: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
     """Each tensor still has the file's own name, for messages."""
-    if not any("language_model." in name or _ROUTER in name for name in tensors):
+    if not any("language_model." in n or _ROUTER in n or n.endswith("_proj") for n in tensors):
         return tensors
     plain: dict[str, StoredTensor] = {}
     for name, tensor in tensors.items():
-        known = plain.setdefault(_WRAPPER.sub("", name).replace(_ROUTER, ".mlp.gate."), tensor)
+        own = _WRAPPER.sub("", name).replace(_ROUTER, ".mlp.gate.")
+        known = plain.setdefault(_STACK.sub(r".switch_mlp.\1.weight", own), tensor)
         if known is not tensor:
             raise CheckpointError(f"{known.name} and {name} in {tensor.path} are the same weight")
     return plain

@@ -74,7 +74,7 @@ def assemble(
 
     binder = make_binder(plan, plan.cache, backend, on_progress)
     if disk := DiskCacheBuilder(folder, plan, backend) if folder else None:
-        binder = replace(binder, on_attention=disk.add)
+        binder = replace(binder, on_mixer=disk.add)
     tier: Tier | None = None
     if team:
         shape = rows, files.layout.hidden_size

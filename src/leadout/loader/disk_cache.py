@@ -36,13 +36,13 @@ class DiskCacheBuilder:
         self._folder = folder
         self._backend = backend
         self._local_ranks = plan.options.local_ranks
-        self._attentions: dict[CacheGroup, list[Block]] = {}
+        self._mixers: dict[CacheGroup, list[Block]] = {}
 
-    def add(self, group: CacheGroup, attention: Block) -> None:
-        self._attentions.setdefault(group, []).append(attention)
+    def add(self, group: CacheGroup, mixer: Block) -> None:
+        self._mixers.setdefault(group, []).append(mixer)
 
     def tier(self, identities: list[str], rank: int = 0) -> DiskTier:
         """`identities` are those of all the ranks, in order."""
-        copier = self._backend.page_copier(self._attentions)
+        copier = self._backend.page_copier(self._mixers)
         identity = json.dumps([identities, rank]).encode()
         return DiskTier(self._folder, copier, identity, self._local_ranks)

@@ -58,7 +58,7 @@ def _load_and_follow(options: EngineOptions, rank: int, follower: Follower) -> N
     binder = replace(make_binder(plan, orders.cache, backend, lambda *_: None), shard=shard)
     folder = open_folder(orders.options)
     if disk := DiskCacheBuilder(folder, plan, backend) if folder else None:
-        binder = replace(binder, on_attention=disk.add)
+        binder = replace(binder, on_mixer=disk.add)
     layers = binder.chain(bind_layers(files.layout, binder))
     log.info("Ready on the %s", backend.description)
     follower.report_ready(disk.identity if disk else "")

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from leadout.backends.interface import (
+    DELTA_TAPS,
     AttentionBlock,
     AttentionWeights,
     Backend,
     Block,
     Convolution,
+    DeltaWeights,
     Embedding,
     Experts,
     Linear,
@@ -38,6 +40,7 @@ from leadout.errors import CheckpointError
 from leadout.models.cache_scales import bounding_scales
 from leadout.models.layout import (
     AttentionLayout,
+    DeltaLayout,
     LayerLayout,
     MixerLayout,
     MlpLayout,
@@ -62,8 +65,8 @@ class Binder:
     # Whether to clear what has been read from the page cache.
     evict: bool = False
     on_read: Callable[[int], None] = lambda _: None
-    # Hears of each attention block as its back end made it, with its group.
-    on_attention: Callable[[CacheGroup, Block], None] = lambda *_: None
+    # Hears of each mixer as its back end made it, with its group.
+    on_mixer: Callable[[CacheGroup, Block], None] = lambda *_: None
 
     def embedding(self, stored: StoredMatrix) -> Embedding:
         return self.backend.embedding(self._read("kept", stored))
@@ -103,6 +106,8 @@ class Binder:
         match layout:
             case AttentionLayout():
                 return self.shard.summed(self.attention(layout, output_scale))
+            case DeltaLayout():
+                return self.shard.summed(self._delta_net(layout, output_scale))
         raise AssertionError(f"{type(layout).__name__} has no block")
 
     def attention(
@@ -116,6 +121,10 @@ class Binder:
         stored = layout.query, layout.key, layout.value
         roles = [projection_role(layout, matrix) for matrix in stored]
         query, key, value = self._convert(roles, stored, self._fetch(stored))
+        gate = self._read_finite(layout.gate) if layout.gate else None
+        if layout.query_holds_gates:
+            halves = torch.arange(query.shape[0]).view(-1, 2, layout.head_dim).unbind(1)
+            query, gate = (query.part(rows.flatten(), slice(None)) for rows in halves)
         weights = AttentionWeights(
             input_norm=self._norm(layout.input_norm) if normed else None,
             query=query,
@@ -124,7 +133,7 @@ class Binder:
             output=self._read("dense", layout.output),
             query_norm=self._norm(layout.query_norm) if layout.query_norm else None,
             key_norm=self._norm(layout.key_norm) if layout.key_norm else None,
-            gate=self._read_finite(layout.gate) if layout.gate else None,
+            gate=gate,
         )
         cache = self.caches[layout.cache_group]
         if cache.dtype == torch.float8_e4m3fn:
@@ -135,7 +144,7 @@ class Binder:
             cache = replace(cache, key_scale=key_scale, value_scale=value_scale)
         weights = self.shard.of_attention(weights, layout.settings.head_dim)
         block = self.backend.attention(weights, layout.settings, cache, output_scale)
-        self.on_attention(layout.cache_group, block)
+        self.on_mixer(layout.cache_group, block)
         return block
 
     def offload(self, layout: ModelLayout, offload: Offload) -> ExpertTiers:
@@ -164,6 +173,7 @@ class Binder:
                 self._read_finite(stored.router),
                 read_vector(stored.selection_bias) if stored.selection_bias else None,
                 self._mlps("experts", stored.mlps),
+                self._read_finite(stored.shared_gate) if stored.shared_gate else None,
             )
         [shared] = self._mlps(shared_role, [layer.shared]) if layer.shared else [None]
         norm = self._norm(layer.mlp_norm) if normed else None
@@ -175,6 +185,25 @@ class Binder:
     def settle(self, held: Sequence[Span]) -> None:
         self.backend.settle(held)
         self.shard.on_settled(held)
+
+    def _delta_net(self, layout: DeltaLayout, output_scale: float) -> Block:
+        rates = self._vector(layout.rates)
+        weights = DeltaWeights(
+            input_norm=self._norm(layout.input_norm),
+            convolved=self._read("dense", layout.convolved),
+            gate=self._read("dense", layout.gate),
+            decay=self._read_finite(layout.decay),
+            strength=self._read_finite(layout.strength),
+            output=self._read("dense", layout.output),
+            convolution=self._vector(layout.convolution).view(-1, DELTA_TAPS).T.contiguous(),
+            rates=-rates.exp() if layout.has_log_rates else rates,
+            decay_bias=self._vector(layout.decay_bias),
+            output_norm=self._norm(layout.output_norm),
+        )
+        own = self.shard.of_delta_net(weights, layout.settings)
+        block = self.backend.delta_net(*own, self.caches[layout.cache_group], output_scale)
+        self.on_mixer(layout.cache_group, block)
+        return block
 
     def _mlps(self, role: MatrixRole, layouts: Sequence[MlpLayout]) -> Iterator[Mlp]:
         fetched = self._fetch([matrix for layout in layouts for matrix in layout])
@@ -238,7 +267,7 @@ class Binder:
         return peak
 
     def _norm(self, layout: NormLayout) -> Norm:
-        return Norm(self._vector(layout.weight), layout.epsilon)
+        return layout.read(self._vector)
 
     def _vector(self, stored: StoredTensor) -> Tensor:
         return read_vector(stored)

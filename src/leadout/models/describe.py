@@ -11,7 +11,7 @@ from leadout.checkpoints.hub import MASK_EMBEDDING
 from leadout.checkpoints.quantization import check_rotation, read_quantization
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.errors import CheckpointError
-from leadout.models.families import dflash, granitemoe, laguna, llama, qwen3
+from leadout.models.families import dflash, granitemoe, laguna, llama, qwen3, qwen3_5
 from leadout.models.families.dflash_gguf_keys import key_faults
 from leadout.models.layout import DFlashLayout, ModelLayout
 from leadout.models.parts import Parts
@@ -26,6 +26,10 @@ FAMILIES: Mapping[str, Callable[[Parts], ModelLayout]] = {
     "llama": llama.describe,
     "qwen3": qwen3.describe,
     "qwen3_moe": qwen3.describe,
+    "qwen3_5": qwen3_5.describe,
+    "qwen3_5_moe": qwen3_5.describe,
+    "qwen3_5_text": qwen3_5.describe,
+    "qwen3_5_moe_text": qwen3_5.describe,
 }
 
 

@@ -21,8 +21,7 @@ class Features:
     """What the target's taps copied in its last pass, side by side."""
 
     def __init__(self, layout: DrafterLayout, binder: Binder, max_rows: int) -> None:
-        width = layout.fuse.shape[1] // len(layout.taps)
-        blocks, self.rows = binder.taps(layout.tap_norms, max_rows, width)
+        blocks, self.rows = binder.taps(layout.tap_norms, max_rows, layout.tap_width)
         self.taps = list(map(Tap, layout.taps, blocks))
 
 

@@ -1,16 +1,17 @@
 """A model as its headers describe it: every tensor located and checked, and none read."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
-from leadout.backends.interface import AttentionSettings, Routing
+from leadout.backends.interface import DELTA_TAPS, AttentionSettings, DeltaSettings, Norm, Routing
 from leadout.backends.memory import MemoryModel, MixerShape
-from leadout.backends.paging import FULL, PAGE_TOKENS, CacheGroup
-from leadout.checkpoints.stored import StoredMatrix
+from leadout.backends.paging import FULL, PAGE_TOKENS, STATE, CacheGroup
+from leadout.checkpoints.stored import StoredMatrix, read_vector
 from leadout.checkpoints.tensors import StoredTensor
 
 
@@ -18,6 +19,12 @@ from leadout.checkpoints.tensors import StoredTensor
 class NormLayout:
     weight: StoredTensor
     epsilon: float
+    # Added to the stored weight.
+    offset: float = 0.0
+
+    def read(self, read_weight: Callable[[StoredTensor], Tensor] = read_vector) -> Norm:
+        weight = read_weight(self.weight)
+        return Norm(weight + self.offset if self.offset else weight, self.epsilon)
 
 
 class MixerLayout(Protocol):
@@ -50,6 +57,9 @@ class MixerLayout(Protocol):
 
     def head_page_bytes(self, sizes: MemoryModel, cache_dtype: torch.dtype) -> int: ...
 
+    def head_slot_bytes(self, draft_rows: int) -> int:
+        """What each running request has besides its pages."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionLayout:
@@ -64,6 +74,8 @@ class AttentionLayout:
     gate: StoredMatrix | None
     # The FP8 cache's scales for keys and for values.
     cache_scales: tuple[StoredTensor, StoredTensor] | None
+    # Whether each head of `query` is followed by its gates, one for each channel.
+    query_holds_gates: bool = False
 
     @property
     def cache_group(self) -> CacheGroup:
@@ -79,8 +91,9 @@ class AttentionLayout:
 
     @property
     def shape(self) -> MixerShape:
-        gates = self.gate.shape[0] if self.gate else 0
-        return MixerShape(self.query.shape[0], self.key.shape[0], gates)
+        queries = self.output.shape[1]
+        gates = self.gate.shape[0] if self.gate else self.query.shape[0] - queries
+        return MixerShape(queries, self.key.shape[0], gates)
 
     @property
     def projections(self) -> Sequence[StoredMatrix]:
@@ -96,6 +109,64 @@ class AttentionLayout:
 
     def head_page_bytes(self, sizes: MemoryModel, cache_dtype: torch.dtype) -> int:
         return PAGE_TOKENS * sizes.token_bytes(cache_dtype, self.head_dim)
+
+    def head_slot_bytes(self, draft_rows: int) -> int:
+        return 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaLayout:
+    """Its fields are those of `DeltaWeights`. A cached head is a key head with its value heads."""
+
+    settings: DeltaSettings
+    input_norm: NormLayout
+    convolved: StoredMatrix
+    gate: StoredMatrix
+    decay: StoredMatrix
+    strength: StoredMatrix
+    output: StoredMatrix
+    convolution: StoredTensor  # [channels, DELTA_TAPS], perhaps with a further dimension of 1
+    rates: StoredTensor
+    # Whether each rate is stored as the logarithm of its size.
+    has_log_rates: bool
+    decay_bias: StoredTensor
+    output_norm: NormLayout
+
+    @property
+    def cache_group(self) -> CacheGroup:
+        return STATE
+
+    @property
+    def head_dim(self) -> int:
+        return self.settings.head_dim
+
+    @property
+    def cached_heads(self) -> int:
+        return self.settings.key_heads
+
+    @property
+    def shape(self) -> MixerShape:
+        return MixerShape(0, 0, self.gate.shape[0], self.convolved.shape[0])
+
+    @property
+    def projections(self) -> Sequence[StoredMatrix]:
+        return self.convolved, self.gate, self.output
+
+    @property
+    def sensitive(self) -> Sequence[StoredMatrix]:
+        return ()
+
+    @property
+    def gates(self) -> Sequence[StoredMatrix]:
+        return self.decay, self.strength
+
+    def head_page_bytes(self, sizes: MemoryModel, cache_dtype: torch.dtype) -> int:
+        return self.head_slot_bytes(0)
+
+    def head_slot_bytes(self, draft_rows: int) -> int:
+        group, dim = self.settings.value_heads // self.cached_heads, self.head_dim
+        row = (2 + group) * dim + 2 * group
+        return 4 * (group * dim**2 + (DELTA_TAPS - 1 + draft_rows) * row)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +185,7 @@ class ExpertsLayout:
     router: StoredMatrix
     mlps: Sequence[MlpLayout]
     selection_bias: StoredTensor | None = None
+    shared_gate: StoredMatrix | None = None
 
 
 @dataclass(frozen=True)
@@ -142,6 +214,8 @@ class ModelLayout:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    # The drafter that the checkpoint itself holds.
+    mtp: "MtpLayout | None" = None
 
     @property
     def vocab_size(self) -> int:
@@ -154,6 +228,10 @@ class ModelLayout:
     @property
     def is_mixture(self) -> bool:
         return any(layer.experts for layer in self.layers)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(layer.mixer.cache_group == STATE for layer in self.layers)
 
     @property
     def has_cache_scales(self) -> bool:
@@ -215,6 +293,15 @@ class DrafterLayout:
         return self.head is not None and self.head.shape[0] < vocab_size
 
     @property
+    def tap_width(self) -> int:
+        return self.fuse.shape[1] // len(self.taps)
+
+    @property
+    def lookahead(self) -> int:
+        """On how many tokens after a position its cache there depends."""
+        return 0
+
+    @property
     def other_matrices(self) -> Sequence[StoredMatrix]:
         """Those of its own kind, which are converted with the other dense weights."""
         return ()
@@ -246,3 +333,19 @@ class DFlashLayout(DrafterLayout):
     def host_bytes(self) -> int:
         """Two codebooks in BF16."""
         return 2 * 2 * math.prod(self.selector.successors.shape) if self.selector else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpLayout(DrafterLayout):
+    """`fuse` takes the next token's embedding beside the target's final row, each normalised."""
+
+    embedding_norm: NormLayout
+    hidden_norm: NormLayout
+
+    @property
+    def tap_width(self) -> int:
+        return self.fuse.shape[0]
+
+    @property
+    def lookahead(self) -> int:
+        return 1

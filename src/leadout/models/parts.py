@@ -10,6 +10,7 @@ from leadout.models.layout import (
     AttentionLayout,
     ExpertsLayout,
     LayerLayout,
+    MixerLayout,
     MlpLayout,
     ModelLayout,
     NormLayout,
@@ -28,6 +29,8 @@ class Parts:
         self.heads = config.count("num_attention_heads")
         self.head_dim = config.count("head_dim", self.hidden_size // self.heads, most=MAX_HEAD_DIM)
         count = config.count("num_hidden_layers", most=MAX_LAYERS)
+        # What the norms add to their stored weights.
+        self.norm_offset = 0.0
         self.layer_names = [f"{root}layers.{index}" for index in range(count)]
 
     def windows(self, default: Sequence[bool] | None = None) -> list[int | None]:
@@ -51,7 +54,7 @@ class Parts:
 
     def norm(self, module: str, width: int | None = None) -> NormLayout:
         weight = self.catalog.tensor(f"{module}.weight", width or self.hidden_size)
-        return NormLayout(weight, self.config.number("rms_norm_eps", 1e-6))
+        return NormLayout(weight, self.config.number("rms_norm_eps", 1e-6), self.norm_offset)
 
     def attention(
         self,
@@ -61,6 +64,7 @@ class Parts:
         heads: int | None = None,
         head_norms: bool = False,
         gated: bool = False,
+        query_holds_gates: bool = False,
     ) -> AttentionLayout:
         catalog, module, hidden = self.catalog, f"{layer}.self_attn", self.hidden_size
         heads = self.heads if heads is None else heads
@@ -68,12 +72,13 @@ class Parts:
         if heads < 1 or heads % kv_heads:
             raise self.config.fault(f"{heads} query heads cannot share {kv_heads} KV heads evenly")
         width, kv_width = heads * self.head_dim, kv_heads * self.head_dim
+        queries = 2 * width if query_holds_gates else width
         if catalog.has_matrix(f"{module}.qkv_proj"):
-            fused = catalog.matrix(f"{module}.qkv_proj", width + 2 * kv_width, hidden)
-            query, key = fused.rows(0, width), fused.rows(width, width + kv_width)
-            value = fused.rows(width + kv_width, width + 2 * kv_width)
+            fused = catalog.matrix(f"{module}.qkv_proj", queries + 2 * kv_width, hidden)
+            query, key = fused.rows(0, queries), fused.rows(queries, queries + kv_width)
+            value = fused.rows(queries + kv_width, queries + 2 * kv_width)
         else:
-            query = catalog.matrix(f"{module}.q_proj", width, hidden)
+            query = catalog.matrix(f"{module}.q_proj", queries, hidden)
             key = catalog.matrix(f"{module}.k_proj", kv_width, hidden)
             value = catalog.matrix(f"{module}.v_proj", kv_width, hidden)
         # ModelOpt keeps the cache's scales under the projections.
@@ -93,6 +98,7 @@ class Parts:
             key_norm=self.norm(f"{module}.k_norm", self.head_dim) if head_norms else None,
             gate=self._gate(f"{module}.g_proj", heads, width) if gated else None,
             cache_scales=(catalog.tensor(names[0]), catalog.tensor(names[1])) if scaled else None,
+            query_holds_gates=query_holds_gates,
         )
 
     def _gate(self, module: str, heads: int, width: int) -> StoredMatrix:
@@ -109,7 +115,7 @@ class Parts:
         )
 
     def experts(self, module: str, count: int, width_key: str) -> list[MlpLayout]:
-        """One by one, or stacked as MLX has them."""
+        """One by one, or stacked."""
         catalog, hidden, stack = self.catalog, self.hidden_size, f"{module}.switch_mlp"
         if not catalog.has_matrix(f"{stack}.down_proj"):
             return [self.mlp(f"{module}.experts.{e}", width_key) for e in range(count)]
@@ -130,14 +136,14 @@ class Parts:
     def layer(
         self,
         name: str,
-        attention: AttentionLayout,
+        mixer: MixerLayout,
         *,
         experts: ExpertsLayout | None = None,
         shared: MlpLayout | None = None,
     ) -> LayerLayout:
         """Without experts, it has the usual dense MLP."""
         norm = self.norm(f"{name}.post_attention_layernorm")
-        return LayerLayout(attention, norm, experts, shared if experts else self.mlp(f"{name}.mlp"))
+        return LayerLayout(mixer, norm, experts, shared if experts else self.mlp(f"{name}.mlp"))
 
     def model(self, layers: Sequence[LayerLayout]) -> ModelLayout:
         shape = self.config.count("vocab_size"), self.hidden_size

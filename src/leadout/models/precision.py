@@ -88,6 +88,7 @@ def matrices_by_kind(
         for matrix in layer.shared or ():
             yield matrix, shared, "mlps"
         if layer.experts:
-            yield layer.experts.router, "kept", "routers"
+            for matrix in filter(None, (layer.experts.router, layer.experts.shared_gate)):
+                yield matrix, "kept", "routers"
             for mlp in layer.experts.mlps:
                 yield from ((matrix, "experts", "experts") for matrix in mlp)

@@ -19,10 +19,10 @@ def flat_section(config: Config) -> Config:
     return config.section("rope_parameters" if "rope_parameters" in config else "rope_scaling")
 
 
-def read_rotary(section: Config, config: Config, head_dim: int) -> Rotary:
-    """`config` supplies what `section` leaves out."""
+def read_rotary(section: Config, config: Config, head_dim: int, share: float = 1.0) -> Rotary:
+    """`config` supplies what `section` leaves out. By default, `share` of the channels turn."""
     theta = section.number("rope_theta", config.number("rope_theta", 10000.0))
-    share = section.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    share = section.number("partial_rotary_factor", config.number("partial_rotary_factor", share))
     channels = int(head_dim * share)
     if not 2 <= channels <= head_dim or channels % 2 or theta <= 1:
         raise section.fault(f"cannot turn {channels} of {head_dim} channels with theta {theta}")

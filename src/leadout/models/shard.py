@@ -1,17 +1,26 @@
 """One rank's share of a layer, for tensor parallelism.
 
-Ranks divide the attention heads and the inner width of every MLP. What a block adds to the
+Ranks divide the heads and the inner width of every MLP. What a block adds to the
 residual stream is then the sum of what it adds on each rank.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from leadout.backends.interface import AttentionWeights, Block, Mlp, Span
+import torch
+
+from leadout.backends.interface import (
+    AttentionWeights,
+    Block,
+    DeltaSettings,
+    DeltaWeights,
+    Mlp,
+    Span,
+)
 from leadout.errors import OptionError
 from leadout.models.layout import ModelLayout
 from leadout.quant.formats import INT8_BLOCK
-from leadout.quant.matrices import Matrix
+from leadout.quant.matrices import Matrix, joined_inputs
 
 _ALL = slice(None)
 
@@ -54,6 +63,35 @@ class Shard:
             gate=weights.gate and outputs(weights.gate),
             output=weights.output.part(_ALL, self._share(width, width // heads)),
         )
+
+    def of_delta_net(
+        self, weights: DeltaWeights, settings: DeltaSettings
+    ) -> tuple[DeltaWeights, DeltaSettings]:
+        """A key head goes with its value heads, which keep their order."""
+        if self.ranks == 1:
+            return weights, settings
+        dim, count = settings.head_dim, settings.key_heads
+        keys = range(count)[self._share(count, 1)]
+        values = [head for head, key in enumerate(settings.key_of_values) if key in keys]
+        heads = [*keys, *(count + key for key in keys), *(2 * count + head for head in values)]
+        channels = torch.arange(weights.convolved.shape[0]).view(-1, dim)
+        convolved, gated = channels[heads].flatten(), channels[values].flatten()
+        run = len(keys) if settings.is_tiled else len(values)
+        if run * dim % INT8_BLOCK:
+            raise OptionError(f"{self.ranks} ranks would cut through a block of quantised weights")
+        runs = (slice(head * dim, (head + run) * dim) for head in values[::run])
+        own = replace(
+            weights,
+            convolved=weights.convolved.part(convolved, _ALL),
+            gate=weights.gate.part(gated, _ALL),
+            decay=weights.decay.part(torch.tensor(values), _ALL),
+            strength=weights.strength.part(torch.tensor(values), _ALL),
+            output=joined_inputs([weights.output.part(_ALL, each) for each in runs]),
+            convolution=weights.convolution[:, convolved],
+            rates=weights.rates[values],
+            decay_bias=weights.decay_bias[values],
+        )
+        return own, replace(settings, key_heads=len(keys), value_heads=len(values))
 
     def of_mlp(self, mlp: Mlp) -> Mlp:
         if self.ranks == 1:

@@ -1,7 +1,9 @@
 """Weight matrices in memory, as [outputs, inputs] in a checkpoint's own row-major layout."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -250,3 +252,12 @@ def half_range_factor(numbers: Tensor) -> float:
 
 
 Matrix = FloatMatrix | BlockMatrix | GgmlMatrix | AffineMatrix
+
+
+def joined_inputs(parts: Sequence[Matrix]) -> Matrix:
+    """Ranges of one matrix's inputs, side by side. They must have been cut alike."""
+    names = [name for name, value in vars(parts[0]).items() if isinstance(value, Tensor)]
+    joined: dict[str, Any] = {
+        name: torch.cat([getattr(part, name) for part in parts], 1) for name in names
+    }
+    return replace(parts[0], **joined)

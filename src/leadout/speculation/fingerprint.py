@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from leadout.checkpoints.stored import read_vector
 from leadout.models.layout import ModelLayout
 
 FINGERPRINT_KEY = "leadout_target_fingerprint"
@@ -25,7 +24,7 @@ _LEAST_COSINE = 0.95
 def fingerprint(target: ModelLayout) -> dict[str, Any]:
     layers = [target.layers[index] for index in (0, len(target.layers) // 2, -1)]
     norms = [target.final_norm, *(layer.mlp_norm for layer in layers)]
-    weights = torch.cat([read_vector(norm.weight) for norm in norms]).bfloat16()
+    weights = torch.cat([norm.read().weight for norm in norms]).bfloat16()
     rows = (target.vocab_size * (index + 1) // (_ROWS + 4) for index in range(_ROWS))
     sample = [target.embedding.rows(row, row + 1).read().dequantize()[0, :_COLUMNS] for row in rows]
     return {

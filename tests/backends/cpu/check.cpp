@@ -177,7 +177,7 @@ Floats run_attention(const SharedRuntime& runtime, CacheType type, int window,
   // The value scale makes some of the FP8 values subnormal.
   Attention attention(runtime, weights, {kHeadDim, window, true, 0.2f, 1},
                       std::make_shared<Rotary>(random.values(11), 1.0f),
-                      {type, fp8 ? 0.5f : 1, fp8 ? 16.0f : 1, kPages, table, 1, kPages});
+                      {type, fp8 ? 0.5f : 1, fp8 ? 16.0f : 1, {kPages, table, 1, kPages}});
   const Span context{0, kContext, 0, 0};
   attention.write_context(random.values(kContext * kWidth, kPrecision).data(),
                           {&context, 1, kContext}, false);

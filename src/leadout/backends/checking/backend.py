@@ -13,8 +13,16 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from leadout.backends.checking.judging import FP8_TOLERANCE, TOLERANCE, Build, MismatchError
-from leadout.backends.checking.kinds import AttentionKind, MlpKind, ProductKind
+from leadout.backends.checking.judging import (
+    FP8_TOLERANCE,
+    TOLERANCE,
+    Build,
+    MismatchError,
+    Round,
+    last_rows_again,
+    resumed_with_drafts,
+)
+from leadout.backends.checking.kinds import AttentionKind, DeltaKind, MlpKind, ProductKind
 from leadout.backends.checking.samples import Samples
 from leadout.backends.checking.trials import Trials
 from leadout.backends.coding import Coding, coding_of
@@ -25,6 +33,8 @@ from leadout.backends.interface import (
     Backend,
     Block,
     Convolution,
+    DeltaSettings,
+    DeltaWeights,
     Embedding,
     Experts,
     Linear,
@@ -93,6 +103,17 @@ class CheckedBackend:
             self._check("the drafter's context", self._trials.context, kind, tolerance)
         return self._backend.attention(weights, settings, cache, output_scale)
 
+    def delta_net(
+        self, weights: DeltaWeights, settings: DeltaSettings, cache: PagedCache, output_scale: float
+    ) -> Block:
+        kind = DeltaKind.of(weights, settings, self._trials.rows)
+        if self._is_new(kind):
+            hidden = Samples(seed=2).normal(kind.rows, kind.width)
+            self._compare(
+                "the delta net", kind.build, hidden, kind.codings, rounds=resumed_with_drafts
+            )
+        return self._backend.delta_net(weights, settings, cache, output_scale)
+
     def feed_forward(
         self, norm: Norm | None, experts: Experts | None, shared: Mlp | None, output_scale: float
     ) -> Block:
@@ -132,9 +153,11 @@ class CheckedBackend:
         hidden: Tensor,
         codings: Sequence[Coding],
         tolerance: float = TOLERANCE,
+        rounds: Callable[[int], list[Round]] = last_rows_again,
     ) -> None:
+        w4a4 = any(coding.w4a4 for coding in codings)
         with self._checking(name):
-            if self._trials.block(build, hidden, tolerance, w4a4=any(c.w4a4 for c in codings)):
+            if self._trials.block(build, hidden, tolerance, rounds, w4a4=w4a4):
                 return
         if not self.not_bit_equal:
             log.warning(

@@ -12,9 +12,9 @@ from leadout.backends.interface import Backend, Block
 TOLERANCE, FP8_TOLERANCE = 0.03, 0.08
 # The rows of the second sequence, which is the first in the page table.
 SHORT_ROWS = 40
-# After the prefill, rounds take the last rows of the two sequences again.
-_ROUNDS = ((1, 0), (16, 0), (5, 19))
 
+# Spans that follow the prefill, each with its first row among those of the prefill.
+Round = Sequence[tuple[int, int, int, int]]
 # Binds the same random weights to any back end.
 Build = Callable[[Backend, Samples], Block]
 # Takes rows, their spans and the name of the pass. Gives what a block adds to them.
@@ -39,16 +39,45 @@ def spans_of(backend: Backend, *spans: Sequence[int]) -> Tensor:
     return torch.tensor(spans, dtype=torch.int32, device=backend.device)
 
 
+def last_rows_again(long: int) -> list[Round]:
+    """For a block that can go back to any position."""
+    return [
+        [
+            (long - first, first, long - first, 1),
+            (long + SHORT_ROWS - second, second, SHORT_ROWS - second, 0),
+        ]
+        for first, second in ((1, 0), (16, 0), (5, 19))
+    ]
+
+
+def resumed_with_drafts(long: int) -> list[Round]:
+    """Slot 2 starts from the long sequence's first snapshot, and some of its drafts are rejected."""
+    return [
+        [(32, 16, 32, 2)],
+        [(37, 1, 37, 2)],
+        [(38, 5, 38, 2), (long, 19, 0, 0)],
+        [(43, 1, 43, 2), (long + 19, 3, 19, 0)],
+    ]
+
+
 def rounds_equal_prefill(
-    run: Run, hidden: Tensor, prefill: Tensor, expected: Tensor, tolerance: float
+    run: Run,
+    rounds: Sequence[Round],
+    hidden: Tensor,
+    prefill: Tensor,
+    expected: Tensor,
+    tolerance: float,
 ) -> bool:
     """Raises `MismatchError`, or returns whether the rounds had the prefill's very bits."""
-    total, long, same_bits = len(hidden), len(hidden) - SHORT_ROWS, True
-    for first, second in _ROUNDS:
-        rows = [*range(long - first, long), *range(total - second, total)]
-        spans = [0, first, long - first, 1], [first, second, SHORT_ROWS - second, 0]
+    same_bits = True
+    for each in rounds:
+        rows: list[int] = []
+        spans = []
+        for first, count, position, slot in each:
+            spans += [[len(rows), count, position, slot]] if count else []
+            rows += range(first, first + count)
         when = f"a round of {len(rows)} row(s)"
-        found = run(hidden[rows], [span for span in spans if span[1]], when)
+        found = run(hidden[rows], spans, when)
         require_close(found, expected[rows], tolerance, when)
         same_bits &= torch.equal(found, prefill[rows])
     return same_bits

@@ -12,18 +12,21 @@ from leadout.backends.checking.judging import SHORT_ROWS
 from leadout.backends.checking.samples import Samples
 from leadout.backends.coding import AFFINE_KINDS, LONGEST_BLOCK, Coding, coding_of
 from leadout.backends.interface import (
+    DELTA_TAPS,
     Activations,
     AttentionBlock,
     AttentionSettings,
     AttentionWeights,
     Backend,
     Block,
+    DeltaSettings,
+    DeltaWeights,
     Experts,
     Mlp,
     Norm,
     Routing,
 )
-from leadout.backends.paging import PAGE_TOKENS, PagedCache
+from leadout.backends.paging import PAGE_TOKENS, PagedCache, pages_for
 from leadout.backends.reference import ops
 from leadout.quant.formats import KEPT_FORMATS
 
@@ -110,6 +113,54 @@ class AttentionKind:
 
 
 @dataclass(frozen=True)
+class DeltaKind:
+    """All that decides which binaries a delta net runs, with as few key heads as will do."""
+
+    width: int
+    # Of its matrices, in the order of `DeltaWeights`.
+    codings: tuple[Coding, ...]
+    settings: DeltaSettings
+    rows: int
+
+    @classmethod
+    def of(cls, weights: DeltaWeights, settings: DeltaSettings, rows: int) -> "DeltaKind":
+        matrices = weights.convolved, weights.gate, weights.decay, weights.strength, weights.output
+        group, block = (
+            settings.value_heads // settings.key_heads,
+            input_block(coding_of(matrices[-1])),
+        )
+        kept = min(settings.key_heads, max(block // math.gcd(block, group * settings.head_dim), 2))
+        few = replace(settings, key_heads=kept, value_heads=kept * group)
+        return cls(weights.gate.shape[1], tuple(map(coding_of, matrices)), few, rows)
+
+    def build(self, backend: Backend, samples: Samples) -> Block:
+        heads, dim = self.settings.value_heads, self.settings.head_dim
+        channels = (2 * self.settings.key_heads + heads) * dim
+        inputs = zip(self.codings, (channels, heads * dim, heads, heads), strict=False)
+        convolved, gate, decay, strength = (samples.matrix(*each, self.width) for each in inputs)
+        convolution = samples.normal(DELTA_TAPS, channels) / 2
+        weights = DeltaWeights(
+            input_norm=samples.norm(self.width),
+            convolved=convolved,
+            gate=gate,
+            decay=decay,
+            strength=strength,
+            output=samples.matrix(self.codings[-1], self.width, heads * dim),
+            convolution=convolution,
+            rates=-torch.logspace(-2, -1, heads),
+            decay_bias=samples.normal(heads),
+            # The norm would magnify the rounding of a result that happens to be near zero.
+            output_norm=replace(samples.norm(dim), epsilon=1e-3),
+        )
+        table = torch.zeros(3, pages_for(self.rows), dtype=torch.int32)
+        table[1:, 1], table[2, 0] = 2, PAGE_TOKENS  # as `resumed_with_drafts` wants it
+        cache = PagedCache(
+            page_table=table.to(backend.device), pages=2, dtype=torch.float32, draft_rows=15
+        )
+        return backend.delta_net(weights, self.settings, cache, 0.5)
+
+
+@dataclass(frozen=True)
 class MlpKind:
     """All that decides which binaries a feed-forward block runs."""
 
@@ -117,6 +168,7 @@ class MlpKind:
     shared: tuple[Coding, ...]
     # With the codings of the router and of an expert.
     routed: tuple[Routing, Coding, tuple[Coding, ...]] | None = None
+    shared_gate: Coding | None = None
 
     @classmethod
     def of(
@@ -130,7 +182,9 @@ class MlpKind:
         mlps = iter(experts.mlps)
         first = next(mlps)
         routed = experts.routing, coding_of(experts.router), codings_of(first)
-        return replace(kind, routed=routed), replace(experts, mlps=itertools.chain([first], mlps))
+        gate = coding_of(experts.shared_gate) if experts.shared_gate else None
+        kind = replace(kind, routed=routed, shared_gate=gate)
+        return kind, replace(experts, mlps=itertools.chain([first], mlps))
 
     @property
     def name(self) -> str:
@@ -161,7 +215,9 @@ class MlpKind:
         # A bias as large as the differences between scores, so that both decide.
         bias = samples.normal(count) / (10 if routing.score == "sigmoid" else 10 * count)
         mlps = [samples.mlp(each, self.width, narrowest(each[-1])) for _ in range(count)]
-        return norm, Experts(routing, samples.matrix(router, count, self.width), bias, mlps)
+        experts = Experts(routing, samples.matrix(router, count, self.width), bias, mlps)
+        gate = samples.matrix(self.shared_gate, 1, self.width) if self.shared_gate else None
+        return norm, replace(experts, shared_gate=gate)
 
 
 def clear_rows(samples: Samples, norm: Norm, experts: Experts | None, count: int) -> Tensor:

@@ -12,7 +12,9 @@ from leadout.backends.checking.judging import (
     TOLERANCE,
     Build,
     MismatchError,
+    Round,
     Run,
+    last_rows_again,
     require_close,
     rounds_equal_prefill,
     spans_of,
@@ -129,7 +131,15 @@ class Trials:
 
         require_close(convolve(self), convolve(Trials(self.reference)), TOLERANCE, "two blocks")
 
-    def block(self, build: Build, hidden: Tensor, tolerance: float, *, w4a4: bool) -> bool:
+    def block(
+        self,
+        build: Build,
+        hidden: Tensor,
+        tolerance: float,
+        rounds: Callable[[int], list[Round]] = last_rows_again,
+        *,
+        w4a4: bool,
+    ) -> bool:
         """Whether its rounds had the very bits of its prefill, of two sequences."""
         long = len(hidden) - SHORT_ROWS
         whole = [[0, long, 0, 1], [long, SHORT_ROWS, 0, 0]]
@@ -149,7 +159,7 @@ class Trials:
                 for start in range(0, count, self.few_rows):
                     piece = hidden[first_row : first_row + count][start : start + self.few_rows]
                     run(piece, [[0, len(piece), start, slot]], "a short prefill")
-        return rounds_equal_prefill(run, hidden, prefill, expected, tolerance) or w4a4
+        return rounds_equal_prefill(run, rounds(long), hidden, prefill, expected, tolerance) or w4a4
 
     def context(self, kind: AttentionKind, tolerance: float) -> None:
         """It is checked by what the layer then finds in its cache."""

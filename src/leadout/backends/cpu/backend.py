@@ -25,6 +25,8 @@ from leadout.backends.interface import (
     AttentionWeights,
     Block,
     Convolution,
+    DeltaSettings,
+    DeltaWeights,
     Embedding,
     Experts,
     Linear,
@@ -127,6 +129,7 @@ class CpuBackend(TensorBackend):
                 causal=settings.causal,
                 score_scale=settings.score_scale,
                 output_scale=output_scale,
+                has_sigmoid_gates=settings.gate_function == "sigmoid",
             ),
             self._rotary(settings.rotary.frequencies, settings.rotary.amplitude),
             page_table=cache.page_table.numpy(),
@@ -136,6 +139,28 @@ class CpuBackend(TensorBackend):
             value_scale=cache.value_scale,
         )
         return ops.Attention(self._runtime, attention)
+
+    def delta_net(
+        self, weights: DeltaWeights, settings: DeltaSettings, cache: PagedCache, output_scale: float
+    ) -> Block:
+        check_width(settings.head_dim)
+        packed = _native.DeltaWeights(
+            input_norm=_norm(weights.input_norm),
+            output_norm=_norm(weights.output_norm),
+            convolved=self._pack(weights.convolved),
+            gate=self._pack(weights.gate),
+            decay=self._pack(weights.decay),
+            strength=self._pack(weights.strength),
+            output=self._pack(weights.output),
+            convolution=weights.convolution.flatten().tolist(),
+            rates=weights.rates.tolist(),
+            decay_bias=weights.decay_bias.tolist(),
+        )
+        own = _native.DeltaSettings(
+            settings.head_dim, settings.key_heads, settings.is_tiled, cache.draft_rows, output_scale
+        )
+        native = _native.DeltaNet(self._runtime, packed, own, cache.page_table.numpy(), cache.pages)
+        return ops.Mixer(self._runtime, native)
 
     def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
         source, kernels = offload.source, self._kernels
@@ -229,6 +254,7 @@ class CpuBackend(TensorBackend):
             normalize=routing.normalize,
             softcap=routing.softcap,
             scale=routing.scale,
+            shared_gate=self._pack(experts.shared_gate) if experts.shared_gate else None,
         )
 
 

@@ -42,10 +42,11 @@ def round_bytes(shape: RoundShape) -> int:
 
 def _row_bytes(layer: LayerShape, hidden: int) -> int:
     """A row's temporaries in the larger half of a layer."""
-    attention = hidden + 3 * layer.mixer.queries + 2 * layer.mixer.keys
+    queries, keys, gates, convolved = layer.mixer
+    mixer = hidden + 3 * queries + 2 * keys + (convolved + 2 * gates if convolved else gates)
     mlps = _FLOAT_BYTES * (2 * hidden + layer.shared_inner)
     if experts := layer.experts:
         # Integer weights meet 8-bit inputs, with a scale for each block.
         sizes = (width * (2 if integer else _FLOAT_BYTES) for width, integer in experts.inputs)
         mlps += experts.top_k * sum(sizes)
-    return max(_FLOAT_BYTES * attention, mlps)
+    return max(_FLOAT_BYTES * mixer, mlps)

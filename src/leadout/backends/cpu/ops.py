@@ -100,10 +100,18 @@ class Blocks:
         return hidden
 
 
-class Attention(Blocks):
-    def __init__(self, runtime: _native.Runtime, native: _native.Attention) -> None:
+class Mixer(Blocks):
+    def __init__(
+        self, runtime: _native.Runtime, native: _native.Attention | _native.DeltaNet
+    ) -> None:
         super().__init__(runtime, [native])
-        self._native, self.pages = native, [torch.from_numpy(native.storage)]
+        self.pages = [torch.from_numpy(native.storage)]
+
+
+class Attention(Mixer):
+    def __init__(self, runtime: _native.Runtime, native: _native.Attention) -> None:
+        super().__init__(runtime, native)
+        self._native = native
 
     def write_context(self, rows: Tensor, spans: Tensor, *, normalize: bool) -> None:
         self._native.write_context(rows.numpy(), spans.numpy(), normalize)

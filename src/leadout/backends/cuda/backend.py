@@ -12,6 +12,7 @@ from torch import Tensor
 from leadout.backends.cuda.attention import Attention
 from leadout.backends.cuda.converter import CudaConverter
 from leadout.backends.cuda.convolution import Convolution
+from leadout.backends.cuda.delta_net import DeltaNet
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.feed_forward import FeedForward
 from leadout.backends.cuda.graphs import GraphRecorder, Graphs
@@ -35,6 +36,8 @@ from leadout.backends.interface import (
     AttentionSettings,
     AttentionWeights,
     Block,
+    DeltaSettings,
+    DeltaWeights,
     Embedding,
     Experts,
     Linear,
@@ -126,6 +129,11 @@ class CudaBackend(TensorBackend):
         output_scale: float,
     ) -> AttentionBlock:
         return Attention(self._device, self._run, weights, settings, cache, output_scale)
+
+    def delta_net(
+        self, weights: DeltaWeights, settings: DeltaSettings, cache: PagedCache, output_scale: float
+    ) -> Block:
+        return DeltaNet(self._device, self._run, weights, settings, cache, output_scale)
 
     def offload(self, offload: Offload, mlps: Iterable[Mlp]) -> ExpertTiers:
         self._home = tiers = HostTiers(self._device, offload)

@@ -38,8 +38,10 @@ class FeedForward(Residual):
         """The shared MLP's products ride along with the experts'."""
         update, mlps = PartialSums(scale=self._output_scale), []
         if self._routed:
-            weights, gated, down = self._routed.route(normed)
-            update = update._replace(routed=down.out, route_weights=weights)
+            weights, shared_weights, gated, down = self._routed.route(normed)
+            update = update._replace(
+                routed=down.out, route_weights=weights, sum_weights=shared_weights
+            )
             if (staging := self._routed.home.staging) and len(normed) > self.device.card.few_rows:
                 self._routed.multiply_staged(staging, gated, down)
             else:
@@ -72,7 +74,9 @@ class _Routed:
         count, bias = experts.router.shape[0], experts.selection_bias
         self._device = device
         self._routing = experts.routing
-        self._router = Projections.bind(device, [experts.router], run)
+        self._gates_shared = experts.shared_gate is not None
+        routers = filter(None, (experts.router, experts.shared_gate))
+        self._router = Projections.bind(device, list(routers), run)
         self._bias = device.floats(torch.zeros(count) if bias is None else bias)
         self.counts = device.empty(expert_block(count), dtype=torch.int32)
         self.home = home  # it owns the memory that the experts move through
@@ -101,8 +105,8 @@ class _Routed:
                 stack.put(index, matrix)
             yield torch.cat([part for matrix in matrices for part in matrix.parts])
 
-    def route(self, normed: Tensor) -> tuple[Tensor, Product, Product]:
-        """Each choice's weight, and the two products that will give its result."""
+    def route(self, normed: Tensor) -> tuple[Tensor, Tensor | None, Product, Product]:
+        """The weights of the choices and of the shared MLP, and the choices' two products."""
         device, routing, rows, experts = self._device, self._routing, len(normed), len(self._bias)
         choices, logits = rows * routing.top_k, self._router(normed)
         groups = Groups(
@@ -112,10 +116,12 @@ class _Routed:
             device.empty(choices),
             self._experts.addresses,
         )
+        shared_weights = device.empty(rows) if self._gates_shared else None
         device.launch(
             route,
             (rows,),
             *(logits, len(logits), logits.stride(0), logits.stride(1), self._bias),
+            *(self._router.columns[1], shared_weights),
             *(device.live_rows, groups, device.expert_counter, self._experts.routed_rows),
             *(rows, experts, routing.top_k),
             *(float(routing.softcap), float(routing.scale), routing.score == "sigmoid"),
@@ -126,6 +132,7 @@ class _Routed:
         results = device.empty(choices, self._down.width, dtype=torch.bfloat16)
         return (
             groups.weights,
+            shared_weights,
             Product(normed, self._gate, inner, self._up, groups),
             Product(inner, self._down, results, groups=groups),
         )

@@ -63,14 +63,16 @@ def workspace_bytes(shape: RoundShape) -> int:
 
 def _layer_bytes(layer: LayerShape, hidden: int, w4a4: bool) -> int:
     """A row's normed input, the FP32 sums of its output, and the larger half's temporaries."""
-    queries, keys, gates = map(padded, layer.mixer)
-    attention = 6 * queries + 8 * keys + 8 * gates
+    queries, keys, gates, convolved = map(padded, layer.mixer)
+    mixer = 6 * queries + 8 * keys + 8 * gates
+    if convolved:  # a twentieth more covers the decays, the strengths and the replayed rows
+        mixer = (8 * convolved + 10 * gates) * 21 // 20
     mlps = 2 * padded(layer.shared_inner)
     if experts := layer.experts:
         inner = padded(experts.inner)
         each = 2 * (inner + hidden) + 8 + (hidden + 5 * inner if w4a4 else 0)
         mlps += experts.top_k * each + 8 * padded(experts.count)
-    return 6 * hidden + max(attention, mlps)
+    return 6 * hidden + max(mixer, mlps)
 
 
 def _context_bytes(layer: LayerShape, hidden: int) -> int:

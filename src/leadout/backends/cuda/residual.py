@@ -19,6 +19,7 @@ class PartialSums(NamedTuple):
     routed: Tensor | None = None  # [choices, padded width]
     route_weights: Tensor | None = None
     scale: float = 1.0
+    sum_weights: Tensor | None = None  # [rows]
 
 
 def own_norm(device: Device, norm: Norm | None) -> Norm:
@@ -115,7 +116,8 @@ def advance(
 ) -> Tensor:
     """Adds the update in place, fills the tap, and returns the rows through the block's norm."""
     assert hidden.stride(1) == 1
-    (rows, width), (sums, routed, route_weights, scale) = hidden.shape, update or PartialSums()
+    rows, width = hidden.shape
+    sums, routed, route_weights, scale, sum_weights = update or PartialSums()
     normed = device.empty(rows if block else 1, width, dtype=torch.bfloat16)
     counts = block.counts if block else None
     # Pointers that go unused must still have their types.
@@ -126,7 +128,7 @@ def advance(
         width,
         *(hidden, hidden.stride(0)),
         *((None, 0, 0) if sums is None else (sums, len(sums), sums.stride(0))),
-        *(routed, route_weights, float(scale)),
+        *(sum_weights, routed, route_weights, float(scale)),
         *((tap.out, len(tap.out), tap.out.stride(0)) if tap else (normed, 0, 0)),
         *((tap.norm.weight, tap.norm.epsilon) if tap else (hidden, 0.0)),
         *(normed, *((width, block.norm.weight, block.norm.epsilon) if block else (0, hidden, 0.0))),

@@ -36,6 +36,8 @@ class Attention:
             for matrix in (weights.query, weights.key, weights.value, weights.output)
         )
         self._gate = Weights.of(weights.gate, dtype) if weights.gate else None
+        is_sigmoid = settings.gate_function == "sigmoid"
+        self._gated = ops.sigmoid_gated if is_sigmoid else ops.softplus_gated
         self._output_factor = mx.array(self._output.factor.item() * output_scale)
 
         dim, pairs = settings.head_dim, len(settings.rotary.frequencies)
@@ -68,9 +70,9 @@ class Attention:
         if self._settings.window:
             heads = self._attend_windows(queries, own)
         else:
-            heads = _joined([self._attend(queries, each) for each in own.pieces(self._heads)], 0)
+            heads = ops.joined([self._attend(queries, each) for each in own.pieces(self._heads)], 0)
         if self._gate:
-            heads = ops.gated(heads, self._gate(normed).reshape(rows, heads.shape[1], -1))
+            heads = self._gated(heads, self._gate(normed).reshape(rows, heads.shape[1], -1))
         return ops.add_scaled(hidden, self._output.unscaled(heads.flatten(1)), self._output_factor)
 
     def write_context(self, rows: mx.array, spans: Tensor, *, normalize: bool) -> None:
@@ -103,7 +105,7 @@ class Attention:
             padded = queries.reshape(-1, height, *heads) if rows is None else queries[rows]
             keys, values = self._keys.gather(entries), self._values.gather(entries)
             results.append(self._fused(padded, keys, values, mask).reshape(-1, *heads))
-        return results[0] if order is None else _joined(results, 0)[order]
+        return results[0] if order is None else ops.joined(results, 0)[order]
 
     def _attend(self, queries: mx.array, piece: Piece) -> mx.array:
         count = len(piece.rows)
@@ -116,8 +118,8 @@ class Attention:
         if count <= TILE_ROWS and (self._keys.form or len(piece.runs) > 1):
             return self._by_products(queries, keys, values, is_masked=is_masked)
         # One run of floats is read in place. Else a prefill has the rows to repay a copy.
-        whole_keys = _joined([self._keys.widen(parts) for parts in keys], 2)
-        whole_values = _joined([self._values.widen(parts) for parts in values], 2)
+        whole_keys = ops.joined([self._keys.widen(parts) for parts in keys], 2)
+        whole_values = ops.joined([self._values.widen(parts) for parts in values], 2)
         mask = "causal" if is_masked else None
         queries, length, results = mx.expand_dims(queries, 0), whole_keys.shape[2], []
         for rows in dispatches(count, length, queries.shape[2] * queries.shape[3]):
@@ -127,7 +129,7 @@ class Attention:
                 seen = whole_keys[:, :, :end], whole_values[:, :, :end]
                 own = queries[:, rows.start : rows.stop], *seen
             results.append(self._fused(*own, mask))
-        return _joined(results, 1).squeeze(0)
+        return ops.joined(results, 1).squeeze(0)
 
     def _fused(
         self, queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array | str | None
@@ -144,7 +146,9 @@ class Attention:
         rows, heads, dim = queries.shape
         scaled = ops.scaled(queries, mx.array(self._settings.score_scale))
         grouped = scaled.swapaxes(0, 1).reshape(1, self._heads.kv_heads, -1, dim)
-        scores = _joined([self._keys.multiply(grouped, each, transpose=True) for each in keys], 3)
+        scores = ops.joined(
+            [self._keys.multiply(grouped, each, transpose=True) for each in keys], 3
+        )
         if is_masked:
             length = scores.shape[3]
             last_keys = mx.array([*range(length - rows, length)] * self._heads.group)
@@ -156,7 +160,3 @@ class Attention:
             for own, parts in zip(weights, values, strict=True)
         )
         return functools.reduce(mx.add, sums).reshape(heads, rows, dim).swapaxes(0, 1)
-
-
-def _joined(parts: list[mx.array], axis: int) -> mx.array:
-    return parts[0] if len(parts) == 1 else mx.concatenate(parts, axis)

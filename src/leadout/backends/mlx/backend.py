@@ -17,6 +17,8 @@ from leadout.backends.interface import (
     AttentionWeights,
     Backend,
     Block,
+    DeltaSettings,
+    DeltaWeights,
     Embedding,
     Experts,
     Linear,
@@ -30,8 +32,10 @@ from leadout.backends.interface import (
 )
 from leadout.backends.mlx import ops
 from leadout.backends.mlx.attention import Attention
-from leadout.backends.mlx.cache import GroupCopier, PageGroup
+from leadout.backends.mlx.cache import PageGroup
 from leadout.backends.mlx.convolution import Convolution
+from leadout.backends.mlx.copier import GroupCopier, StateLayers
+from leadout.backends.mlx.delta_net import DeltaNet
 from leadout.backends.mlx.feed_forward import FeedForward
 from leadout.backends.mlx.graph import Graph
 from leadout.backends.mlx.memory import SPARE_BYTES
@@ -39,7 +43,7 @@ from leadout.backends.mlx.passes import Passes
 from leadout.backends.mlx.picking import pick_tokens
 from leadout.backends.mlx.weights import Weights
 from leadout.backends.page_copy import PageCopier
-from leadout.backends.paging import CacheGroup, PagedCache
+from leadout.backends.paging import STATE, CacheGroup, PagedCache
 from leadout.backends.taps import keeping_taps
 from leadout.quant.matrices import Matrix
 from leadout.version import installed_version
@@ -107,9 +111,20 @@ class MlxBackend(Backend):
             passes = self._passes[key] = Passes(PageGroup(cache, self._graph))
         return Attention(self._graph, passes, weights, settings, cache, output_scale, self.dtype)
 
-    def page_copier(self, attentions: Mapping[CacheGroup, Sequence[Block]]) -> PageCopier:
-        firsts = {group: cast(Attention, blocks[0]) for group, blocks in attentions.items()}
-        return GroupCopier({group: first.passes.group for group, first in firsts.items()})
+    def delta_net(
+        self, weights: DeltaWeights, settings: DeltaSettings, cache: PagedCache, output_scale: float
+    ) -> Block:
+        return DeltaNet(self._graph, weights, settings, cache, output_scale, self.dtype)
+
+    def page_copier(self, mixers: Mapping[CacheGroup, Sequence[Block]]) -> PageCopier:
+        return GroupCopier(
+            {
+                group: StateLayers(cast(Sequence[DeltaNet], blocks))
+                if group == STATE
+                else cast(Attention, blocks[0]).passes.group
+                for group, blocks in mixers.items()
+            }
+        )
 
     def feed_forward(
         self, norm: Norm | None, experts: Experts | None, shared: Mlp | None, output_scale: float

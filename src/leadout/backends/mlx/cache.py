@@ -1,20 +1,18 @@
 """A layer's keys and values, and copying their pages on the host, which shares their memory."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import mlx.core as mx
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from leadout.backends.mlx import ops, weights
 from leadout.backends.mlx.formats import cache_form
 from leadout.backends.mlx.graph import Graph
 from leadout.backends.mlx.placement import Numbers, Placement
-from leadout.backends.page_copy import Fence
-from leadout.backends.paging import PAGE_TOKENS, CacheGroup, PagedCache
+from leadout.backends.paging import PAGE_TOKENS, PagedCache
 from leadout.quant.formats import E4M3_MAX
 
 _E8M0_ONE = 127
@@ -105,38 +103,24 @@ class PageGroup:
         for store in self.stores:
             yield from store.on_host()
 
+    @property
+    def page_bytes(self) -> int:
+        return sum(part[:, 0].size for part in self.on_host())
 
-class GroupCopier:
-    """A `PageCopier`. Pages move between rounds, so only the engine's thread may copy them."""
-
-    is_thread_safe = False
-
-    def __init__(self, layers: Mapping[CacheGroup, PageGroup]) -> None:
-        self._layers = layers
-        self.page_bytes: Mapping[CacheGroup, int] = {
-            group: sum(part[:, 0].size for part in own.on_host()) for group, own in layers.items()
-        }
-
-    def allocate(self, count: int, size: int) -> list[Tensor]:
-        return [torch.empty(size, dtype=torch.uint8) for _ in range(count)]
-
-    def copy_out(self, group: CacheGroup, pages: Sequence[int], records: Tensor) -> Fence:
-        for part, places, columns in self._pairs(group, pages, records):
+    def copy_out(self, pages: Sequence[int], records: NDArray[np.uint8]) -> None:
+        for part, places, columns in self._pairs(pages, records):
             columns[:] = part[:, places]
-        return Fence()
 
-    def copy_in(self, group: CacheGroup, pages: Sequence[int], records: Tensor) -> Fence:
-        for part, places, columns in self._pairs(group, pages, records):
+    def copy_in(self, pages: Sequence[int], records: NDArray[np.uint8]) -> None:
+        for part, places, columns in self._pairs(pages, records):
             part[:, places] = columns
-        return Fence()
 
     def _pairs(
-        self, group: CacheGroup, pages: Sequence[int], records: Tensor
+        self, pages: Sequence[int], rows: NDArray[np.uint8]
     ) -> Iterator[tuple[NDArray[np.uint8], Numbers, NDArray[np.uint8]]]:
         """Each part, the pages' places in it, and its columns of the records in its own shape."""
-        own, rows, start = self._layers[group], records.numpy(), 0
-        places = own.placement.places[list(pages)]
-        for part in own.on_host():
+        places, start = self.placement.places[list(pages)], 0
+        for part in self.on_host():
             end = start + part[:, 0].size
             yield part, places, rows[:, start:end].reshape(len(rows), len(part), -1).swapaxes(0, 1)
             start = end

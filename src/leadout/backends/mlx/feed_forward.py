@@ -7,6 +7,7 @@ from leadout.backends.interface import Experts, Mlp, Norm
 from leadout.backends.mlx import ops
 from leadout.backends.mlx.graph import Graph
 from leadout.backends.mlx.weights import Repacked, Weights, repack
+from leadout.quant.matrices import Matrix
 
 # From so many choices on they are sorted by expert, so that Metal reads each one once or from its
 # cache, and in a prefill multiplies its rows as a matrix.
@@ -25,7 +26,8 @@ class FeedForward:
     ) -> None:
         self._normalize, self._dtype = ops.normalizer(norm), dtype
         self._routed = _RoutedExperts(graph, experts, dtype) if experts else None
-        self._shared = _SharedMlp(shared, output_scale, dtype) if shared else None
+        weigher = experts.shared_gate if experts else None
+        self._shared = _SharedMlp(shared, weigher, output_scale, dtype) if shared else None
         self._routed_factor = mx.array(output_scale * (experts.routing.scale if experts else 1))
 
     def __call__(self, hidden: mx.array, spans: Tensor) -> mx.array:
@@ -39,7 +41,10 @@ class FeedForward:
 
 
 class _SharedMlp:
-    def __init__(self, mlp: Mlp, output_scale: float, dtype: mx.Dtype) -> None:
+    def __init__(
+        self, mlp: Mlp, weigher: Matrix | None, output_scale: float, dtype: mx.Dtype
+    ) -> None:
+        self._weigher = Weights.of(weigher, dtype) if weigher else None
         self._gate, self._up, self._down = (
             Weights.of(matrix, dtype) for matrix in (mlp.gate, mlp.up, mlp.down)
         )
@@ -48,6 +53,8 @@ class _SharedMlp:
     def __call__(self, hidden: mx.array, rows: mx.array) -> mx.array:
         gate, up = self._gate, self._up
         inner = ops.swiglu(gate.unscaled(rows), up.unscaled(rows), gate.factor, up.factor)
+        if self._weigher:
+            inner = ops.sigmoid_gated(inner, self._weigher(rows))
         return ops.add_scaled(hidden, self._down.unscaled(inner), self._factor)
 
 

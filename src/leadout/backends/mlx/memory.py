@@ -55,8 +55,10 @@ class MlxMemory:
 
     def _row_bytes(self, layer: LayerShape, hidden: int) -> int:
         """A row's temporaries in the larger half of a layer."""
-        attention = 6 * layer.mixer.queries + 12 * layer.mixer.keys
+        queries, keys, gates, convolved = layer.mixer
+        # A delta net's are FP32.
+        mixer = 10 * convolved + 6 * gates if convolved else 6 * queries + 12 * keys + gates
         mlps = 3 * layer.shared_inner + 6 * hidden
         if experts := layer.experts:
             mlps += experts.top_k * 3 * (hidden + experts.inner)
-        return self._float_bytes * max(attention, mlps)
+        return self._float_bytes * max(mixer, mlps)

@@ -33,8 +33,23 @@ def rotate(heads: mx.array, partners: mx.array, cosines: mx.array, sines: mx.arr
 
 
 @_fused
-def gated(heads: mx.array, gates: mx.array) -> mx.array:
+def softplus_gated(heads: mx.array, gates: mx.array) -> mx.array:
     return (heads * mx.logaddexp(gates.astype(mx.float32), 0)).astype(heads.dtype)
+
+
+@_fused
+def sigmoid_gated(heads: mx.array, gates: mx.array) -> mx.array:
+    return (heads * mx.sigmoid(gates.astype(mx.float32))).astype(heads.dtype)
+
+
+@_fused
+def silu(rows: mx.array) -> mx.array:
+    return rows * mx.sigmoid(rows)
+
+
+@_fused
+def decays(steps: mx.array, rates: mx.array, bias: mx.array) -> mx.array:
+    return mx.exp(rates * mx.logaddexp(steps + bias, 0))
 
 
 @_fused
@@ -55,6 +70,10 @@ def _mix(words: mx.array) -> mx.array:
     words = (words ^ words >> 16) * mx.array(0x7FEB352D, mx.uint32)
     words = (words ^ words >> 15) * mx.array(0x846CA68B, mx.uint32)
     return words ^ words >> 16
+
+
+def joined(parts: list[mx.array], axis: int) -> mx.array:
+    return parts[0] if len(parts) == 1 else mx.concatenate(parts, axis)
 
 
 def normalizer(norm: Norm | None, dtype: mx.Dtype = mx.float32) -> Callable[[mx.array], mx.array]:

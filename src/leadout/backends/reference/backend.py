@@ -16,6 +16,8 @@ from leadout.backends.interface import (
     AttentionWeights,
     Block,
     Convolution,
+    DeltaSettings,
+    DeltaWeights,
     Embedding,
     Experts,
     Linear,
@@ -30,11 +32,12 @@ from leadout.backends.logprobs import finish_pick
 from leadout.backends.paging import PagedCache
 from leadout.backends.reference import ops
 from leadout.backends.reference.blocks import Attention, FeedForward
+from leadout.backends.reference.delta_net import DeltaNet
 from leadout.backends.reference.sampling import pick_token, rank_tokens
 from leadout.backends.tensors import TensorBackend
 from leadout.quant.matrices import Matrix
 
-Weights = TypeVar("Weights", AttentionWeights, Experts, Mlp, Norm)
+Weights = TypeVar("Weights", AttentionWeights, DeltaWeights, Experts, Mlp, Norm)
 
 
 class ReferenceBackend(TensorBackend):
@@ -76,6 +79,11 @@ class ReferenceBackend(TensorBackend):
         output_scale: float,
     ) -> AttentionBlock:
         return Attention(self._own(weights), settings, cache, output_scale)
+
+    def delta_net(
+        self, weights: DeltaWeights, settings: DeltaSettings, cache: PagedCache, output_scale: float
+    ) -> Block:
+        return DeltaNet(self._own(weights), settings, cache, output_scale)
 
     def feed_forward(
         self, norm: Norm | None, experts: Experts | None, shared: Mlp | None, output_scale: float

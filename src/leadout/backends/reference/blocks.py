@@ -62,7 +62,8 @@ class Attention:
             attended.append(result.masked_fill(spoiled, torch.nan))
         heads = torch.cat(attended)
         if weights.gate is not None:
-            gates = torch.nn.functional.softplus(ops.project(normed, weights.gate).double())
+            logits = ops.project(normed, weights.gate).double()
+            gates = getattr(torch.nn.functional, settings.gate_function)(logits)
             heads = heads * torch.unflatten(gates.float(), 1, (heads.shape[1], -1))
         return hidden + ops.project(heads.flatten(1), weights.output) * self._output_scale
 
@@ -130,6 +131,8 @@ class FeedForward:
         normed = ops.normalize(hidden, self._norm)
         total = ops.swiglu(normed, self._shared) if self._shared else torch.zeros_like(hidden)
         if experts := self._experts:
+            if experts.shared_gate:
+                total = total * ops.project(normed, experts.shared_gate).double().sigmoid().float()
             logits = ops.project(normed, experts.router)
             chosen, weights = ops.route(logits, experts.routing, experts.selection_bias)
             distinct = torch.unique(chosen).tolist()

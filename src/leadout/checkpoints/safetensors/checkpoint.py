@@ -20,7 +20,9 @@ class SafetensorsCheckpoint(Checkpoint):
     def config(self) -> Config:
         if not (self.folder / "config.json").exists():
             self._suggest_gguf()
-        return Config.load(self.folder)
+        config = Config.load(self.folder)
+        # A model that also takes images nests the settings of its text model.
+        return Config(config.section("text_config").values | config.values, config.origin)
 
     def generation_config(self) -> Config:
         path = self.folder / "generation_config.json"

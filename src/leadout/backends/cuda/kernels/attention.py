@@ -24,6 +24,8 @@ from leadout.backends.cuda.kernels.numbers import (
     dot,
     narrow,
     renamed,
+    sigmoid,
+    softplus,
     widen,
 )
 from leadout.backends.cuda.kernels.rows import sum_segments
@@ -106,6 +108,7 @@ def prepare_heads(
     gates,  # [rows, heads, GATES]
     GROUP: tl.constexpr,  # query heads to a key head; 0 only writes the cache
     GATES: tl.constexpr,  # of a head: 0, 1 or DIM
+    SIGMOID: tl.constexpr,
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
@@ -175,10 +178,8 @@ def prepare_heads(
             gated = (members < GROUP) & (columns < GATES)
             sources = sums + gate_column + query_heads * GATES + columns
             logits = sum_segments(sources, segments, sums_stride, gated)
-            small = tl.exp(-tl.abs(logits))
-            rest = tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1 + small))
-            softplus = tl.where(logits < 0, 0.0, logits) + rest
-            tl.store(gates + places * GATES + columns, softplus, gated)
+            factors = sigmoid(logits) if SIGMOID else softplus(logits)
+            tl.store(gates + places * GATES + columns, factors, gated)
 
 
 @device_function

@@ -128,3 +128,15 @@ def renamed(values):
 def clip(values, limit):
     """A NaN stays one."""
     return tl.where(values > limit, limit, tl.where(values < -limit, -limit, values))
+
+
+@device_function
+def sigmoid(values):
+    return 1 / (1 + tl.exp(-values))
+
+
+@device_function
+def softplus(values):
+    small = tl.exp(-tl.abs(values))
+    rest = tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1 + small))
+    return tl.where(values < 0, 0.0, values) + rest

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from leadout.backends.cuda.kernels.numbers import device_function, narrow, widen
+from leadout.backends.cuda.kernels.numbers import device_function, narrow, sigmoid, widen
 
 MOST_SEGMENTS = tl.constexpr(8)
 _COUNTS_AT_ONCE = tl.constexpr(256)
@@ -21,7 +21,7 @@ def sum_segments(places, segments, stride, mask):
 
 
 @device_function
-def _normalize(values, weight, epsilon, WIDTH: tl.constexpr):
+def normalize(values, weight, epsilon, WIDTH: tl.constexpr):
     """A negative epsilon stands for no norm."""
     if epsilon >= 0:
         columns = tl.arange(0, values.shape[0])
@@ -52,7 +52,7 @@ def copy_rows(
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     source += source_stride * (row if picked is None else tl.load(picked + row).to(tl.int64))
     values = widen(tl.load(source + columns, columns < WIDTH, 0.0))
-    _store_row(out + row * WIDTH, _normalize(values, norm, epsilon, WIDTH), WIDTH)
+    _store_row(out + row * WIDTH, normalize(values, norm, epsilon, WIDTH), WIDTH)
 
 
 @triton.jit(do_not_specialize=["segments", "tap_rows", "experts"])
@@ -62,6 +62,7 @@ def update_rows(
     sums,  # None, or [segments, rows, padded width]
     segments,
     sums_stride,
+    sum_weights,  # None, or a factor for each row of the sums
     routed,  # None, or [rows * TOP_K, padded width]
     route_weights,
     update_scale,
@@ -89,6 +90,8 @@ def update_rows(
         added = tl.full((BLOCK,), 0, tl.float32)
         if sums is not None:
             added = sum_segments(sums + row * PADDED + columns, segments, sums_stride, inside)
+        if sum_weights is not None:
+            added *= tl.load(sum_weights + row)
         for rank in tl.static_range(TOP_K):
             result = widen(tl.load(routed + (row * TOP_K + rank) * PADDED + columns, inside, 0.0))
             added += result * tl.load(route_weights + row * TOP_K + rank)
@@ -96,9 +99,9 @@ def update_rows(
         tl.debug_barrier()  # in a narrow row, several threads have loaded the same value
         tl.store(places, values, inside)
     if out_stride != 0:
-        _store_row(out + row * out_stride, _normalize(values, norm, epsilon, WIDTH), WIDTH)
+        _store_row(out + row * out_stride, normalize(values, norm, epsilon, WIDTH), WIDTH)
     if row < tap_rows:
-        _store_row(tap + row * tap_stride, _normalize(values, tap_norm, tap_epsilon, WIDTH), WIDTH)
+        _store_row(tap + row * tap_stride, normalize(values, tap_norm, tap_epsilon, WIDTH), WIDTH)
     for first in range(0, tl.where(row == 0, experts, 0), _COUNTS_AT_ONCE):
         ids = first + tl.arange(0, _COUNTS_AT_ONCE)
         tl.store(counts + ids, 0, ids < experts)
@@ -111,6 +114,8 @@ def route(
     sums_stride,
     width,
     bias,
+    shared_column,
+    shared_weights,  # None unless the shared MLP has a gate, whose logit is in that column
     live_rows,  # later rows are padding, and must not make an expert be read
     groups,
     experts_read,
@@ -127,12 +132,18 @@ def route(
     row, ids = tl.program_id(0), tl.arange(0, EXPERTS)
     if row >= tl.load(live_rows):
         return
+    if shared_weights is not None:
+        one = tl.arange(0, 1)
+        gate = sum_segments(
+            sums + row * width + shared_column + one, segments, sums_stride, one == 0
+        )
+        tl.store(shared_weights + row + one, sigmoid(gate))
     real = ids < experts
     logits = sum_segments(sums + row * width + ids, segments, sums_stride, real)
     if softcap != 0:
         logits = softcap * (1 - 2 / (tl.exp(2 * logits / softcap) + 1))
     if SIGMOID:
-        scores = 1 / (1 + tl.exp(-logits))
+        scores = sigmoid(logits)
     else:
         logits = tl.where(real, logits, float("-inf"))
         scores = tl.exp(logits - tl.max(logits))
