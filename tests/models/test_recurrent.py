@@ -13,17 +13,22 @@ LONG = tiny.random_tokens(2100)
 
 @pytest.mark.parametrize("family", tiny.RECURRENT_FAMILIES)
 def test_every_row_of_a_long_text_matches_transformers(tmp_path, family):
-    folder = tiny.write_model(tmp_path, family)
-    for backends, dtype, tolerance in (
-        (["reference", *MLX], torch.float32, 1e-4),
-        (KERNELS, torch.bfloat16, 1e-2),
-    ):
+    def ours(backend, dtype):
+        return Rig(tmp_path, backend, cache_dtype=dtype, length=len(LONG)).logits(LONG, chunk=700)
+
+    def theirs():
         with torch.no_grad():
-            expected = tiny.judge(folder)(torch.tensor([LONG])).logits[0]
-        for backend in backends:
-            rig = Rig(folder, backend, cache_dtype=dtype, length=len(LONG), slots=1)
-            assert worst_error(rig.logits(LONG, chunk=700), expected) < tolerance, backend
-        tiny.choose_every_expert(folder)
+            return tiny.judge(tmp_path)(torch.tensor([LONG])).logits[0]
+
+    tiny.write_model(tmp_path, family)
+    for backend in ("reference", *MLX):
+        assert worst_error(ours(backend, torch.float32), theirs()) < 1e-4, backend
+    # The CPU's widest cache is BF16, and its rounding is all that may show.
+    tiny.choose_every_expert(tmp_path)
+    rounded = ours("reference", torch.bfloat16)
+    for kernels in KERNELS:
+        assert worst_error(found := ours(kernels, torch.bfloat16), theirs()) < 0.03, kernels
+        assert worst_error(found, rounded) < 2e-3, kernels
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

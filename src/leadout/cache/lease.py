@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from leadout.backends.paging import PAGE_TOKENS, CacheGroup
 from leadout.cache.eviction import Visit
-from leadout.cache.snapshots import Snapshots, is_needed, pages_at
+from leadout.cache.snapshots import Snapshots, SparseSnapshots, is_needed, pages_at
 from leadout.cache.tier import Entry
 
 
@@ -34,14 +34,26 @@ class Lease:
         salt: bytes = b"",
         keep: bool = True,
         reasoning_end: int | None = None,
+        *,
+        is_recurrent: bool = False,
+        lookahead: int = 0,
     ) -> None:
+        """A page depends on `lookahead` tokens after its own, at most one."""
         self.tokens = tokens
         # Whether it may start from others' pages, and whether others may from its own.
         self.reuse, self.keep = reuse, keep
         self.slot = 0
         self.holdings: dict[CacheGroup, Holding] = {}
         self.complete_pages = 0
-        self.snapshots = Snapshots(tokens, branch_points, reasoning_end)
+        points = [max(point - lookahead, 0) for point in branch_points]
+        self.snapshots = (SparseSnapshots if is_recurrent else Snapshots)(
+            tokens, points, reasoning_end
+        )
+        # By place, the recurrent layers' pages that it starts from or will fill. Its table has been
+        # written up to `states_end`, and its own last snapshot, if no other rule keeps it, is latest.
+        self.states: dict[int, int] = {}
+        self.states_end = 0
+        self.latest_state: int | None = None
         # It is set when the lease is first opened.
         self.visit: Visit | None = None
         # These own the snapshots that are not the conversation's own resume points.
@@ -56,6 +68,7 @@ class Lease:
         # What the disk has said of a page. A request that waits is looked up in every round.
         self.on_disk: dict[Entry, bool] = {}
         self._names: list[bytes] = []
+        self._lookahead = lookahead
         # Hashed in a way of its own, so that no salt can pose as another's pages.
         self._root = hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
 
@@ -66,7 +79,8 @@ class Lease:
 
     def name(self, index: int) -> bytes:
         while (count := len(self._names)) <= index:
-            content = array("i", self.tokens[count * PAGE_TOKENS : (count + 1) * PAGE_TOKENS])
+            end = (count + 1) * PAGE_TOKENS + self._lookahead
+            content = array("i", self.tokens[count * PAGE_TOKENS : end])
             before = self._names[-1] if count else self._root
             self._names.append(hashlib.blake2b(before + content.tobytes(), digest_size=16).digest())
         return self._names[index]

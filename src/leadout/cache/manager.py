@@ -3,19 +3,20 @@
 Each `CacheGroup` of layers has its own pages. A page's name is a hash of the request's salt and all
 the tokens up to its end. Full layers keep every page for reuse. Other groups give up pages as the
 request moves on, except at its `Snapshots` and wherever it stops. A prefix can be resumed where
-every group has what its next row sees, in memory or on disk.
+every group has what its next row sees, in memory or on disk. `states.py` has the recurrent layers.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from leadout.backends.paging import FULL, PAGE_TOKENS, CacheGroup, pages_for
+from leadout.backends.paging import FULL, PAGE_TOKENS, STATE, CacheGroup, pages_for
 from leadout.cache.eviction import EvictionPolicy
 from leadout.cache.lease import Holding, Lease
 from leadout.cache.pages import PagePool
 from leadout.cache.sizing import CachePlan
 from leadout.cache.snapshots import is_needed, pages_at
+from leadout.cache.states import StateSnapshots
 from leadout.cache.tier import Tier
 from leadout.cache.write_back import WriteBack
 
@@ -45,9 +46,14 @@ class KvCache:
     ) -> None:
         self._policy = EvictionPolicy()
         self.pools = {group: PagePool(pages, self._policy) for group, pages in plan.pages.items()}
-        self._snapshot_groups = [group for group in self.pools if group != FULL]
+        self._windows = [group for group in self.pools if group not in (FULL, STATE)]
+        self.is_recurrent, self.lookahead = STATE in self.pools, plan.lookahead
         self.slots = plan.max_running
         self.disk = WriteBack(disk, self.pools) if disk else None
+        self._states = None
+        if states := self.pools.get(STATE):
+            write = partial(write_table, STATE)
+            self._states = StateSnapshots(states, write, plan.pages_per_slot, self.disk)
         # It is open, but cannot run until `finish_restore` says so.
         self._restoring: Lease | None = None
         self._write_table = write_table
@@ -56,7 +62,8 @@ class KvCache:
 
     @property
     def usage(self) -> float:
-        return max(1 - pool.available / pool.size for pool in self.pools.values())
+        needed = (pool for group, pool in self.pools.items() if group != STATE)
+        return max(1 - pool.available / pool.size for pool in needed)
 
     @property
     def has_slot(self) -> bool:
@@ -108,10 +115,12 @@ class KvCache:
             self._hold(lease, group, group.first_needed(reused), pages)
         if self._keeps(lease):
             # A system prompt's snapshot is in use too, though the request starts beyond it.
-            for group in self._snapshot_groups:
+            for group in self._windows:
                 for index in pages_at(group, lease.snapshots.shared):
                     self.pools[group].hand_over(lease.name(index), lease.shared)
             self._refresh_passed(lease)
+            if self._states:
+                self._states.refresh_passed(lease)
         if FULL in self.pools:
             self._grow(lease, FULL, pages_for(len(lease.tokens)))
         if lease.unrestored:
@@ -142,29 +151,21 @@ class KvCache:
                 return False
         for group in lease.holdings:
             self._grow(lease, group, end)
+        if self._states:
+            self._states.reserve(lease, length, keeps=self._keeps(lease))
         return True
 
-    def advance(self, lease: Lease, computed: int) -> None:
-        """Name the pages that are now complete, and give up those behind the windows."""
+    def advance(self, lease: Lease, computed: int) -> bool:
+        """Name the pages that are now complete, and give up those behind the windows.
+
+        Returns whether it gave up a page that another request may be waiting for.
+        """
         complete = computed // PAGE_TOKENS
-        if complete == lease.complete_pages:
-            return
-        assert lease.visit
-        self._policy.touch(lease.visit)
-        dropped = lease.snapshots.follow_reply() if self._keeps(lease) else ()
-        for group, holding in lease.holdings.items():
-            for index in range(lease.complete_pages, complete):
-                is_kept = group == FULL or is_needed(group, index, lease.snapshots.in_prompt)
-                if self._keeps(lease) and is_kept:
-                    self._name(lease, group, index, holding.pages[index - holding.first])
-                    if self.disk:
-                        self.disk.offer(lease.entry(group, index))
-        for group in self._snapshot_groups:
-            self._release_before(lease, group, group.first_needed(complete))
-            for index in pages_at(group, dropped):
-                if not is_needed(group, index, lease.snapshots.in_reply):
-                    self.pools[group].discard(lease.name(index), lease.reply)
+        if complete > lease.complete_pages:
+            self._complete(lease, complete)
+        made_room = bool(self._states and self._states.advance(lease, complete))
         lease.complete_pages = complete
+        return made_room
 
     def close(self, lease: Lease) -> None:
         assert lease.visit
@@ -184,6 +185,8 @@ class KvCache:
                         self.disk.offer(lease.entry(group, index))
                     self._name(lease, group, index, page)
                 self.pools[group].release(page, lease.visit)
+        if self._states:
+            self._states.close(lease)
         if self._keeps(lease) and not unwritten:
             self._leave(lease)
         lease.holdings, lease.unrestored = {}, {}
@@ -194,11 +197,28 @@ class KvCache:
         """Save what is still unsaved, and let go of the back end's memory."""
         if self.disk:
             self.disk.close()
-            self.disk = None
+            self.disk = self._states = None
 
     def _keeps(self, lease: Lease) -> bool:
         """A page that is never named is neither found again nor written to the disk."""
         return self._keep_prefixes and lease.keep
+
+    def _complete(self, lease: Lease, complete: int) -> None:
+        assert lease.visit
+        self._policy.touch(lease.visit)
+        dropped = lease.snapshots.follow_reply() if self._keeps(lease) else ()
+        for group, holding in lease.holdings.items():
+            for index in range(lease.complete_pages, complete):
+                is_kept = group == FULL or is_needed(group, index, lease.snapshots.in_prompt)
+                if self._keeps(lease) and is_kept:
+                    self._name(lease, group, index, holding.pages[index - holding.first])
+                    if self.disk:
+                        self.disk.offer(lease.entry(group, index))
+        for group in self._windows:
+            self._release_before(lease, group, group.first_needed(complete))
+            for index in pages_at(group, dropped):
+                if not is_needed(group, index, lease.snapshots.in_reply):
+                    self.pools[group].discard(lease.name(index), lease.reply)
 
     def _resumable(self, lease: Lease, has: Callable[[CacheGroup, int], bool]) -> int:
         end = lease.reusable_pages
@@ -207,7 +227,8 @@ class KvCache:
         while True:
             seen = (
                 (each, i)
-                for each in self._snapshot_groups
+                for each in self.pools
+                if each != FULL
                 for i in range(each.first_needed(end), end)
             )
             # A prefix that ends later than a missing page would see it too.
@@ -241,7 +262,7 @@ class KvCache:
         """At its start as well as its end, since what it writes meanwhile may push them out."""
         if self.disk:
             passed = [place for place in lease.snapshots.in_prompt if place <= lease.complete_pages]
-            for group in self._snapshot_groups:
+            for group in self._windows:
                 self.disk.note_used(lease.entries(group, passed))
 
     def _release_before(self, lease: Lease, group: CacheGroup, first: int) -> None:
@@ -268,7 +289,7 @@ class KvCache:
         for group in self.pools:
             self.disk.note_used(lease.entries(group, [complete]))
         # Only now is it known which of the reply's snapshots stay.
-        for group in self._snapshot_groups:
+        for group in self._windows:
             for entry in lease.entries(group, in_reply):
                 if not is_needed(group, entry.place, snapshots.in_prompt | {complete}):
                     self.disk.offer(entry._replace(is_spare=True))
@@ -279,12 +300,16 @@ class KvCache:
             if page is not None:
                 pool.share(page)
         fresh = iter(pool.take(found.count(None)))
-        holding = lease.holdings[group] = Holding(first)
+        holding = Holding(first)
         for index, page in enumerate(found, first):
             if page is None:
                 page = lease.unrestored[lease.entry(group, index)] = next(fresh)
             holding.pages.append(page)
-        self._write_table(group, lease.slot, first, holding.pages)
+        if self._states and group == STATE:
+            self._states.open(lease, next(iter(holding.pages), None))
+        else:
+            lease.holdings[group] = holding
+            self._write_table(group, lease.slot, first, holding.pages)
 
     def _name(self, lease: Lease, group: CacheGroup, index: int, page: int) -> None:
         parent = lease.name(index - 1) if group == FULL and index else None

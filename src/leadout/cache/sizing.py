@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from leadout.backends.paging import FULL, PAGE_TOKENS, CacheGroup, pages_for
+from leadout.backends.paging import FULL, PAGE_TOKENS, STATE, CacheGroup, pages_for
 
 # A roomy cache holds one request of full length and a quarter more, or this many tokens for models
 # of short context.
@@ -17,6 +17,9 @@ MODEST_ROOM = 1 / 8
 _GROWTH_TOKENS = 8192
 # About 17 million tokens. Each page costs the scheduler some memory too.
 _MOST_ROOM = 2048.0
+# One conversation's recurrent snapshots: after its system prompt, where its turn began, and at the
+# ends of its prompt and its reply. Of the further states, one in so many is a running request's.
+_LEAST_STATES, _STATES_FOR_A_SLOT = 4, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,8 @@ class CachePlan:
     max_running: int
     pages_per_slot: int
     nbytes: int
+    # As in `CacheDemand`.
+    lookahead: int = 0
 
     @property
     def tokens(self) -> int:
@@ -41,6 +46,10 @@ class CacheDemand:
     max_num_seqs: int
     max_round_rows: int
     max_draft_tokens: int
+    # What the recurrent layers keep for each running request.
+    slot_bytes: int = 0
+    # On how many tokens after its own a page depends.
+    lookahead: int = 0
 
     @property
     def least_bytes(self) -> int:
@@ -92,6 +101,7 @@ class CacheDemand:
             if group == FULL
             else 10 * (pages - chunk) // self._decoding_pages(group)
             for group, pages in plan.pages.items()
+            if group != STATE
         )
         return min(tenths) / 10
 
@@ -114,11 +124,17 @@ class CacheDemand:
                 )
                 continue
             requests = 1 + int(room * (self.max_num_seqs - 1 + _ROOMY_SNAPSHOTS) + growth)
+            if group == STATE:
+                max_running = min(max_running, -(-requests // _STATES_FOR_A_SLOT))
+                pages[group] = requests - max_running + _LEAST_STATES
+                continue
             pages[group] = requests * self._decoding_pages(group) + pages_for(self.max_round_rows)
             max_running = min(max_running, requests)
         return CachePlan(
             pages=pages,
             max_running=max_running,
             pages_per_slot=pages_per_slot,
-            nbytes=sum(count * self.page_bytes[group] for group, count in pages.items()),
+            nbytes=sum(count * self.page_bytes[group] for group, count in pages.items())
+            + max_running * self.slot_bytes,
+            lookahead=self.lookahead,
         )

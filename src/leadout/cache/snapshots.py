@@ -9,6 +9,8 @@ reply's snapshots thin out with their distance from its end. What is prefilled n
 than the shortest step, or than twice the rest of the reply. That takes five snapshots besides those
 at the regular intervals. One more stays before the end of the reasoning, where most differences
 begin, however long the call after it.
+
+A recurrent model's snapshots are many times larger, so it keeps only the likeliest of these.
 """
 
 from collections.abc import Iterable, Sequence, Set
@@ -23,6 +25,9 @@ _INTERVAL = _STEPS[-1]
 _FIRST_BRANCHES, _LAST_BRANCHES = 2, 4
 # White space before the reasoning's closing tag is often trimmed.
 _TRIMMED_TOKENS = 8
+_SPARSE_INTERVAL = 16384 // PAGE_TOKENS
+# A snapshot is not worth its size to save so few pages.
+_NEAR = 2
 
 
 class Snapshots:
@@ -69,6 +74,31 @@ class Snapshots:
         places |= {*range(0, end, _INTERVAL), self._before_answer or 0}
         before, self.in_reply = self.in_reply, {each for each in places if each > self._prompt_end}
         return before - self.in_reply
+
+
+class SparseSnapshots(Snapshots):
+    def __init__(
+        self, tokens: Sequence[int], branch_points: Sequence[int], reasoning_end: int | None
+    ) -> None:
+        super().__init__(tokens, branch_points, reasoning_end)
+        # The last but one is where the latest user's message is edited, or else where the reasoning
+        # since then begins, which the template may drop at the user's next.
+        self.ends = {point // PAGE_TOKENS for point in branch_points[-2:]}
+        if self._prompt_end > max(self.ends, default=0) + _NEAR:
+            self.ends.add(self._prompt_end)
+        regular = range(_SPARSE_INTERVAL, self._prompt_end, _SPARSE_INTERVAL)
+        self.in_prompt = {*self.ends, *self.shared, *regular}
+
+    def add(self, place: int, *, is_shared: bool = False) -> None:
+        if self.in_prompt.isdisjoint(range(place - _NEAR, place + 1)):
+            super().add(place, is_shared=is_shared)
+
+    def follow_reply(self) -> set[int]:
+        new = self._tokens[self._seen :]
+        if not self.in_reply and self._reasoning_end in new:
+            self.in_reply = {(self._seen + new.index(self._reasoning_end)) // PAGE_TOKENS}
+        self._seen = len(self._tokens)
+        return set()
 
 
 def is_needed(group: CacheGroup, index: int, places: Set[int]) -> bool:

@@ -53,7 +53,14 @@ class Scheduler:
         reuse = keep and request.params.prompt_logprobs is None
         reasoning_end = request.reasoning.end.token if request.reasoning else None
         self._leases[job] = Lease(
-            job.tokens, request.branch_points, reuse, request.cache_salt, keep, reasoning_end
+            job.tokens,
+            request.branch_points,
+            reuse,
+            request.cache_salt,
+            keep,
+            reasoning_end,
+            is_recurrent=self.cache.is_recurrent,
+            lookahead=self.cache.lookahead,
         )
         self.waiting.add(job)
         self._cache_is_full = False  # it may be the next in turn
@@ -78,7 +85,8 @@ class Scheduler:
 
     def advance(self, job: Job, computed: int) -> None:
         job.computed = job.request.status.computed_tokens = computed
-        self.cache.advance(self._leases[job], computed)
+        if self.cache.advance(self._leases[job], computed):
+            self._cache_is_full = False
 
     def schedule(self, chunk_rows: Callable[[int, bool], int]) -> Schedule:
         """`chunk_rows` takes a position, and whether streams are running."""

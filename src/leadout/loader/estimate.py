@@ -8,7 +8,7 @@ from dataclasses import replace
 from leadout.backends.description import Description, SlowTier
 from leadout.backends.memory import MemoryModel, RoundShape
 from leadout.backends.paging import CACHE_DTYPES, FULL, CacheGroup, pages_for
-from leadout.cache.disk.tier import buffer_bytes
+from leadout.cache.disk.tier import buffer_bytes, buffer_size
 from leadout.cache.sizing import CacheDemand, CachePlan
 from leadout.config.engine import CacheType, EngineOptions
 from leadout.config.speculative import SpeculativeConfig
@@ -25,6 +25,8 @@ from leadout.models.shard import check_divisible
 
 # A copy of this many and its anchor are two full tiles of the kernels.
 _COPY_DEPTH = 31
+# A recurrent layer keeps the inputs of each row that it may have to take back.
+_RECURRENT_COPY_DEPTH = 15
 
 
 def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Plan:
@@ -45,7 +47,7 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
     placement, passing = _placement(options, layout, machine.device, conversion, experts)
 
     length = options.max_model_len or layout.max_positions
-    depth, dtype = _draft_depth(speculative, draft), _cache_type(options, layout, sizes)
+    depth, dtype = _draft_depth(speculative, layout, draft), _cache_type(options, layout, sizes)
     chunk = options.max_num_batched_tokens or chunks(sizes, placement)[0]
     layer_pages = _layer_pages(layout, draft, dtype, sizes, ranks)
     page_bytes = Counter[CacheGroup]()
@@ -58,6 +60,11 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
         max_round_rows=chunk + options.max_num_seqs + MAX_DRAFT_ROWS,
         # A drafter may write its whole block.
         max_draft_tokens=max(depth, draft.block_size - 1 if draft else 0),
+        slot_bytes=sum(
+            layer.mixer.cached_heads // ranks * layer.mixer.head_slot_bytes(depth)
+            for layer in layout.layers
+        ),
+        lookahead=draft.lookahead if draft else 0,
     )
 
     fixed = Counter(
@@ -72,6 +79,8 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
     fixed["workspaces"] += max(
         sizes.round_bytes(shape), overheads.loading_bytes(layout, draft, held)
     )
+    if options.kv_cache_dir and layout.is_recurrent:
+        fixed["workspaces"] += buffer_size(page_bytes.values())
     if machine.memory.is_hosts:
         fixed["process"] = machine.process_bytes + sizes.HOST_BYTES
         fixed["drafter"] += overheads.drafter_host_bytes(layout, draft, options.max_num_seqs)
@@ -185,12 +194,15 @@ def _placement(
     return placement, tier.passing_bytes(*largest)
 
 
-def _draft_depth(config: SpeculativeConfig, drafter: DrafterLayout | None) -> int:
+def _draft_depth(
+    config: SpeculativeConfig, layout: ModelLayout, drafter: DrafterLayout | None
+) -> int:
     asked = config.num_speculative_tokens
     if config.method == "none":
         return 0
     if not drafter or config.adaptive:
-        return _COPY_DEPTH if asked is None else asked
+        usual = _RECURRENT_COPY_DEPTH if layout.is_recurrent else _COPY_DEPTH
+        return usual if asked is None else asked
     if (asked or 0) > (most := drafter.block_size - 1):
         raise OptionError(
             f"this drafter's block gives at most {most} tokens, "

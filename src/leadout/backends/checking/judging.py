@@ -51,7 +51,7 @@ def last_rows_again(long: int) -> list[Round]:
 
 
 def resumed_with_drafts(long: int) -> list[Round]:
-    """Slot 2 starts from the long sequence's first snapshot, and some of its drafts are rejected."""
+    """Slot 2 starts from a snapshot of the long sequence. Some of its drafts are rejected."""
     return [
         [(32, 16, 32, 2)],
         [(37, 1, 37, 2)],

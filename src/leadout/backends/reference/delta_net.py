@@ -51,10 +51,10 @@ class DeltaNet(Recurrence):
     def _operands(self, rows: Tensor) -> list[Tensor]:
         """Queries, keys, values, decays and strengths, for each row and value head."""
         weights, settings, count = self._weights, self._settings, len(rows) - EARLIER_ROWS
-        channels, decays, strengths = rows.double().split(self._widths, 1)
+        channels, decays, strengths = torch.split(rows.double(), self._widths, 1)
         taps = (channels[at : at + count] * tap for at, tap in enumerate(weights.convolution))
         heads = functional.silu(torch.stack(list(taps)).sum(0)).view(count, -1, settings.head_dim)
-        turned, values = heads.split([2 * settings.key_heads, settings.value_heads], 1)
+        turned, values = torch.split(heads, [2 * settings.key_heads, settings.value_heads], 1)
         units = turned * (turned.square().sum(2, keepdim=True) + DELTA_EPSILON).rsqrt()
         queries, keys = (each[:, settings.key_of_values] for each in units.chunk(2, 1))
         steps = functional.softplus(decays[EARLIER_ROWS:] + weights.decay_bias)

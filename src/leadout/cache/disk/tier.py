@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 # For reading, and as many for writing. A disk reaches its rate with several requests at once.
 _BUFFERS, _READERS = 8, 4
 _BUFFER_BYTES = 8 * 2**20
+# A recurrent model's buffers each hold a snapshot, and are as many as fit this, or else one.
+_ALL_BUFFERS_BYTES = 128 * 2**20
 _MOST_PAGES_IN_BUFFER = 64
 _WAIT_SECONDS = 0.005
 _RETRY_SECONDS = 30
@@ -42,10 +44,15 @@ _Task = futures.Future[Sequence[Entry] | None]
 
 def buffer_bytes(page_bytes: Collection[int]) -> int:
     """All that a tier holds in the host's memory. A GPU's driver pins only powers of two."""
-    return 2 * _BUFFERS * _buffer_size(page_bytes)
+    return 2 * _buffer_count(size := buffer_size(page_bytes)) * size
 
 
-def _buffer_size(page_bytes: Collection[int]) -> int:
+def _buffer_count(size: int) -> int:
+    return min(max(_ALL_BUFFERS_BYTES // size, 1), _BUFFERS)
+
+
+def buffer_size(page_bytes: Collection[int]) -> int:
+    """Of one. A GPU has one more in its own memory."""
     largest = record_bytes(max(page_bytes))
     least = max(min(_BUFFER_BYTES, _MOST_PAGES_IN_BUFFER * largest), largest + BLOCK_BYTES)
     return 1 << (least - 1).bit_length()
@@ -78,11 +85,12 @@ class DiskTier:
         self._folder = folder
         self._copier = copier
         self._identity = hashlib.sha256(b"%d %b" % (VERSION, identity)).digest()
-        self._size = _buffer_size(copier.page_bytes.values())
+        self._size = buffer_size(copier.page_bytes.values())
         self._longest_bytes = _LONGEST_SHARE * folder.limit_bytes / local_ranks
-        whole = copier.allocate(2 * _BUFFERS, self._size)
+        count = _buffer_count(self._size)
+        whole = copier.allocate(2 * count, self._size)
         buffers = [each[-each.data_ptr() % BLOCK_BYTES :] for each in whole]
-        self._for_reading, self._for_writing = buffers[:_BUFFERS], buffers[_BUFFERS:]
+        self._for_reading, self._for_writing = buffers[:count], buffers[count:]
         for buffer in self._for_reading:
             buffer.numpy().fill(0)  # commits it, or the first restore would have to
         self._readers = futures.ThreadPoolExecutor(_READERS, "leadout-disk-reader")

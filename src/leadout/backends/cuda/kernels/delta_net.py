@@ -7,7 +7,7 @@ channel, key channel], and three rows before their convolution. A slot is a stat
 such rows. Only the last launch writes what a slot's earlier pass left in the ring.
 
 The prepared rows of a pass are followed by `draft_rows` for each span, which hold the rows that it
-replays, the latest first. Replayed and new rows go through the same loops, and so get the same bits.
+replays, the latest first. Replayed and new rows go through the same loops, and so get equal bits.
 """
 
 import triton
