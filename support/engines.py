@@ -95,7 +95,7 @@ class Text:
 class Oracle:
     """Drafts from a text that is known in advance, each token right with a given chance."""
 
-    source, priors = "ngram", (0.9,)
+    source, priors, is_chain = "ngram", (0.9,), False
 
     def __init__(self, text, chance=1.0):
         self.text, self.chance, self.random = text, chance, random.Random(0)

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.tables import print_table
 from leadout.backends.interface import Picked
 from leadout.speculation.cost import CostModel, Load, Mixture
-from leadout.speculation.drafters.dflash import PRIORS, draft_from
+from leadout.speculation.drafters.confidence import PRIORS, draft_from
 from leadout.speculation.planner import Planner
 from leadout.speculation.policy import FixedDepth
 
@@ -47,6 +47,7 @@ class World:
     """One text, its drafter and its clock. Token 1 is the right one, and a wrong draft is 0."""
 
     source, priors = "dflash", PRIORS
+    is_chain = False
     slot, scope, sampler = 0, b"", SimpleNamespace(greedy=True)
 
     def __init__(self, stretches, seed, stalls):
@@ -68,7 +69,11 @@ class World:
 
     def propose(self, streams, depth):
         self.spend(DRAFT_BYTES)
-        return [draft_from([Picked(*each) for each in self.guesses[len(self.tokens) :][:depth]])]
+        return [
+            draft_from(
+                "dflash", [Picked(*each) for each in self.guesses[len(self.tokens) :][:depth]]
+            )
+        ]
 
     def spend(self, size):
         seconds = size / BANDWIDTH * self.random.lognormvariate(0, TIMING_NOISE)

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,13 +95,14 @@ def test_any_drafter_gives_the_plain_reply(engines, prompt, params):
 
 
 @pytest.mark.parametrize("chance", [0.6, 1.0])
-def test_the_back_end_learns_of_each_row_that_held_and_of_no_other(engines, monkeypatch, chance):
+def test_the_drafter_learns_of_each_row_that_held_and_of_no_other(engines, monkeypatch, chance):
     asked = request(tiny.random_tokens(70), seed=1, max_tokens=30, ignore_eos=True)
     engine, held = engines["scripted"], []
     draft_with(engine, Oracle([*asked.prompt, *ask(engines["plain"], asked).ids], chance))
-    monkeypatch.setattr(engine._runner.backend, "settle", held.extend)
+    listener = SimpleNamespace(follow=lambda batch: None, settle=held.extend)
+    monkeypatch.setattr(engine, "_runner", replace(engine._runner, drafter=listener))
     reply = ask(engine, replace(asked, reuse_cached_prefix=False))
-    positions = [span.first_position + row for span in held for row in range(span.rows)]
+    positions = [span.first_position + row for _, span in held for row in range(span.rows)]
     assert positions == list(range(70 + 30 - 1)) and len(reply.updates) < 25
 
 

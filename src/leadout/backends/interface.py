@@ -145,6 +145,8 @@ class Experts:
     mlps: Iterable[Mlp]
     # The sigmoid of its one output weighs the shared MLP.
     shared_gate: Matrix | None = None
+    # Whether they are among those that `Offloading.offload` was told of, if it was called.
+    may_offload: bool = True
 
 
 class Pick(NamedTuple):
@@ -259,14 +261,6 @@ class Backend(Protocol):
     def wait(self) -> None:
         """Return when all the work that is queued has been done."""
 
-    def settle(self, held: Sequence[Span]) -> None:
-        """Of each sequence in the target's last pass, these rows held, and the rest were rejected.
-
-        Attention writes a position again before it reads it, and a delta net sees from its next
-        span what held. So neither needs anything of it.
-        """
-        return
-
     def interrupt(self, stop: bool) -> None:
         """While `stop` holds, blocks may raise `PassInterruptedError`. Any thread may call it."""
         return
@@ -351,6 +345,15 @@ class Backend(Protocol):
         `tokens` (int32) names the columns of a reduced vocabulary, whose picks may have only the
         options of the distribution. The logits are left as they are.
         """
+
+    def draw(self, logits: Activations, picks: Sequence[Pick]) -> tuple[Sequence[Picked], Tensor]:
+        """Picks with their confidence, and their tokens for an embedding, with 0 for `NO_TOKEN`.
+
+        On `cuda` it waits for nothing, so a chain of drafts is read once, at its end.
+        """
+        picked = self.pick(logits, picks, confidence=True)
+        tokens = np.array([max(each.token, 0) for each in picked], np.int32)
+        return picked, torch.from_numpy(tokens).to(self.device)
 
     def rank(self, logits: Activations, count: int) -> Callable[[], Ranking]:
         """It is queued like a pick, and the function that it returns reads it."""

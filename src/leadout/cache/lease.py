@@ -49,10 +49,11 @@ class Lease:
         self.snapshots = (SparseSnapshots if is_recurrent else Snapshots)(
             tokens, points, reasoning_end
         )
-        # By place, the recurrent layers' pages that it starts from or will fill. Its table has been
-        # written up to `states_end`, and its own last snapshot, if no other rule keeps it, is latest.
+        # By place, the recurrent layers' pages that it starts from or will fill. 
         self.states: dict[int, int] = {}
+        # Their table has been written up to this place.
         self.states_end = 0
+        # The place of the snapshot that follows it, and that its next will supersede.
         self.latest_state: int | None = None
         # It is set when the lease is first opened.
         self.visit: Visit | None = None

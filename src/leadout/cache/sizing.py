@@ -30,6 +30,7 @@ class CachePlan:
     pages_per_slot: int
     nbytes: int
     # As in `CacheDemand`.
+    draft_rows: int = 0
     lookahead: int = 0
 
     @property
@@ -46,7 +47,8 @@ class CacheDemand:
     max_num_seqs: int
     max_round_rows: int
     max_draft_tokens: int
-    # What the recurrent layers keep for each running request.
+    # What the recurrent layers keep for each running request, to take back so many rows.
+    draft_rows: int = 0
     slot_bytes: int = 0
     # On how many tokens after its own a page depends.
     lookahead: int = 0
@@ -136,5 +138,6 @@ class CacheDemand:
             pages_per_slot=pages_per_slot,
             nbytes=sum(count * self.page_bytes[group] for group, count in pages.items())
             + max_running * self.slot_bytes,
+            draft_rows=self.draft_rows,
             lookahead=self.lookahead,
         )

@@ -29,6 +29,7 @@ from leadout.chat.reasoning import (
     with_reasoning_apart,
 )
 from leadout.chat.template import ChatTemplate
+from leadout.chat.thinking_support import nearest_efforts, printed_reasoning
 from leadout.chat.token_cache import TokenCache
 from leadout.chat.tools.base import Rules
 from leadout.chat.tools.json_calls import HermesFormat
@@ -94,9 +95,10 @@ class ChatFormat:
         self._hand_over = hand_over and f"\n\n{hand_over}"
         self._calls = TOOL_CALL_PARSERS[self.tool_call_parser]
         stored = generation_config.get("default_chat_template_kwargs")
+        self._efforts = nearest_efforts(self._render_probe)
         self._template_kwargs = {
             **_FAMILY_DEFAULTS.get(model_type, {}),
-            **(stored if isinstance(stored, Mapping) else {}),
+            **self._respelled(stored if isinstance(stored, Mapping) else {}),
             **self._respelled(template_kwargs or {}),
         }
         tags = (turn_tags(render, _PROBE.name) for render in self._probes.values())
@@ -119,6 +121,13 @@ class ChatFormat:
         return [
             key for key in self._respelled(template_kwargs) if key not in self._template.variables
         ]
+
+    def first_with_reasoning(self, conversation: Conversation) -> int | None:
+        """The place before which the template prints no reasoning, unless it prints all."""
+        arguments = {**self._template_kwargs, **self._respelled(conversation.template_kwargs)}
+        printed, messages = printed_reasoning(self._render_probe, arguments), conversation.messages
+        users = (place for place, message in enumerate(messages) if message.role == "user")
+        return {"all": None, "turn": max(users, default=0), "none": len(messages)}[printed]
 
     def render(self, conversation: Conversation) -> str:
         """The control tokens that the conversation spells are quoted in it, for `encode`."""
@@ -167,7 +176,8 @@ class ChatFormat:
             # This model would open its reasoning itself, which the grammar would forbid.
             text += THINK_OPEN
             syntax = replace(syntax, thinking="open")
-        tokens = self.encode(text, most, salt)
+        tokens, first = self.encode(text, most, salt), self.first_with_reasoning(conversation)
+        drops_reasoning = first is not None and first < len(conversation.messages) - 1
         request = Request(
             prompt=tokens,
             params=replace(
@@ -178,11 +188,15 @@ class ChatFormat:
             grammar_starts_after=self._think_end()
             if grammar and syntax.thinking == "open"
             else None,
-            branch_points=self._branch_points(conversation, messages, text, len(tokens), salt),
+            branch_points=self._branch_points(
+                conversation, messages, text, len(tokens), salt, drops_reasoning
+            ),
             likely_text=self.likely_text(tools),
             reasoning=self.reasoning(syntax.thinking, constrained=grammar is not None),
         )
-        turns = (with_reasoning_apart(m) for m in conversation.messages if m.role == "assistant")
+        turns = (
+            with_reasoning_apart(m) for m in conversation.messages[first:] if m.role == "assistant"
+        )
         bare = sum(turn.reasoning is None for turn in turns)
         return Prompt(
             request=request,
@@ -233,11 +247,17 @@ class ChatFormat:
         return pieces[1] if len(pieces) == 3 and pieces[1].strip() == THINK_CLOSE else THINK_CLOSE
 
     def _respelled(self, template_kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Clients switch reasoning with `thinking` as well as with `enable_thinking`."""
+        """Clients switch reasoning with `thinking` too, and know nothing of a model's efforts."""
+        if effort := self._efforts.get(str(template_kwargs.get("reasoning_effort"))):
+            template_kwargs = {**template_kwargs, "reasoning_effort": effort}
         if "thinking" not in template_kwargs or "thinking" in self._template.variables:
             return template_kwargs
         others = {key: value for key, value in template_kwargs.items() if key != "thinking"}
         return {"enable_thinking": template_kwargs["thinking"], **others}
+
+    def _render_probe(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
+        turns = [message.for_template() for message in messages]
+        return self._template.render(turns, template_kwargs=arguments)
 
     @property
     def _probes(self) -> Mapping[bool, Callable[[list[Message]], str]]:
@@ -379,18 +399,23 @@ class ChatFormat:
         text: str,
         length: int,
         salt: bytes | None,
+        drops_reasoning: bool,
     ) -> list[int]:
         """Where later prompts most often part from this one.
 
         Those are the end of the system prompt (another task under it), the last user message (an
         edit) and the end of the history (the next turn). The ends of the other messages were the
-        last of these for earlier turns.
+        last of these for earlier turns. If the user's next message will drop the reasoning since
+        the last, the end of that one takes the place of its start.
         """
         messages = list(quoted)
         users = [index for index, message in enumerate(messages) if message.role == "user"]
         first = int(messages[0].role == "system")
-        for index in {first, users[-1]} if users else ():
+        for index in ({first} if drops_reasoning else {first, users[-1]}) if users else ():
             messages[index] = replace(messages[index], content=_MARK + messages[index].content)
+        if drops_reasoning and users:
+            last = messages[users[-1]]
+            messages[users[-1]] = replace(last, content=last.content + _MARK)
         points = set()
         place = 0
         for piece in self._render(conversation, messages, reply=False).split(_MARK, 2):

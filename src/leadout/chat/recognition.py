@@ -104,17 +104,18 @@ class Recognition:
             following = name or (following and stored.follow(_digest("before", following, said)))
             self._names.append(following)
 
-    def restored(self, most_characters: int) -> Restoration:
+    def restored(self, most_characters: int, first: int = 0) -> Restoration:
         """The latest replies, up to that much reasoning, become as the model wrote them.
 
         A reply that the client sent with other reasoning, or wants continued, is the client's own.
+        The template would print no reasoning before the place `first`.
         """
         messages, replies, thoughtless = list(self._conversation.messages), {}, 0
         places = [place for place, message in enumerate(messages) if message.role == "assistant"]
         continued = len(messages) - 1 if self._conversation.ending == "continue" else None
         seen: set[str] = set()
         for place, name in zip(reversed(places), self._names, strict=True):
-            if not name or name in seen or place == continued:
+            if not name or name in seen or place == continued or place < first:
                 continue
             seen.add(name)
             if (stored := self._stored.read(name)) is None:

@@ -48,7 +48,7 @@ class SpeculativeConfig:
     """Invalid values raise `OptionError`."""
 
     # `None` is n-gram drafting, together with `model` or else the checkpoint's own drafter.
-    method: Literal["dflash", "ngram", "none"] | None = None
+    method: Literal["dflash", "mtp", "ngram", "none"] | None = None
     model: str | None = None
     revision: str | None = None
     # A ceiling on the depth, or the depth itself when `adaptive` is off.
@@ -84,6 +84,8 @@ class SpeculativeConfig:
             )
         if known.get("model") == "ngram":  # vLLM's older way to name the method
             known["method"] = known.pop("model")
+        if str(known.get("method")).endswith("_mtp"):  # vLLM also names it after the family
+            known["method"] = "mtp"
         return cls(**known)
 
 

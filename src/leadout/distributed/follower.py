@@ -15,7 +15,7 @@ import torch
 
 from leadout.backends.batch import BatchBuffer, Segment
 from leadout.backends.device_memory import DeviceMemory
-from leadout.backends.interface import Block, Span
+from leadout.backends.interface import Block
 from leadout.backends.memory import RoundShape
 from leadout.backends.paging import CacheGroup
 from leadout.cache.disk.tier import DiskTier
@@ -86,7 +86,6 @@ class Follower:
         has_run = False
         while True:
             step = self._next_pass(disk)
-            binder.settle([Span(*span) for span in step["held"]])
             for named, slot, first, pages in step["tables"]:
                 binder.caches[CacheGroup(*named)].assign(slot, first, pages)
             segments = [Segment(slot, at, [0] * rows, 0) for slot, at, rows in step["spans"]]

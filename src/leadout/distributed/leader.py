@@ -15,7 +15,7 @@ from torch import Tensor
 
 from leadout.backends.batch import Batch, BatchBuffer, Segment
 from leadout.backends.device_memory import DeviceMemory
-from leadout.backends.interface import Block, Span
+from leadout.backends.interface import Block
 from leadout.backends.paging import CacheGroup
 from leadout.config.engine import EngineOptions
 from leadout.distributed.group import Group, host_store
@@ -45,7 +45,6 @@ class Team:
         self._failing = threading.Lock()
         self._tables: list[tuple[CacheGroup, int, int, list[int]]] = []
         self._spans: list[tuple[int, int, int]] = []
-        self._held: Sequence[Span] = ()
         alone = options.nnodes == 1
         address = ("127.0.0.1", 0) if alone else (options.master_addr, options.master_port)
         with _listen(*address) as listener:
@@ -95,7 +94,7 @@ class Team:
         self.check()
         group = self._group
         assert group
-        return Shard(0, self._ranks, group.summed, partial(self._lead, group), self._note_held)
+        return Shard(0, self._ranks, group.summed, partial(self._lead, group))
 
     def await_ready(self) -> list[str]:
         """What each of the others' cached pages depend on, in the order of their ranks."""
@@ -150,16 +149,12 @@ class Team:
                 self._links[rank] = link
                 link.listen(partial(self._receive, rank), partial(self._lose, rank))
 
-    def _note_held(self, held: Sequence[Span]) -> None:
-        """It goes with the next pass, and so costs no message."""
-        self._held = held
-
     def _lead(self, group: Group, layers: Block) -> Block:
         def run(hidden: Tensor, spans: Tensor) -> Tensor:
             self.check()
             try:
-                self.tell_all({"tables": self._tables, "spans": self._spans, "held": self._held})
-                self._tables, self._held = [], ()
+                self.tell_all({"tables": self._tables, "spans": self._spans})
+                self._tables = []
                 group.share(hidden)
                 return cast(Tensor, layers(hidden, spans))
             except Exception as error:

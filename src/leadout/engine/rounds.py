@@ -124,7 +124,8 @@ class RoundRunner:
 
         started, experts = time.perf_counter(), self.backend.experts_read
         self._commit(steps, segments, self.forward(segments, steps))
-        self.settle(_held_spans(steps, segments))
+        if self.drafter:
+            self.drafter.settle(_held_spans(steps, segments))
         seconds, load = time.perf_counter() - started, load_of(segments)
         misses = self.place_experts(load.rows)
         if self.policy and streams:
@@ -137,12 +138,6 @@ class RoundRunner:
             if self.copier and step.job.finish:
                 self.copier.finish(step.job)
         return steps
-
-    def settle(self, held: Sequence[Span]) -> None:
-        """The one place where those who keep state learn how many rows of the last pass held."""
-        self.decoder.settle(held)
-        if self.drafter:
-            self.drafter.settle(held)
 
     def place_experts(self, rows: int) -> int:
         """After a pass that has been waited for. Returns its misses."""
@@ -242,13 +237,13 @@ class RoundRunner:
         return self.backend.pick(logits, [Pick(pick.row, forced=token, logprobs=pick.logprobs)])[0]
 
 
-def _held_spans(steps: Sequence[JobStep], segments: Sequence[Segment]) -> list[Span]:
+def _held_spans(steps: Sequence[JobStep], segments: Sequence[Segment]) -> list[tuple[Job, Span]]:
     """A reply's last token has no row that counts, even if it was drafted."""
     held, row = [], 0
     for step, segment in zip(steps, segments, strict=True):
         if not step.error:
             rows = step.known + max(len(step.tokens) - 1, 0)
-            held.append(Span(row, rows, segment.first_position, segment.slot))
+            held.append((step.job, Span(row, rows, segment.first_position, segment.slot)))
         row += len(segment.tokens)
     return held
 

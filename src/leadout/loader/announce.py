@@ -56,7 +56,7 @@ def announce(plan: Plan) -> None:
         )
     if plan.cache.max_running < plan.options.max_num_seqs:
         log.warning(
-            "The cache has windows for %d requests at once, not --max-num-seqs %d; "
+            "The cache has room for %d requests at once, not --max-num-seqs %d; "
             "a lower --max-model-len leaves room for more.",
             plan.cache.max_running,
             plan.options.max_num_seqs,

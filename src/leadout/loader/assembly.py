@@ -149,7 +149,7 @@ def _bind(
             decoder,
             features,
             max_rows=rows if plan.machine.device.drafts_in_one_pass else MAX_DRAFT_ROWS,
-            min_confidence=speculative.min_confidence,
+            config=speculative,
         )
     policy, drafters = _policy(plan, drafter)
     runner = RoundRunner(
@@ -209,13 +209,13 @@ def _warm_up(runner: RoundRunner, cache: KvCache, plan: Plan) -> None:
     timed_rows = _WARM_UP_ROWS_FROM_DISK if from_disk else _WARM_UP_ROWS
     count = min(max(timed_rows), plan.max_model_len)
     tokens = random.Random(0).choices(range(plan.files.layout.vocab_size), k=count)
-    lease = Lease(tokens, (), reuse=False)
+    lease = Lease([*tokens, 0], (), reuse=False)
     if not (cache.open(lease, Prefix()) and cache.reserve(lease, count)):
         raise AssertionError("an empty cache holds one request")
     with torch.inference_mode():
         runner.forward([Segment(lease.slot, 0, tokens, count)])  # touches the buffers
-        runner.settle([Span(0, count, 0, lease.slot)])
         if runner.drafter:
+            runner.drafter.settle([(lease, Span(0, count, 0, lease.slot))])
             runner.drafter.warm_up(Segment(lease.slot, 0, tokens, count))
         runner.backend.wait()
         runner.place_experts(count)

@@ -65,7 +65,7 @@ def make_binder(plan: Plan, cache: CachePlan, backend: Backend, progress: Progre
             page_table=torch.zeros(table_shape, dtype=torch.int32, device=backend.device),
             pages=pages,
             dtype=CACHE_DTYPES[plan.kv_cache_dtype],
-            draft_rows=plan.max_draft_tokens,
+            draft_rows=cache.draft_rows,
         )
         for group, pages in cache.pages.items()
     }

@@ -38,9 +38,8 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
         drafter = with_cheap_head(drafter, layout, speculative.draft_vocab_size, machine.device)
     draft = drafter.layout if drafter else None
     conversion = Conversion.choose(layout, options.quantization, options.dense_precision)
-    drafter_conversion = Conversion(
-        dense=None if speculative.quantization == "none" else speculative.quantization
-    )
+    precision = None if speculative.quantization == "none" else speculative.quantization
+    drafter_conversion = Conversion(precision, precision)
     weights = weigh(files.matrix_groups, conversion, sizes, ranks)
     drafter_weights = weigh(drafter.matrix_groups if drafter else (), drafter_conversion, sizes)
     experts = sum(group.loaded_bytes for group in weights if group.kind == "experts")
@@ -60,6 +59,7 @@ def estimate(options: EngineOptions, files: ModelFiles, machine: Machine) -> Pla
         max_round_rows=chunk + options.max_num_seqs + MAX_DRAFT_ROWS,
         # A drafter may write its whole block.
         max_draft_tokens=max(depth, draft.block_size - 1 if draft else 0),
+        draft_rows=depth,
         slot_bytes=sum(
             layer.mixer.cached_heads // ranks * layer.mixer.head_slot_bytes(depth)
             for layer in layout.layers
@@ -249,7 +249,7 @@ def round_shape(
         hidden=layout.hidden_size,
         vocab_size=layout.vocab_size,
         layers=[layer_shape(layer, conversion) for layer in layers],
-        tapped=drafter.fuse.shape[1] if drafter else 0,
+        tapped=drafter.kept_width if drafter else 0,
         draft_vocab_size=drafter.head.shape[0] if drafter and drafter.head else 0,
         rows=rows,
         logit_rows=options.max_num_seqs + MAX_DRAFT_ROWS,

@@ -102,9 +102,9 @@ def _start(
 def _downloaded(options: EngineOptions, files: ModelFiles, machine: Machine) -> Plan:
     """The drafter comes first: if it cannot be had, its memory goes to the rest."""
     plan = _fitted(options, files, machine)
-    if drafter := plan.drafter:
+    if plan.drafter and files.other_source:
         try:
-            drafter.source.fetch_weights()
+            files.other_source.fetch_weights()
         except CheckpointError as error:
             if not drafter_is_optional(options.speculative):
                 raise

@@ -55,8 +55,14 @@ class ModelFiles:
 
     def downloads(self, *, drafter: bool = True) -> list[Download]:
         """The weights that are still missing."""
-        own = self.drafter.source.downloads() if drafter and self.drafter else []
-        return self.source.downloads() + own
+        other = self.other_source if drafter else None
+        return self.source.downloads() + (other.downloads() if other else [])
+
+    @property
+    def other_source(self) -> Checkpoint | None:
+        """The drafter's checkpoint, unless that is the model's own."""
+        source = self.drafter.source if self.drafter else None
+        return None if source is self.source else source
 
 
 def resolve(options: EngineOptions) -> ModelFiles:
@@ -123,6 +129,8 @@ def _drafter(
         return None
     paired = paired_drafter(target, layout, generation_config.values)
     name, revision = (config.model, None) if config.model else paired or (None, None)
+    if config.method == "mtp" or (layout.mtp and name is None and config.method is None):
+        return _own_head(config, target, layout)
     if name is None:
         if config.method == "dflash":
             raise OptionError('this model names no drafter; give "model" in --speculative-config')
@@ -142,6 +150,21 @@ def _drafter(
     log.info("Drafter: %s", source)
     warn_of_bad_pair(target, layout, source)
     return DrafterFiles(source, drafter)
+
+
+def _own_head(config: SpeculativeConfig, target: Checkpoint, layout: ModelLayout) -> DrafterFiles:
+    if config.model not in (None, target.name):
+        raise OptionError(
+            f"the method 'mtp' drafts with the model's own head, and takes no other model, such as "
+            f"{config.model}"
+        )
+    if not layout.mtp:
+        raise OptionError(
+            f"{target} has no MTP head; leave out the speculative method, or use a checkpoint that "
+            "has kept its head"
+        )
+    log.info("Drafter: the model's own MTP head")
+    return DrafterFiles(target, layout.mtp)
 
 
 def _locate_paired(name: str, commit: str, target: Checkpoint, layout: ModelLayout) -> Checkpoint:

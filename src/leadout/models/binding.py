@@ -28,7 +28,6 @@ from leadout.backends.interface import (
     Mlp,
     Norm,
     RowNorm,
-    Span,
     Taps,
 )
 from leadout.backends.offload import ExpertTiers, Offload, Offloading
@@ -165,6 +164,7 @@ class Binder:
         output_scale: float,
         *,
         normed: bool = True,
+        may_offload: bool = True,
     ) -> Block:
         experts = None
         if stored := layer.experts:
@@ -174,6 +174,7 @@ class Binder:
                 read_vector(stored.selection_bias) if stored.selection_bias else None,
                 self._mlps("experts", stored.mlps),
                 self._read_finite(stored.shared_gate) if stored.shared_gate else None,
+                may_offload,
             )
         [shared] = self._mlps(shared_role, [layer.shared]) if layer.shared else [None]
         norm = self._norm(layer.mlp_norm) if normed else None
@@ -181,10 +182,6 @@ class Binder:
 
     def chain(self, blocks: Sequence[Block]) -> Block:
         return self.shard.leading(self.backend.chain(blocks))
-
-    def settle(self, held: Sequence[Span]) -> None:
-        self.backend.settle(held)
-        self.shard.on_settled(held)
 
     def _delta_net(self, layout: DeltaLayout, output_scale: float) -> Block:
         rates = self._vector(layout.rates)

@@ -40,7 +40,7 @@ class Decoder:
     ) -> None:
         # The two largest matrices go first, while there is most room to read them.
         self.embed, self.head, self.head_rows = binder.ends(layout, looks_up_head=looks_up_head)
-        self.vocab_size, self.settle = layout.vocab_size, binder.settle
+        self.vocab_size = layout.vocab_size
         self._logit_scale = layout.logit_scale
         self._embedding_scale = layout.embedding_scale
         self._final_norm = binder.norm(layout.final_norm)

@@ -22,7 +22,7 @@ class Features:
 
     def __init__(self, layout: DrafterLayout, binder: Binder, max_rows: int) -> None:
         blocks, self.rows = binder.taps(layout.tap_norms, max_rows, layout.tap_width)
-        self.taps = list(map(Tap, layout.taps, blocks))
+        self.taps, self.max_rows = list(map(Tap, layout.taps, blocks)), max_rows
 
 
 class Feed:

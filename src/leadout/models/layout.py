@@ -297,6 +297,11 @@ class DrafterLayout:
         return self.fuse.shape[1] // len(self.taps)
 
     @property
+    def kept_width(self) -> int:
+        """Of all that it keeps of a row of the target's pass."""
+        return self.fuse.shape[1]
+
+    @property
     def lookahead(self) -> int:
         """On how many tokens after a position its cache there depends."""
         return 0
@@ -345,6 +350,10 @@ class MtpLayout(DrafterLayout):
     @property
     def tap_width(self) -> int:
         return self.fuse.shape[0]
+
+    @property
+    def kept_width(self) -> int:
+        return self.tap_width + self.fuse.shape[1]
 
     @property
     def lookahead(self) -> int:

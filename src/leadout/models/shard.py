@@ -4,7 +4,7 @@ Ranks divide the heads and the inner width of every MLP. What a block adds to th
 residual stream is then the sum of what it adds on each rank.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +15,6 @@ from leadout.backends.interface import (
     DeltaSettings,
     DeltaWeights,
     Mlp,
-    Span,
 )
 from leadout.errors import OptionError
 from leadout.models.layout import ModelLayout
@@ -40,8 +39,6 @@ class Shard:
     summed: Callable[[Block], Block] = lambda block: block
     # Makes the other ranks run their layers whenever these run.
     leading: Callable[[Block], Block] = lambda layers: layers
-    # Tells the other ranks which rows of that pass held.
-    on_settled: Callable[[Sequence[Span]], None] = lambda held: None
 
     def of_attention(self, weights: AttentionWeights, head_dim: int) -> AttentionWeights:
         if self.ranks == 1:

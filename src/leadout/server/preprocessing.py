@@ -75,6 +75,9 @@ class Preprocessor:
         wanted = self._settings.restore_reasoning if wish is None else wish
         return wanted and self._chat.reasoning_parser != "none"
 
+    def first_with_reasoning(self, conversation: Conversation, parsed: ParsedRequest) -> int:
+        return self._chat.first_with_reasoning(self._adjusted(conversation, parsed)) or 0
+
     def check_model(self, name: str | None) -> None:
         if name and name not in self._names:
             raise Failure(

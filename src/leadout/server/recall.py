@@ -43,7 +43,8 @@ class Recall:
         if history and (restores or remembers):
             self._recognition = Recognition(history, shelf)
             if restores:
-                self._restoration = self._recognition.restored(MAX_BODY_BYTES)
+                first = preprocessor.first_with_reasoning(history, parsed)
+                self._restoration = self._recognition.restored(MAX_BODY_BYTES, first)
         shelf.allowance = math.inf
         self._keeps = shelf.is_on and parsed.reuse_cached_prefix and history is not None
 

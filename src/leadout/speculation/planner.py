@@ -253,7 +253,7 @@ class Planner:
         if self._rest_rounds:
             self._rest_rounds -= 1
         else:
-            chosen, depth = self._worth_drafting(model.source, able, prices)
+            chosen, depth = self._worth_drafting(model, able, prices)
             # A drafter that has only lost to a copy is needed as soon as that ends.
             self._rest_rounds = 0 if copying else _REST_ROUNDS
         if not chosen:
@@ -265,6 +265,8 @@ class Planner:
 
         started = self._clock()
         drafts = model.propose([offer.stream for offer in chosen], depth)
+        if model.is_chain:  # which may have ended early
+            depth = max(1, *(len(draft.tokens) for draft in drafts))
         seconds = self._draft_cost.observe(_draft_load(chosen, depth), self._clock() - started)
         self._probe_seconds, self._rest_rounds = -seconds * self._draft_cost.is_settled, 0
         for offer, block in zip(chosen, drafts, strict=True):
@@ -278,13 +280,15 @@ class Planner:
         return seconds
 
     def _worth_drafting(
-        self, source: Source, offers: Sequence[_Offer], prices: "_Prices"
+        self, model: Drafter, offers: Sequence[_Offer], prices: "_Prices"
     ) -> tuple[list[_Offer], int]:
         """The streams whose gain over their copy covers the drafter's time, and a block depth."""
-        gains, useful = [], 0
+        gains, useful, source = [], 0, model.source
         for offer in offers:
             if not offer.request.recent:
-                return list(offers), self._max_depth
+                return list(offers), min(
+                    _LOOK_BEYOND, self._max_depth
+                ) if model.is_chain else self._max_depth
             acceptance, copied = offer.request.acceptance[source], prices.surplus(offer.survival)[0]
             past = [prices.surplus(acceptance.survival(each)) for each in offer.request.recent]
             margins = [max(surplus - copied, 0) for surplus, _ in past]
@@ -294,6 +298,8 @@ class Planner:
                 gains.append((gain, offer))
                 useful = max(useful, *(depth for _, depth in past))
         depth = min(useful + max(_LOOK_BEYOND, useful // 2), self._max_depth)
+        if model.is_chain and gains:
+            depth = self._chain_depth(source, [offer for _, offer in gains], prices)
         gains.sort(key=lambda pair: -pair[0])
         best: list[_Offer] = []
         best_net = total = 0.0
@@ -303,6 +309,33 @@ class Planner:
             if net > best_net:
                 best, best_net = chosen, net
         return best, depth
+
+    def _chain_depth(self, source: Source, offers: Sequence[_Offer], prices: "_Prices") -> int:
+        """The depth at which recent drafts would have gained most, less the passes that it takes.
+
+        If that is as deep as any of them went, it tries one more.
+        """
+        curves = [
+            [offer.request.acceptance[source].survival(each) for each in offer.request.recent]
+            for offer in offers
+        ]
+        deepest = max(1, *(len(each) for offer in offers for each in offer.request.recent))
+        passes = [
+            prices.rate * self._draft_cost.seconds(_draft_load(offers, depth)) / len(offers)
+            for depth in range(deepest + 1)
+        ]
+
+        def net(depth: int) -> float:
+            return sum(
+                _recent_mean(
+                    prices.surplus(curve[:depth])[0] - passes[min(depth, len(evidence))]
+                    for curve, evidence in zip(own, offer.request.recent, strict=True)
+                )
+                for own, offer in zip(curves, offers, strict=True)
+            )
+
+        best = max(range(1, deepest + 1), key=net)
+        return min(best + (best == deepest), self._max_depth)
 
 
 class _Prices:

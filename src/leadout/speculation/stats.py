@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-Source = Literal["dflash", "ngram"]
+Source = Literal["dflash", "mtp", "ngram"]
 
 # Lower edges, in tokens, of the context lengths over which acceptance is kept apart.
 CONTEXT_BANDS = (0, 512, 2048, 8192, 32768, 131072)

@@ -52,7 +52,7 @@ def test_the_readmes_command_answers_with_dflash(hub, tmp_path, monkeypatch, cap
     caplog.set_level(logging.INFO, "leadout")
     ended, drafted, draft_from = threading.Event(), [], dflash.draft_from
     monkeypatch.setattr(
-        dflash, "draft_from", lambda *call: drafted.append(call[0]) or draft_from(*call)
+        dflash, "draft_from", lambda *call: drafted.append(call[1]) or draft_from(*call)
     )
 
     def ask():

@@ -178,7 +178,7 @@ class CpuBackend(TensorBackend):
         if not norm:
             assert shared
             norm = _neutral_norm(shared.gate.shape[1])
-        if experts and self._tiers:
+        if experts and experts.may_offload and self._tiers:
             store = self._tiers.store
             first, records = self._tiers.next_layer(experts.router.shape[0])
             mlps = [_native.Mlp(*starmap(self._pack.stored, each.matrices)) for each in records]

@@ -18,7 +18,7 @@ from leadout.backends.cuda.feed_forward import FeedForward
 from leadout.backends.cuda.graphs import GraphRecorder, Graphs
 from leadout.backends.cuda.kernels.embedding import embed
 from leadout.backends.cuda.memory import workspace_bytes
-from leadout.backends.cuda.picking import pick_tokens, rank_rows
+from leadout.backends.cuda.picking import draw_tokens, pick_tokens, rank_rows
 from leadout.backends.cuda.products import Product, Projections, lane_run, multiply
 from leadout.backends.cuda.residual import (
     PartialSums,
@@ -142,7 +142,8 @@ class CudaBackend(TensorBackend):
     def feed_forward(
         self, norm: Norm | None, experts: Experts | None, shared: Mlp | None, output_scale: float
     ) -> Block:
-        return FeedForward(self._device, self._run, norm, experts, shared, output_scale, self._home)
+        home = self._home if experts and experts.may_offload else Resident(self._device)
+        return FeedForward(self._device, self._run, norm, experts, shared, output_scale, home)
 
     def convolution(self, base: Tensor, side: int) -> Convolution:
         return Convolution(self._device, base, side)
@@ -164,6 +165,9 @@ class CudaBackend(TensorBackend):
         confidence: bool = False,
     ) -> Sequence[Picked]:
         return pick_tokens(self._device, logits, picks, tokens, confidence)
+
+    def draw(self, logits: Tensor, picks: Sequence[Pick]) -> tuple[Sequence[Picked], Tensor]:
+        return draw_tokens(self._device, logits, picks)
 
     def rank(self, logits: Tensor, count: int) -> Callable[[], Ranking]:
         return rank_rows(self._device, logits, count)

@@ -31,14 +31,22 @@ def pick_tokens(
     counts = [
         -1 if pick.logprobs is None else min(pick.logprobs, logits.shape[1]) for pick in picks
     ]
-    fetch = _launch(device, logits, picks, counts, names, confidence)
+    fetch = device.download(_launch(device, logits, picks, counts, names, confidence))
     return LazyPicks(len(picks), lambda index: _unpack(fetch()[index], counts[index]))
+
+
+def draw_tokens(
+    device: Device, logits: Tensor, picks: Sequence[Pick]
+) -> tuple[Sequence[Picked], Tensor]:
+    results = _launch(device, logits, picks, [-1] * len(picks), None, True)
+    fetch, tokens = device.download(results), results[:, 0].clamp(min=0).contiguous()
+    return LazyPicks(len(picks), lambda index: _unpack(fetch()[index], -1)), tokens
 
 
 def rank_rows(device: Device, logits: Tensor, count: int) -> Callable[[], Ranking]:
     """A forced pick costs nothing, and is ranked like any other."""
     picks = [Pick(row, forced=0) for row in range(len(logits))]
-    fetch = _launch(device, logits, picks, [count] * len(picks), None, False)
+    fetch = device.download(_launch(device, logits, picks, [count] * len(picks), None, False))
 
     def read() -> Ranking:
         words, top = fetch(), sampling.TOP.value
@@ -57,7 +65,7 @@ def _launch(
     counts: Sequence[int],
     names: Tensor | None,
     confidence: bool,
-) -> Callable[[], NDArray[np.int32]]:
+) -> Tensor:
     assert logits.stride(1) == 1
     size = logits.shape[1]
     words = _request(picks, counts)
@@ -70,7 +78,7 @@ def _launch(
     )
     if max(counts) >= 0:
         launch(sampling.rank, (len(picks),), *common)
-    return device.download(results)
+    return results
 
 
 def _unpack(row: NDArray[np.int32], count: int) -> Picked:

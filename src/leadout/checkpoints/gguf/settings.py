@@ -64,7 +64,9 @@ def model_config(file: GgufFile) -> Config:
     common = {
         "model_type": file.architecture,
         "hidden_size": hidden,
-        "intermediate_size": keys.count("feed_forward_length"),
+        "intermediate_size": keys.count(
+            "feed_forward_length", 1 if file.architecture == "qwen35moe" else None
+        ),
         "num_hidden_layers": len(heads),
         "num_attention_heads": heads[0],
         "num_key_value_heads": keys.count("attention.head_count_kv", heads[0]),
@@ -143,6 +145,38 @@ def _qwen3moe(file: GgufFile, keys: Config, head_dim: int) -> Values:
         "num_experts_per_tok": used,
         "moe_intermediate_size": width,
         "norm_topk_prob": True,
+    }
+
+
+def _qwen35(file: GgufFile, keys: Config, head_dim: int) -> Values:
+    blocks, dim = keys.count("block_count"), keys.count("ssm.state_size")
+    drafting = keys.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
+    keys.expect("ssm.inner_size", (heads := keys.count("ssm.time_step_rank")) * dim)
+    kinds = None
+    if "attention.recurrent_layers" in keys:
+        flags = keys.per_layer("attention.recurrent_layers", [True] * blocks)[: blocks - drafting]
+        kinds = ["linear_attention" if flag else "full_attention" for flag in flags]
+    return {
+        "model_type": "qwen3_5",
+        "num_hidden_layers": blocks - drafting,
+        "mtp_num_hidden_layers": drafting,
+        "layer_types": kinds,
+        "full_attention_interval": keys.count("full_attention_interval", 4),
+        "rope_parameters": _rotary(file, keys, head_dim),
+        "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
+        "linear_key_head_dim": dim,
+        "linear_num_key_heads": keys.count("ssm.group_count"),
+        "linear_num_value_heads": heads,
+    }
+
+
+def _qwen35moe(file: GgufFile, keys: Config, head_dim: int) -> Values:
+    return _qwen35(file, keys, head_dim) | {
+        "model_type": "qwen3_5_moe",
+        "num_experts": keys.count("expert_count", most=_MAX_EXPERTS),
+        "num_experts_per_tok": keys.count("expert_used_count"),
+        "moe_intermediate_size": keys.count("expert_feed_forward_length"),
+        "shared_expert_intermediate_size": keys.count("expert_shared_feed_forward_length"),
     }
 
 
@@ -267,5 +301,7 @@ _ARCHITECTURES: Mapping[str, Callable[[GgufFile, Config, int], Values]] = {
     "llama": _llama,
     "qwen3": _whole_head_rotary,
     "qwen3moe": _qwen3moe,
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35moe,
     "dflash": _dflash,
 }

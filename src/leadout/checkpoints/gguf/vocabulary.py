@@ -27,6 +27,8 @@ _MARKS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _LLAMA3 = "|".join([_WORDS, r"\p{N}{1,3}", _MARKS, _SPACES])
 _QWEN2 = "|".join([_WORDS, r"\p{N}", _MARKS, _SPACES])
 _OPENER = r"[^\r\n\p{L}\p{N}]?"
+# Combining marks count as letters.
+_QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = (
     rf"{_OPENER}{_UPPER}*{_LOWER}+|{_OPENER}{_UPPER}+{_LOWER}*|\p{{N}}"
@@ -35,7 +37,7 @@ _TEKKEN = (
 _SPACE = "\u2581"
 _LONGEST_PIECE = 512  # SentencePiece allows no more
 # Every splitting cuts this differently.
-_PROBE = "It'S  12345 camelCase():\n\n  a/\r\n/ $3.5 \n"
+_PROBE = "It'S  12345 camelCase():\n\n  a/\r\n/ $3.5 x\u0301y \n"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 # By the names in their keys. Older files have the first three.
 _INFILL_KEYS = {"prefix": "fim_pre", "suffix": "fim_suf", "middle": "fim_mid"} | {
@@ -90,6 +92,7 @@ SPLITTINGS: Mapping[str, Splitting] = {
         "llama-bpe llama3 llama-v3": Splitting([_LLAMA3], whole_words=True, adds_bos=True),
         "dbrx smaug-bpe": Splitting([_LLAMA3]),
         "qwen2": Splitting([_QWEN2], composes=True),
+        "qwen35": Splitting([_QWEN35], composes=True),
         "tekken": Splitting([_TEKKEN], whole_words=True, adds_bos=True),
         "default": Splitting([r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"]),
     }.items()

@@ -26,7 +26,7 @@ _LABELS = {
     "experts": "routed experts",
     "mlps": "dense MLPs",
     "kv_cache": "KV cache",
-    "windows": "window layers' KV",
+    "windows": "windows and recurrent states",
     "spare_cache": "rest of the cache",
     "process": "the program",
 }

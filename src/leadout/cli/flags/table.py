@@ -18,10 +18,12 @@ _CACHE_TYPES = values.one_of(NEAREST_CACHE)
 def _speculation_method(value: str) -> str | None:
     kinds = set(values.comma_separated(value))
     copying = {kind for kind in kinds if kind.startswith("ngram-")}
-    if not kinds or kinds - copying - {"draft-dflash", "none"}:
-        raise ValueError(f"must list draft-dflash, ngram-* or none, not {value!r}")
+    if not kinds or kinds - copying - {"draft-dflash", "draft-mtp", "mtp", "none"}:
+        raise ValueError(f"must list draft-dflash, draft-mtp, ngram-* or none, not {value!r}")
     if "draft-dflash" in kinds:
         return None if copying else "dflash"
+    if kinds & {"draft-mtp", "mtp"}:
+        return "mtp"
     return "ngram" if copying else "none"
 
 

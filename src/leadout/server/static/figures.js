@@ -46,7 +46,7 @@ export class Figures {
     for (const section of document.querySelectorAll(".speculation")) {
       section.hidden = !status.max_draft_tokens;
     }
-    for (const source of ["dflash", "ngram"]) {
+    for (const source of ["dflash", "mtp", "ngram"]) {
       byId("legend").querySelector(`.${source}`).hidden = !status.drafters.includes(source);
     }
     byId("legend").querySelector(".guard").hidden = !document.querySelector("article .guard");

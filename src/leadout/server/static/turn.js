@@ -140,7 +140,7 @@ export class Reply {
     const [{ delta, rounds = [], finish_reason: reason }] = chunk.choices;
     this.finishReason = reason;
     for (const { drafted, tokens } of rounds) {
-      const drafts = tokens.filter(({ origin }) => origin === "dflash" || origin === "ngram");
+      const drafts = tokens.filter(({ origin }) => ["dflash", "mtp", "ngram"].includes(origin));
       this.rounds.push({
         drafted,
         accepted: drafts.length,

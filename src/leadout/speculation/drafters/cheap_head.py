@@ -18,6 +18,8 @@ from leadout.config.caches import REQUEST_HEAD_ROWS
 from leadout.models.decoder import Decoder
 from leadout.speculation.drafters.interface import Stream
 
+# Without a selector, so many tokens of each row are kept for the noise to choose among.
+CANDIDATES = 32
 # A request takes the whole head while so many of its latest tokens could not have been drafted.
 _RECENT_TOKENS, _MOST_MISSES = 64, 16
 # Four-bit copies of the same rows differ by about a tenth.

@@ -1,36 +1,18 @@
 """Drafting a block of tokens in one pass of a DFlash or DFlash2 model."""
 
-import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from leadout.backends.batch import Batch, BatchBuffer, Segment
-from leadout.backends.interface import NO_TOKEN, Backend, Picked, Ranking, Span
+from leadout.backends.interface import Backend, Picked, Ranking, Span
 from leadout.models.dflash import DFlash
-from leadout.speculation.drafters.cheap_head import CheapHead
-from leadout.speculation.drafters.interface import Draft, Stream
+from leadout.speculation.drafters.cheap_head import CANDIDATES, CheapHead
+from leadout.speculation.drafters.confidence import PRIORS, draft_from
+from leadout.speculation.drafters.interface import Draft, Stream, Text
 from leadout.speculation.drafters.selector import Links, Selector, walk
 from leadout.speculation.stats import Source
 
-# Without a selector, a cheap head keeps so many tokens of each row for the noise to choose among.
-_CANDIDATES = 32
 # Waits for a pass, and gives the tokens that each of its streams chose.
 _Paths = Callable[[], Iterable[Sequence[Picked]]]
-
-# A token's evidence is the drafter's own probability of it, in classes split here. Tokens after
-# the first have classes of their own: that the earlier ones were right says something too.
-_EDGES = (0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
-PRIORS = 2 * (0.1, 0.2, 0.3, 0.42, 0.57, 0.72, 0.85, 0.93, 0.97)
-
-
-def draft_from(picked: Sequence[Picked], min_confidence: float = 0.0) -> Draft:
-    tokens: list[int] = []
-    evidence = []
-    for token, confidence, _ in picked:
-        if token == NO_TOKEN or confidence < min_confidence:
-            break
-        evidence.append(bisect.bisect(_EDGES, confidence) + (len(_EDGES) + 1) * bool(tokens))
-        tokens.append(token)
-    return Draft("dflash", tokens, evidence, picked[0].token if picked else None)
 
 
 class DFlashDrafter:
@@ -38,6 +20,7 @@ class DFlashDrafter:
 
     source: Source = "dflash"
     priors = PRIORS
+    is_chain = False
 
     def __init__(
         self,
@@ -59,8 +42,8 @@ class DFlashDrafter:
     def follow(self, batch: Batch) -> None:
         self._model.context.follow(batch)
 
-    def settle(self, held: Sequence[Span]) -> None:
-        self._model.context.settle(held)
+    def settle(self, held: Sequence[tuple[Text, Span]]) -> None:
+        self._model.context.settle([span for _, span in held])
 
     def warm_up(self, segment: Segment) -> None:
         rows = self._model.final_rows(self._buffer.fill([segment]))
@@ -84,7 +67,7 @@ class DFlashDrafter:
         ]
         paths = (path for read in passes for path in read())
         found = dict(zip(by_head[False] + by_head[True], paths, strict=True))
-        return [draft_from(found[stream], self._min_confidence) for stream in streams]
+        return [draft_from("dflash", found[stream], self._min_confidence) for stream in streams]
 
     def _run_pass(
         self, streams: Sequence[Stream], masks: int, depth: int, *, whole: bool
@@ -108,7 +91,7 @@ class DFlashDrafter:
             picked = self._backend.pick(logits, picks, tokens=names, confidence=True)
             return lambda: [picked[own] for own in blocks]
 
-        count = selector.candidates if selector else min(_CANDIDATES, logits.shape[1])
+        count = selector.candidates if selector else min(CANDIDATES, logits.shape[1])
         read_ranking = self._backend.rank(logits, count)
         read_gates = self._backend.fetch(self._model.gates(rows)) if self._model.gates else None
         extend = cheap_head.extend(streams, rows) if cheap_head else list

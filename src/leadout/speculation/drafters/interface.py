@@ -24,12 +24,14 @@ class Draft:
         return Draft(self.source, self.tokens[:count], self.evidence[:count])
 
 
-class Stream(Protocol):
-    """A request, as a drafter sees it."""
-
+class Text(Protocol):
     @property
     def tokens(self) -> Sequence[int]:
         """The prompt and all that is committed. It only ever grows."""
+
+
+class Stream(Text, Protocol):
+    """A request, as a drafter sees it."""
 
     @property
     def prompt_length(self) -> int: ...
@@ -57,6 +59,10 @@ class Drafter(Protocol):
     def priors(self) -> Sequence[float]:
         """A first guess of each evidence class's chance."""
 
+    @property
+    def is_chain(self) -> bool:
+        """Whether each token of a draft takes a pass of its own."""
+
     def propose(self, streams: Sequence[Stream], depth: int) -> list[Draft]:
         """For each stream, up to `depth` tokens to follow its last one."""
 
@@ -70,8 +76,11 @@ class ModelDrafter(Drafter, Protocol):
     def follow(self, batch: Batch) -> None:
         """The target's pass over this batch has been queued, and has yet to be waited for."""
 
-    def settle(self, held: Sequence[Span]) -> None:
-        """These rows of that pass held. Each page that they complete must now be written."""
+    def settle(self, held: Sequence[tuple[Text, Span]]) -> None:
+        """These rows of that pass held, and each text has the token after its rows.
+
+        Each page that they complete must now be written.
+        """
 
     def warm_up(self, segment: Segment) -> None:
         """Run each kind of pass once, on the pages of this segment."""

@@ -192,6 +192,7 @@ def _in_replies(replies: GramIndex, ending: Ending) -> list[Voter]:
 
 class CopyDrafter:
     source: Source = "ngram"
+    is_chain = False
     priors = PRIORS
 
     def __init__(

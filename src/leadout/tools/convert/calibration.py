@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from leadout.backends.interface import Backend, Norm
+from leadout.backends.interface import Backend
 from leadout.backends.reference import ops
 from leadout.checkpoints.stored import StoredMatrix, read_vector
 from leadout.errors import CheckpointError
@@ -102,4 +102,4 @@ def _project(rows: Tensor, matrix: StoredMatrix) -> Tensor:
 def _normalize(rows: Tensor, norm: NormLayout | None) -> Tensor:
     if norm is None:
         return rows
-    return ops.normalize(rows, Norm(read_vector(norm.weight).to(rows.device), norm.epsilon))
+    return ops.normalize(rows, norm.read(lambda weight: read_vector(weight).to(rows.device)))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from leadout.backends.batch import Batch, BatchBuffer, Segment
 from leadout.backends.interface import Backend, Block
-from leadout.backends.paging import PAGE_TOKENS, PagedCache
+from leadout.backends.paging import PAGE_TOKENS, STATE, PagedCache
 from leadout.errors import CheckpointError
 from leadout.models.binding import Binder
 from leadout.models.layout import LayerLayout, ModelLayout
@@ -56,11 +56,13 @@ class Sweep:
         pages = -(-max(map(len, sequences)) // PAGE_TOKENS)
         table = torch.arange(pages, dtype=torch.int32, device=backend.device)[None]
         cache = PagedCache(page_table=table, pages=pages, dtype=cache_dtype)
+        # Each sequence starts from nothing, and no snapshot is taken.
+        states = PagedCache(page_table=torch.zeros_like(table), pages=1, dtype=cache_dtype)
         self._layout, self._sequences = layout, sequences
         self._buffer = BatchBuffer(_CHUNK_ROWS, backend.device)
         self._binder = Binder(
             backend=backend,
-            caches={layer.mixer.cache_group: cache for layer in layout.layers},
+            caches={layer.mixer.cache_group: cache for layer in layout.layers} | {STATE: states},
             conversion=conversion or Conversion(),
             on_read=Tally(progress, sum(matrix.nbytes for matrix, _ in matrices(layout))),
         )

@@ -39,7 +39,7 @@ class Measurement(NamedTuple):
 
 
 def measure(engine: Engine) -> list[Measurement]:
-    """The engine must draft with DFlash alone, at a fixed depth. Every prompt ends in one task."""
+    """The engine must draft with its model alone, at a fixed depth. All prompts end alike."""
     info, measurements = engine.info, []
 
     def encode(text: str) -> list[int]:
@@ -58,7 +58,7 @@ def measure(engine: Engine) -> list[Measurement]:
         prompt = [*before, *middle, *after][-length:]
         *_, last = updates(engine, Request(prompt=prompt, params=params))
         assert last.finish
-        counts = last.finish.speculation.total("dflash")
+        counts = last.finish.speculation.total()
         if counts.rounds:
             first, overall = counts.accepted_at(0) / counts.rounds, counts.accepted / counts.drafted
             measurements.append(Measurement(length, counts.rounds, first, overall))

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leadout.backends.paging import STATE
 from leadout.checkpoints.catalog import Catalog
 from leadout.checkpoints.config import Config
-from leadout.checkpoints.stored import read_vector
 from leadout.checkpoints.tensors import StoredTensor
 from leadout.models.families import dflash
 from leadout.models.layout import DFlashLayout, ModelLayout
@@ -68,9 +68,9 @@ def _config(
 
     Every layer slides and is causal, so acceptance holds at any length and any depth is valid.
     """
-    attention, hidden = target.layers[0].attention, target.hidden_size
-    head_dim = attention.settings.head_dim
-    heads, kv_heads = (matrix.shape[0] // head_dim for matrix in (attention.query, attention.key))
+    attention = next(each.attention for each in target.layers if each.mixer.cache_group != STATE)
+    head_dim, hidden = attention.head_dim, target.hidden_size
+    heads, kv_heads = attention.shape.queries // head_dim, attention.cached_heads
     if shape.is_shallow:
         # All that a mask learns of its anchor and of the last features passes through the values.
         heads = kv_heads = math.ceil(hidden / head_dim)
@@ -135,7 +135,7 @@ def _random_tensors(
         tensors["fc.weight"] /= statistics.tap_sizes.repeat_interleave(target.hidden_size)
     # Logits of about unit spread, whatever the size of the head's weights.
     spread = target.head.rows(0, min(target.vocab_size, 256)).read().dequantize().norm(dim=1).mean()
-    own = read_vector(target.final_norm.weight).abs().mean() * target.logit_scale
+    own = target.final_norm.read().weight.abs().mean() * target.logit_scale
     tensors["norm.weight"] *= min(2 / float(spread), float(own))
     tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
     if "d2t" in tensors:

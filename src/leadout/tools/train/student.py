@@ -101,7 +101,7 @@ class Student:
         self._embedding = target.embedding.read().dequantize().to(device)
         self._whole_head = target.head.read().dequantize().to(device, dtype)
         self._head = self._whole_head[self._tokens] if layout.head else self._whole_head
-        self._final_norm = read_vector(target.final_norm.weight).to(device)
+        self._final_norm = target.final_norm.read().weight.to(device)
 
         # A drafter's own copies of these would be those of the model it was trained for.
         pairs = [(target.head, self._head), (layout.head, self._head)]
