@@ -10,6 +10,7 @@ BENCHMARKS = {
     "speed": ("speed.command", "the CPU, against llama.cpp and the machine's limits"),
     "agent": ("peers.agent", "whole turns of agents' conversations, against llama-server programs"),
     "short": ("peers.short", "a short prefill and decoding, against llama-server programs"),
+    "qwen": ("qwen", "a slice of Qwen3.6 to time, and tiny ones against llama.cpp"),
     "preparation": ("preparation", "the server's own time for one more turn of a long history"),
     "accuracy": ("accuracy.formats", "what each format of weights and cache costs"),
     "foreign": ("accuracy.foreign", "MLX, AWQ and GPTQ files, against the tools that made them"),

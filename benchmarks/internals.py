@@ -58,7 +58,8 @@ class BareModel:
 
     def __init__(self, folder, threads):
         self.weights = Weights(folder)
-        self._rig = Rig(folder, KERNELS[0], conversion=self.weights.conversion, threads=threads)
+        options = {"conversion": self.weights.conversion, "threads": threads, "length": 512}
+        self._rig = Rig(folder, KERNELS[0], **options)
         backend = self._rig.backend
         matrix = FloatMatrix(torch.randn(2048, 1024, dtype=torch.bfloat16))
         packed = backend.converter.to_nvfp4(matrix, 500.0), backend.converter.to_int8(matrix)

@@ -27,7 +27,7 @@ Experts = Literal["nvfp4", "q4_0"]
 Dense = Literal["q8_0", "q4_0"]
 LowBit = Literal["iq4_xs", "iq3_xxs", "iq2_m", "q3_k_m", "q2_k"]
 # The types of the experts and of the rest, or one of llama.cpp's own mixtures.
-Formats = tuple[Experts, Dense] | Literal["q4_k_m"] | LowBit
+Formats = tuple[Experts, Dense] | Literal["q4_k_m", "f32"] | LowBit
 
 # Identifiers of ggml's tensor types.
 _TYPES = {"f16": 1, "q4_0": 2, "q8_0": 8, "nvfp4": 40}
@@ -66,7 +66,10 @@ def prepare(model_folder: Path, work_folder: Path, formats: Formats) -> Path:
     with tempfile.TemporaryDirectory(dir=work_folder) as scratch:
         converted, quantised = Path(scratch, "converted.gguf"), Path(scratch, "quantised.gguf")
         command = [sys.executable, "-c", _CONVERT, _converter(work_folder), model_folder]
-        _run("llama.cpp's converter", [*command, "--outtype", "bf16", "--outfile", converted])
+        floats = "f32" if formats == "f32" else "bf16"
+        _run("llama.cpp's converter", [*command, "--outtype", floats, "--outfile", converted])
+        if formats == "f32":
+            return converted.replace(gguf)
         importance = {}
         if formats in get_args(LowBit):
             kept = work_folder / f"{_fingerprint(model_folder)}.imatrix"

@@ -1,6 +1,7 @@
 """Tiny GGUF files, written by the `gguf` package in the layout of llama.cpp's converter."""
 
 import json
+import math
 import re
 
 import gguf
@@ -94,6 +95,26 @@ def write(path, architecture, keys, tensors=(), **options):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
+
+
+def write_in_turn(path, architecture, keys, tensors, fill=None):
+    """`tensors` are (name, shape, type), and `fill` gives each one's array. Else they are holes."""
+    writer, names, size = writer_with(path, architecture, keys), [], 0
+    for name, shape, kind in tensors:
+        shape = gguf.quant_shape_to_byte_shape(shape, kind)
+        writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kind)
+        size += writer.ggml_pad(math.prod(shape), writer.data_alignment)
+        names.append(name)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    size += writer.ggml_pad(path.stat().st_size, writer.data_alignment)
+    for name in names if fill else ():
+        writer.write_tensor_data(fill(name))
+    writer.close()
+    with path.open("r+b") as file:
+        file.truncate(size)
     return path
 
 

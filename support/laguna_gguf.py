@@ -1,9 +1,5 @@
 """A GGUF file with the tensors and types of unsloth's Laguna-S-2.1-UD-Q2_K_XL, and no weights."""
 
-import math
-
-import gguf
-import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from support import ggufs, tiny
@@ -41,19 +37,8 @@ KEYS = {
 def write_sparse_q2_k_xl(folder):
     """Its tensors read as zeros and take no disk space."""
     tiny.write_tokenizer(folder)
-    path = folder / "UD-Q2_K_XL.gguf"
-    writer, size = ggufs.writer_with(path, "laguna", KEYS | ggufs.vocabulary(folder)), 0
-    for name, shape, kind in _tensors():
-        shape = gguf.quant_shape_to_byte_shape(shape, kind)
-        writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kind)
-        size += writer.ggml_pad(math.prod(shape), writer.data_alignment)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    writer.close()
-    with path.open("r+b") as file:
-        file.truncate(writer.ggml_pad(path.stat().st_size, writer.data_alignment) + size)
-    return path
+    keys = KEYS | ggufs.vocabulary(folder)
+    return ggufs.write_in_turn(folder / "UD-Q2_K_XL.gguf", "laguna", keys, _tensors())
 
 
 def _tensors():

@@ -22,16 +22,19 @@ def speaker():
     # With window layers first, it speaks as well at lengths that it has hardly seen.
     kinds = ["sliding_attention", "sliding_attention", "full_attention"]
     model = tiny.build_model(layer_types=kinds, num_attention_heads_per_layer=[6, 6, 4]).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 6e-3, betas=(0.9, 0.95))
-    for step in range(150):
-        optimizer.param_groups[0]["lr"] = 6e-3 * min(1, (150 - step) / 60)
-        count, length = (1, 700) if step % 10 == 9 else (12, 48)
-        tokens = torch.tensor([sentence(step * 100 + i, length) for i in range(count)])
-        model(tokens, labels=tokens).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    teach(model, lambda tokens: model(tokens, labels=tokens).loss, 150, 700)
+    return model.eval()
+
+
+def teach(module, loss, steps, longest):
+    optimizer = torch.optim.AdamW(module.parameters(), 6e-3, betas=(0.9, 0.95))
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 6e-3 * min(1, (steps - step) / (0.4 * steps))
+        count, length = (1, longest) if step % 10 == 9 else (12, 48)
+        loss(torch.tensor([sentence(step * 100 + i, length) for i in range(count)])).backward()
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    return model.eval()
 
 
 def save(model, folder):

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from leadout.backends.page_copy import TensorCopier
-from leadout.backends.paging import FULL, PAGE_TOKENS, CacheGroup
+from leadout.backends.paging import FULL, PAGE_TOKENS, STATE, CacheGroup
 from leadout.cache.disk.folder import BLOCK_BYTES, PageFolder
 from leadout.cache.disk.tier import DiskTier
 from leadout.cache.manager import KvCache
@@ -18,6 +18,8 @@ CHUNK, REPLY, RESULT = 2048, 2, 94
 
 
 def group_of(window):
+    if window == "state":
+        return STATE
     return CacheGroup("window", window) if window else FULL
 
 
@@ -93,8 +95,10 @@ class Server:
 
 
 class Memory:
-    def __init__(self, groups):
-        self.groups, self.tables, self.cells = groups, {}, {}
+    def __init__(self, groups, lookahead=0):
+        self.groups = [group for group in groups if group != STATE]
+        self.tables, self.cells = {}, {}
+        self.has_states, self.lookahead = STATE in groups, lookahead
 
     def write_table(self, group, slot, first, pages):
         self.tables.update(((group, slot, first + i), page) for i, page in enumerate(pages))
@@ -107,11 +111,24 @@ class Memory:
         for group in self.groups:
             for position in range(job.computed, len(tokens)):
                 self.cells[self.cell(group, job, position)] = tuple(tokens[: position + 1])
+        for place in range(job.computed // PAGE_TOKENS + 1, len(tokens) // PAGE_TOKENS + 1):
+            if self.has_states and (entry := self.tables[STATE, job.slot, place]):
+                state = tuple(tokens[: place * PAGE_TOKENS])
+                self.cells |= {(STATE, entry - 1, at): state for at in range(PAGE_TOKENS)}
+
+    def settle(self, job, end):
+        """As an MTP head does, it writes the token after each page into that page."""
+        for position in range(job.computed, end) if self.lookahead else ():
+            self.cells[self.cell(FULL, job, position)] = tuple(job.tokens[: position + 2])
 
     def check(self, job, tokens):
+        if self.has_states and 0 < job.computed == self.tables[STATE, job.slot, 0]:
+            page = self.tables[STATE, job.slot, job.computed // PAGE_TOKENS] - 1
+            assert self.cells[STATE, page, 0] == tuple(tokens[: job.computed])
         for group in self.groups:
             for position in range(max(job.computed - (group.window or 10**6) + 1, 0), len(tokens)):
-                assert self.cells[self.cell(group, job, position)] == tuple(tokens[: position + 1])
+                seen = position + 1 + self.lookahead * (group == FULL and position < job.computed)
+                assert self.cells[self.cell(group, job, position)] == tuple(tokens[:seen])
 
 
 class FlakyDisk:

@@ -1,12 +1,13 @@
 """Driving a model with delta nets through rounds as an engine would."""
 
 import random
+from unittest import mock
 
 import torch
 
 from leadout.backends.batch import Segment
 from leadout.backends.paging import FULL, PAGE_TOKENS, STATE
-from support import tiny
+from support import engines, tiny
 
 
 def random_rounds(rig, texts, seed, starts=None):
@@ -37,3 +38,24 @@ def worst_difference_between_rounds(rig, seed=0, length=100):
     found += random_rounds(rig, {2: texts[1]}, seed, {2: 2 * PAGE_TOKENS})
     differences = [own - whole[min(slot, 1)][at : at + len(own)] for slot, at, own in found]
     return float(torch.cat(differences).abs().max())
+
+
+def recorded_draft_logits(engine, request):
+    """The reply, and for each of its MTP drafts the tokens before it and its logits."""
+    drafter, backend, drafts = engine._runner.drafter, engine._runner.backend, []
+    propose, logits = drafter.propose, drafter._model.logits
+
+    def proposing(streams, depth):
+        drafts.append((list(streams[0].tokens), []))
+        return propose(streams, depth)
+
+    def reading(*rows, **options):
+        drafts[-1][1].append(torch.tensor(backend.fetch(found := logits(*rows, **options))()))
+        return found
+
+    with (
+        mock.patch.object(drafter, "propose", proposing),
+        mock.patch.object(drafter._model, "logits", reading),
+    ):
+        reply = engines.ask(engine, request)
+    return reply, [(tokens, torch.cat(steps)) for tokens, steps in drafts]

@@ -90,6 +90,20 @@ def laguna_data():
 
 
 @pytest.fixture(scope="session")
+def qwen_data(laguna_data):
+    return laguna_data.with_name("qwen35")
+
+
+@pytest.fixture(scope="session")
+def trained_mtp(tmp_path_factory):
+    """The folder of a tiny recurrent model that has learnt a language, and its head as a judge."""
+    from support import mtp
+
+    head = mtp.trained_head()
+    return head.save(tmp_path_factory.mktemp("mtp")), head
+
+
+@pytest.fixture(scope="session")
 def tiny_drafters(tmp_path_factory):
     """Drafters for any tiny model, each with its `folder` and its own `logits`."""
     from support import judges

@@ -52,7 +52,7 @@ def mlx_table(bench):
 
 def packed_rows(bench):
     from auto_round import AutoRound
-    from transformers import AutoModelForCausalLM, AutoRoundConfig
+    from transformers import AutoModelForCausalLM
 
     for packing, is_symmetric in PACKINGS:
         parent = bench.work_folder / f"SmolLM2-{packing}-{is_symmetric}"
@@ -62,9 +62,7 @@ def packed_rows(bench):
                 str(parent), packing
             )
         folder = next(parent.rglob("config.json")).parent
-        theirs = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float16, quantization_config=AutoRoundConfig(backend="torch")
-        )
+        theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16)
         packed = [m for m, _ in matrices(describe_model(locate(str(folder)))) if m.is_quantized]
         equal = 0
         for matrix in packed:

@@ -17,12 +17,13 @@ from pathlib import Path
 import torch
 import triton
 
+from leadout.backends.checking.kinds import AttentionKind, DeltaKind
 from leadout.backends.checking.samples import Samples
 from leadout.backends.coding import Coding
 from leadout.backends.cuda.backend import CudaBackend
 from leadout.backends.cuda.device import Device
 from leadout.backends.cuda.products import has_fp4_cores
-from leadout.backends.interface import Pick
+from leadout.backends.interface import AttentionSettings, DeltaSettings, Pick, Rotary
 from leadout.tools.doctor.card.random_laguna import BF16, NVFP4, LagunaShape, RandomLaguna
 from support.gpu_cards import CARDS, as_mma_sync, compiling_for, with_mma_sync
 
@@ -126,6 +127,25 @@ def launch_everything(device, backend):
             model.draft(0)
 
 
+def launch_qwens_mixers(device, backend):
+    """Those of Qwen3.6-35B-A3B. Its attention has the widest heads that we know."""
+    coding, width = Coding("8bit", 32, torch.float16), 2048
+    heads = DeltaSettings(head_dim=128, key_heads=16, value_heads=32)
+    settings = AttentionSettings(
+        head_dim=256, rotary=Rotary((1.0,) * 32), score_scale=1.0, gate_function="sigmoid"
+    )
+    inputs = tuple((coding, outputs) for outputs in (4096, 512, 512, 4096))
+    kinds = [DeltaKind(width, (coding, coding, BF16, BF16, coding), heads, ROUNDS[-1])]
+    kinds += [
+        AttentionKind(width, inputs, coding, (True, True), settings, dtype, ROUNDS[-1])
+        for dtype in (torch.bfloat16, torch.int8)
+    ]
+    for kind in kinds:
+        block = kind.build(backend, Samples(device.place))
+        for device.rows in ROUNDS[::2]:
+            block(device.empty(device.rows, width), device.empty(1, 4, dtype=torch.int32))
+
+
 def count_launches(device, backend):
     """Of Triton's kernels in a round of the whole model, with its drafter's context and picks."""
     chain, counts = backend.chain, {}
@@ -146,14 +166,14 @@ def count_launches(device, backend):
     return counts | {"outside_it": len(device.launches) - counts["in_the_graph"]}
 
 
-def compile_for(architecture, mma_sync):
+def compile_for(architecture, mma_sync, qwen):
     """Returns whether every kernel is sound."""
     card, sound = as_mma_sync(CARDS[architecture]) if mma_sync else CARDS[architecture], True
     with compiling_for(card):
         device = Absent(card)
         backend = CudaBackend(device)
-        launch_everything(device, backend)
-        launches = count_launches(device, backend)
+        (launch_qwens_mixers if qwen else launch_everything)(device, backend)
+        launches = None if qwen else count_launches(device, backend)
     for compiled, rows in device.kernels.values():
         found = describe(compiled)
         sound &= not found["serialised"] and found["shared"] <= card.shared_bytes
@@ -166,10 +186,13 @@ def compile_for(architecture, mma_sync):
 def main(parser, words):
     parser.add_argument("architectures", type=int, nargs="+", choices=CARDS)
     parser.add_argument("--mma-sync", action="store_true", help="as in the gpu benchmark")
+    parser.add_argument("--qwen", action="store_true", help="its mixers, in place of Laguna-S")
     options = parser.parse_args(words)
     if triton.knobs.runtime.interpret:
         parser.error("nothing is compiled under TRITON_INTERPRET; unset it")
     with with_mma_sync() if options.mma_sync else nullcontext():
-        sound = [compile_for(each, options.mma_sync) for each in options.architectures]
+        sound = [
+            compile_for(each, options.mma_sync, options.qwen) for each in options.architectures
+        ]
     if not all(sound):
         sys.exit("error: a kernel needs too much shared memory, or its wgmma is serialised")

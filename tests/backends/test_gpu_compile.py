@@ -65,6 +65,14 @@ def test_loads_run_ahead_weights_stay_in_registers_and_shapes_sum_alike(compiled
     assert len({name.split(".")[0] for each in products for name in each["matrix"]}) == 1
 
 
+@pytest.mark.parametrize("architecture", ["86", "90", "121"])
+def test_qwens_mixers_compile_and_a_state_stays_in_registers(compiled, architecture):
+    kernels = compiled(f"{architecture} --qwen")
+    own = [each for each in kernels if each["kernel"] in ("prepare_rows", "scan", "finish_rows")]
+    assert len({each["kernel"] for each in own}) == 3
+    assert [each for each in own if each["spilled"]] == []
+
+
 @pytest.mark.parametrize("architecture", ["120", "121"])
 def test_w4a4_runs_on_the_fp4_cores(compiled, architecture):
     import triton

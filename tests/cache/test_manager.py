@@ -13,20 +13,24 @@ from support.page_model import FakeJob, FlakyDisk, Memory, group_of
 MAX_LENGTH, DEPTH, CHUNK = 300, 9, 70
 
 
-@pytest.mark.parametrize("windows", [[None], [None, 40], [33], [None, 1, 64]])
+@pytest.mark.parametrize(
+    "windows", [[None], [None, 40], [33], [None, 1, 64], [None, "state"], ["state", None, 40]]
+)
 @pytest.mark.parametrize("spare_pages", [0, 25, 400])
 @pytest.mark.parametrize("has_disk", [False, True])
 def test_every_row_sees_its_own_past_and_no_page_leaks(windows, spare_pages, has_disk, monkeypatch):
     # Replies this short then have snapshots, and thin them out.
     monkeypatch.setattr(snapshots, "_STEPS", [1, 4])
     groups = list(map(group_of, windows))
-    rng, memory, stats = random.Random(spare_pages), Memory(groups), EngineStats()
+    lookahead = int(windows == [None, "state"])
+    rng, memory, stats = random.Random(spare_pages), Memory(groups, lookahead), EngineStats()
     demand = CacheDemand(
         page_bytes=dict.fromkeys(groups, 1),
         max_model_len=MAX_LENGTH,
         max_num_seqs=200,
         max_round_rows=CHUNK,
         max_draft_tokens=DEPTH,
+        lookahead=lookahead,
     )
     plan = demand.plan(demand.least_bytes + spare_pages, take_all=True)
     assert plan.nbytes <= demand.least_bytes + spare_pages
@@ -59,12 +63,13 @@ def test_every_row_sees_its_own_past_and_no_page_leaks(windows, spare_pages, has
             if len(tokens) >= len(job.tokens):
                 tokens = tokens[: rng.randint(len(job.tokens), len(tokens))]
                 job.tokens[:] = [*tokens, rng.randrange(9)]
+            memory.settle(job, len(tokens))
             scheduler.advance(job, len(tokens))
             if len(job.tokens) >= job.max_length:
                 scheduler.remove(job)
         if has_disk:
             cache.disk.advance(wait=False)
-    assert cache.usage == 0
+    assert all(pool.available == pool.size for pool in cache.pools.values())
     assert stats.prefix_disk_hit_tokens > 0 or not has_disk or spare_pages
     assert stats.prefix_hit_tokens > 0
 

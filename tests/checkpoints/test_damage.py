@@ -100,7 +100,7 @@ def rotation(location):
         ),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
         ({"num_attention_heads_per_layer": [4, 4, 4]}, "layers.1.self_attn.q_proj.weight"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method = 'awq' is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method = 'hqq' is not supported"),
         ({"quantization_config": rotation("k_cache")}, "location = 'k_cache' is not supported"),
     ],
 )

@@ -9,7 +9,7 @@ from leadout.errors import OptionError
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"method": "eagle3"}, "use dflash, ngram or none"),
+        ({"method": "eagle3"}, "use dflash, mtp, ngram or none"),
         ({"num_speculative_tokens": "7"}, "must be a JSON int"),
         ({"num_speculative_tokens": 500}, "from 0 to 63"),
         ({"num_speculative_tokens": True}, "must be a JSON int"),

@@ -135,6 +135,7 @@ def test_a_mixer_of_another_kind_is_planned_by_what_it_says_of_itself(tiny_model
         sensitive=[],
         gates=[],
         head_page_bytes=lambda sizes, dtype: 1000,
+        head_slot_bytes=lambda rows: 0,
     )
     layout = replace(files.layout, layers=[*others, replace(first, mixer=mixer)])
     mixed, here = replace(files, layout=layout), machine(files, DeviceMemory(2**34, 2**34))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from leadout.backends.interface import Picked
 from leadout.speculation.cost import CostModel, Load, Mixture
-from leadout.speculation.drafters.dflash import PRIORS, draft_from
+from leadout.speculation.drafters.confidence import PRIORS, draft_from
 from leadout.speculation.drafters.ngram import CopyDrafter
 from leadout.speculation.health import Health
 from leadout.speculation.planner import Planner
@@ -124,9 +124,13 @@ def test_a_drafter_that_pays_on_the_whole_is_not_paused_by_a_few_unsure_drafts()
     def propose(streams, depth):
         nonlocal now, drafts
         now, drafts = now + 0.2, drafts + 1
-        return [draft_from([Picked(len(text.tokens) + i, 0.99 if sure else 0.05) for i in (0, 1)])]
+        return [
+            draft_from(
+                "dflash", [Picked(len(text.tokens) + i, 0.99 if sure else 0.05) for i in (0, 1)]
+            )
+        ]
 
-    model = SimpleNamespace(source="dflash", priors=PRIORS, propose=propose)
+    model = SimpleNamespace(source="dflash", priors=PRIORS, is_chain=False, propose=propose)
     planner = Planner(None, model, 7, taught(0.1), clock=lambda: now)
     for turn in range(600):
         sure, at = turn < 30 or chance.random() < 0.25, len(text.tokens)
@@ -142,9 +146,9 @@ def test_a_drafter_that_lost_to_a_copy_is_back_when_the_copy_ends():
     def propose(streams, depth):
         nonlocal now
         now += 0.3
-        return [draft_from([Picked(token, 0.99) for token in as_drafted()[:2]])]
+        return [draft_from("dflash", [Picked(token, 0.99) for token in as_drafted()[:2]])]
 
-    model = SimpleNamespace(source="dflash", priors=PRIORS, propose=propose)
+    model = SimpleNamespace(source="dflash", priors=PRIORS, is_chain=False, propose=propose)
     planner = Planner(CopyDrafter(), model, 7, taught(0.1), clock=lambda: now)
     text, sources = Text([0]), []
 
@@ -194,7 +198,12 @@ def test_plans_do_not_depend_on_another_scopes_text(scope, other):
 
 def test_a_copy_goes_on_from_a_models_block():
     block = [Picked(token, 0.99) for token in range(10, 18)]
-    model = SimpleNamespace(source="dflash", priors=PRIORS, propose=lambda *_: [draft_from(block)])
+    model = SimpleNamespace(
+        source="dflash",
+        priors=PRIORS,
+        is_chain=False,
+        propose=lambda *_: [draft_from("dflash", block)],
+    )
     planner = Planner(CopyDrafter(), model, 20, taught(0.01), clock=lambda: 0.0)
     for limit in (20, 11, 8):
         [draft] = planner.plan([Text([*range(10, 50), 99])], [limit], 31)
@@ -244,7 +253,7 @@ def test_the_cost_model_learns_through_drift_and_disturbances():
 
 def test_a_draft_ends_before_its_first_unsure_token():
     assert draft_from(
-        [Picked(5, 0.9), Picked(6, 0.4), Picked(7, 0.9)], min_confidence=0.5
+        "dflash", [Picked(5, 0.9), Picked(6, 0.4), Picked(7, 0.9)], min_confidence=0.5
     ).tokens == [5]
 
 

@@ -49,7 +49,7 @@ class Lease:
         self.snapshots = (SparseSnapshots if is_recurrent else Snapshots)(
             tokens, points, reasoning_end
         )
-        # By place, the recurrent layers' pages that it starts from or will fill. 
+        # By place, the recurrent layers' pages that it starts from or will fill.
         self.states: dict[int, int] = {}
         # Their table has been written up to this place.
         self.states_end = 0

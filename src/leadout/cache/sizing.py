@@ -17,9 +17,9 @@ MODEST_ROOM = 1 / 8
 _GROWTH_TOKENS = 8192
 # About 17 million tokens. Each page costs the scheduler some memory too.
 _MOST_ROOM = 2048.0
-# One conversation's recurrent snapshots: after its system prompt, where its turn began, and at the
-# ends of its prompt and its reply. Of the further states, one in so many is a running request's.
-_LEAST_STATES, _STATES_FOR_A_SLOT = 4, 3
+# A request's latest recurrent snapshot stays until its next is taken. Of the further states, one in
+# so many is a running request's own, and the others are snapshots.
+_LEAST_STATES, _STATES_FOR_A_SLOT = 2, 3
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -94,8 +94,9 @@ class StateSnapshots:
             self._pool.discard(lease.name(place - 1), lease.visit)
 
     def _owner(self, lease: Lease, place: int) -> Visit:
+        """Those that are less likely to serve are the first to go, like those within a reply."""
         assert lease.visit
         if place in lease.snapshots.shared:
             return lease.shared
         is_resume_point = place in lease.snapshots.ends or place == lease.latest_state
-        return lease.visit if is_resume_point else lease.history
+        return lease.visit if is_resume_point else lease.reply

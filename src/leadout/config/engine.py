@@ -40,6 +40,8 @@ class EngineOptions:
     max_num_batched_tokens: Count | None = None
     max_queued_requests: Count = 1024
     gpu_memory_utilization: float | None = None
+    # The same in GiB, where no share is given.
+    gpu_memory_utilization_gb: float = 0
     kv_cache_memory_bytes: Count | None = None
     kv_cache_dir: str | None = None
     kv_cache_dir_bytes: Count | None = None
@@ -86,7 +88,12 @@ class EngineOptions:
                 raise OptionError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
             if option.type in (Count, Count | None) and (type(value) is not int or value < 1):
                 raise OptionError(f"{name} must be a whole number of at least 1, not {value!r}")
-        for name in ("expert_memory_bytes", "cpu_offload_gb", "n_cpu_moe"):
+        for name in (
+            "expert_memory_bytes",
+            "cpu_offload_gb",
+            "n_cpu_moe",
+            "gpu_memory_utilization_gb",
+        ):
             if not isinstance(value := getattr(self, name) or 0, int | float) or not value >= 0:
                 raise OptionError(f"{name} must be a number that is not negative, not {value!r}")
         if self.tensor_parallel_size % self.nnodes:

@@ -47,6 +47,9 @@ def fit(
     given: EngineOptions, files: ModelFiles, machine: Machine, sized: Machine | None = None
 ) -> Plan:
     """It may still not fit. Precisions are chosen for `sized`, by default the idle machine."""
+    if given.gpu_memory_utilization_gb and given.gpu_memory_utilization is None:
+        share = given.gpu_memory_utilization_gb * 2**30 / machine.memory.total_bytes
+        given = replace(given, gpu_memory_utilization=min(share, 1))
     plan = estimate(given, files, machine)
     if given.fit == "strict":
         return plan

@@ -95,3 +95,23 @@ def checkpoints(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("bare") / "drafter"
     options = {"layers": 2, "variant": "laguna", "block_size": 16}
     return tiny_model(), laguna_files.write_random_drafter(folder, config, **options)
+
+
+@pytest.fixture
+def waits_by_round(gpu, monkeypatch, request):
+    """From the end of one round to the end of the next, so the scheduler's work counts too.
+
+    A round that ends with work still queued is `None`, unless the parameter allows that.
+    """
+    from leadout.engine.pacing import Pacer
+
+    rounds, observe, before = [], Pacer.observe, [len(gpu.stream.waits)]
+
+    def observing(pacer, *arguments):
+        is_sound = gpu.stream.is_idle or getattr(request, "param", "") == "may queue"
+        rounds.append(gpu.stream.waits[before[0] :] if is_sound else None)
+        before[0] = len(gpu.stream.waits)
+        observe(pacer, *arguments)
+
+    monkeypatch.setattr(Pacer, "observe", observing)
+    return rounds

@@ -10,7 +10,6 @@ import pytest
 pytest.importorskip("triton")
 
 from leadout.engine.interface import GuardSettings, Reasoning, Tag
-from leadout.engine.pacing import Pacer
 from leadout.engine.rounds import RoundRunner
 from leadout.sampling.params import Grammar
 from leadout.speculation.policy import FixedDepth
@@ -50,23 +49,6 @@ def request(length=25, **options):
         pytest.skip("grammars need llguidance")
     options = {"max_tokens": 20, "seed": length, "logit_bias": {tiny.END: -100}} | options
     return engines.request(tiny.random_tokens(length, length), **options)
-
-
-@pytest.fixture
-def waits_by_round(gpu, monkeypatch):
-    """From the end of one round to the end of the next, so the scheduler's work counts too.
-
-    A round that ends with work still queued is `None`.
-    """
-    rounds, observe, before = [], Pacer.observe, [len(gpu.stream.waits)]
-
-    def observing(pacer, *arguments):
-        rounds.append(gpu.stream.waits[before[0] :] if gpu.stream.is_idle else None)
-        before[0] = len(gpu.stream.waits)
-        observe(pacer, *arguments)
-
-    monkeypatch.setattr(Pacer, "observe", observing)
-    return rounds
 
 
 def test_it_generates_the_references_tokens(engine, checkpoints):

@@ -122,7 +122,7 @@ def test_each_family_in_bf16_with_quantised_weights(unrouted_model, family):
 
 @pytest.mark.parametrize("family", ["laguna", "granitemoe"])
 def test_a_gguf_file_of_all_the_types_that_fit(tmp_path, family):
-    kinds = [gguf.GGMLQuantizationType[name.upper()] for name in FORMS.keys() - {"8bit", "int4"}]
+    kinds = [gguf.GGMLQuantizationType[name.upper()] for name in FORMS.keys() & GGML_FORMATS]
     path, tokens = ggufs.convert(tmp_path, family, sorted(kinds)), tiny.random_tokens(50)
     found, expected = (
         Rig(path, name, cache_dtype=torch.float32).logits(tokens) for name in ("mlx", "reference")

@@ -15,7 +15,7 @@ import mlx.core as mx
 import torch
 
 from leadout.backends import select
-from leadout.backends.mlx import attention, device, ops, picking, weights
+from leadout.backends.mlx import device, ops, picking, weights
 from leadout.backends.mlx.trials import checked_backend
 from leadout.cli.main import main
 from leadout.errors import OptionError
@@ -106,7 +106,7 @@ def lacks_a_kernel(*_, **__):
         (ops, "swiglu", lambda gates, *_: gates, "MLP differs"),
         (picking, "_masked", lambda logits, _: logits, "sampling gives"),
         (weights, "widen", lacks_a_kernel, "Unable to load kernel"),
-        (attention, "_joined", lambda parts, axis: mx.concatenate(parts[::-1], axis), "attention"),
+        (ops, "joined", lambda parts, axis: mx.concatenate(parts[::-1], axis), "attention"),
     ],
 )
 def test_a_failed_self_check_falls_back_to_the_cpu(
@@ -150,6 +150,6 @@ def test_the_doctor_reports_on_a_mac(mac, monkeypatch, capsys):
     text = capsys.readouterr().out
     assert re.match(r"GPU: Apple M9, \d+ GiB of unified memory\nMetal's working set: 8 GiB", text)
     assert "8 row(s) at 300" in text and text.endswith("The self-check passed.\n")
-    monkeypatch.setattr(ops, "gated", lambda heads, _: heads)
+    monkeypatch.setattr(ops, "softplus_gated", lambda heads, _: heads)
     assert main(["doctor", "--gpu"]) == 1
     assert "FAULT: the self-check failed" in capsys.readouterr().out

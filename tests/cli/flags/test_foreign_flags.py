@@ -69,6 +69,9 @@ def test_each_harmless_value_is_accepted():
         ("--max-num-scheduled-tokens 256 -ub 128", "engine.max_num_batched_tokens", 128),
         ("--max-num-active-seqs 2 --max-num-seqs 8", "engine.max_num_seqs", 2),
         ("--kv-unified-per-slot 4096 -c 0", "engine.max_model_len", 4096),
+        ("--gpu-memory-utilization-gb 108", "engine.gpu_memory_utilization_gb", 108),
+        ("--spec-type draft-mtp,ngram-mod", "engine.speculative.method", "mtp"),
+        ("--spec-method qwen3_next_mtp", "engine.speculative.method", "mtp"),
         ("--device-memory-utilization 0.5", "engine.gpu_memory_utilization", 0.5),
         ("--no-cache-prompt", "engine.enable_prefix_caching", False),
         ("", "server.force_include_usage", False),
@@ -148,7 +151,7 @@ def test_a_drafters_cache_type_has_no_effect(dry_run, caplog):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--spec-method eagle3", "use dflash, ngram or none"),
+        ("--spec-method eagle3", "use dflash, mtp, ngram or none"),
         ("-sc.rejection_sample_method synthetic", "only drafts that the model agrees with"),
         ("--tokenizer-revision abc", "--tokenizer-revision must equal --revision"),
         ("--tokenizer-revision main --revision abc", "must equal --revision"),

@@ -186,6 +186,20 @@ def test_published_laguna_recipes_resolve(dry_run, name, depth):
 
 @needs_published
 @pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("qwen3.6-35b-a3b-fp8-dflash", ""),
+        ("qwen3.5-397b-int4-autoround", "--nnodes 2 --master-addr 127.0.0.1"),
+    ],
+)
+def test_published_qwen_recipes_resolve_with_the_checkpoints_own_template(dry_run, name, flags):
+    launch = dry_run("--recipe", PUBLISHED / name, *flags.split())
+    assert launch["server"]["tool_call_parser"] == "qwen3_xml"
+    assert launch["server"]["chat_template"] is None
+
+
+@needs_published
+@pytest.mark.parametrize(
     ("name", "cause"),
     [
         ("4x-spark-cluster_minimax-m2.5", "cluster_only"),
@@ -195,7 +209,6 @@ def test_published_laguna_recipes_resolve(dry_run, name, depth):
         ("glm-4.7-flash-awq", "'glm47'"),
         ("nemotron-3.5-lightning", "'dspark'"),
         ("openai-gpt-oss-120b", "'mxfp4'"),
-        ("qwen3.6-35b-a3b-fp8-dflash", "fixed_chat_template.jinja"),
     ],
 )
 def test_other_published_recipes_are_refused_by_name(refusal, name, cause):

@@ -171,4 +171,4 @@ def test_a_weight_type_that_leadout_lacks_is_unsupported_and_no_damage(model, fi
     path = ggufs.convert(model, "qwen3", [GGMLQuantizationType.TQ1_0])
     [found] = [each for each in findings(path) if each.startswith("fault")]
     assert found.startswith("fault model unsupported") and "TQ1_0" in found
-    assert "other engines read" in found and "download" not in found
+    assert "other engines may read" in found and "download" not in found

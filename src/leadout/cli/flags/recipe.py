@@ -82,7 +82,23 @@ def resolve(fields: Mapping[str, Any], overrides: Mapping[str, object], nodes: i
     no_effect += [f"defaults.{name}" for name in defaults if name not in used]
     no_effect += [f"env.{name}" for name in variables]
     program, arguments = _program(words)
+    if (place := _template_of_mod(fields, arguments)) is not None:
+        notes.append(
+            f"{arguments[place + 1]} comes from one of the recipe's mods and is not here, so the "
+            "checkpoint's own chat template is used. Leadout fits every history to it."
+        )
+        del arguments[place : place + 2]
     return Recipe(arguments, program == _LLAMA_SERVER, stated, no_effect, notes)
+
+
+def _template_of_mod(fields: Mapping[str, Any], arguments: list[str]) -> int | None:
+    """The place of `--chat-template`, if it names a file that a mod would put in the container."""
+    if "chat-template" not in str(fields.get("mods")) or "--chat-template" not in arguments[:-1]:
+        return None
+    name = arguments[(place := arguments.index("--chat-template")) + 1]
+    return (
+        place if re.fullmatch(r"[\w.-]{1,200}\.jinja", name) and not Path(name).exists() else None
+    )
 
 
 def _check_nodes(fields: Mapping[str, Any], nodes: int) -> None:

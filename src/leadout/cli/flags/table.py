@@ -96,6 +96,7 @@ _MEMORY = (
         values.number,
         "the share of the device's memory to use, all of it if given; at most 0.9 otherwise",
     ),
+    Flag("--gpu-memory-utilization-gb", values.number),
     Flag(
         "--fit",
         values.choice({"auto": "auto", "on": "auto", "strict": "strict", "off": "strict"}),

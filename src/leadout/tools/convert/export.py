@@ -68,6 +68,11 @@ def export(
     origin.fetch_companions(source)
     headers = source.peek_headers()
     layout = describe_model(source, headers)
+    if layout.is_recurrent:
+        raise CheckpointError(
+            f"{source} has recurrent layers, and such a model cannot be saved quantised yet; "
+            "`leadout serve --quantization` converts it as it loads"
+        )
     selection = select(layout, recipe.layers)
     scales, scales_origin = _scales(source, layout, selection, recipe, display)
     wanted = scales.wanted if scales else Wanted({}, {})
