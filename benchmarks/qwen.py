@@ -16,7 +16,7 @@ from benchmarks.accuracy.gguf_logits import our_logits, peer_logits
 from benchmarks.models import Bench, granite_tokenizer
 from benchmarks.speed import rounds
 from benchmarks.tables import print_table
-from support import qwen_files, tiny
+from support import mtp, qwen_files, tiny
 from support.rig import KERNELS, worst_error
 
 TABLES = {name: f"benchmarks.qwen:{name}_table" for name in ("slice", "rounds", "logits")}
@@ -68,7 +68,7 @@ def logit_rows(bench):
     texts = [tiny.random_tokens(500)]
     for family in tiny.RECURRENT_FAMILIES:
         with tempfile.TemporaryDirectory() as folder:
-            tiny.choose_every_expert(tiny.write_model(Path(folder), family, dtype=torch.float32))
+            tiny.choose_every_expert(mtp.random_head(family, vocab_size=320).save(Path(folder)))
             path = prepare(Path(folder), Path(bench.work_folder), "f32")
             judged = tiny.judge(folder)(torch.tensor(texts)).logits[0]
         exact = our_logits(path, texts, "reference", torch.float32)

@@ -4,7 +4,6 @@ import copy
 
 import torch
 from torch import nn
-from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen
 
 from support import language, tiny
 
@@ -18,10 +17,10 @@ class Head(nn.Module):
         super().__init__()
         config, width = copy.deepcopy(target.config), target.config.hidden_size
         config.layer_types = ["full_attention"]
-        self.layers = nn.ModuleList([qwen.Qwen3_5MoeDecoderLayer(config, 0)])
+        self.layers = nn.ModuleList([type(target.model.layers[0])(config, 0)])
         self.fc = nn.Linear(2 * width, width, bias=False)
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (
-            qwen.Qwen3_5MoeRMSNorm(width) for _ in range(3)
+            type(target.model.norm)(width) for _ in range(3)
         )
         self.target = [target]  # not among its modules
         tiny.randomize(self, seed=1)
@@ -54,8 +53,8 @@ class Head(nn.Module):
         return folder
 
 
-def random_head(**overrides):
-    return Head(tiny.build_model(FAMILY, **overrides))
+def random_head(family=FAMILY, **overrides):
+    return Head(tiny.build_model(family, **overrides))
 
 
 def trained_head():

@@ -5,6 +5,7 @@ from functools import partial
 from statistics import median
 
 import torch
+from safetensors.torch import load_file
 
 from benchmarks.models import SMOLLM, Bench, encode, load
 from benchmarks.tables import print_table
@@ -50,9 +51,23 @@ def mlx_table(bench):
     print_table("Mean KL from mlx-lm", ["Model", "Bits", "Reference", "CPU"], mlx_rows(bench))
 
 
+def autorounds_weights(tensors, matrix, packing):
+    """By AutoRound's own layers. It has none for AWQ on a CPU, but a function."""
+    from auto_round.export.export_to_awq.utils import dequantize_gemm
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+
+    module, (outputs, inputs) = matrix.values.name.rpartition(".")[0], matrix.shape
+    parts = {name: tensors[f"{module}.{name}"] for name in ("qweight", "qzeros", "scales")}
+    if packing == "auto_awq":
+        return dequantize_gemm(*parts.values(), 4, 64).T
+    kind = qlinear_torch_zp if packing == "auto_gptq" else qlinear_torch
+    layer = kind.QuantLinear(4, 64, inputs, outputs, bias=False)
+    layer.load_state_dict(parts, strict=False)
+    return layer(torch.eye(inputs, dtype=torch.float16)).T
+
+
 def packed_rows(bench):
     from auto_round import AutoRound
-    from transformers import AutoModelForCausalLM
 
     for packing, is_symmetric in PACKINGS:
         parent = bench.work_folder / f"SmolLM2-{packing}-{is_symmetric}"
@@ -62,13 +77,12 @@ def packed_rows(bench):
                 str(parent), packing
             )
         folder = next(parent.rglob("config.json")).parent
-        theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16)
+        tensors = load_file(folder / "model.safetensors")
         packed = [m for m, _ in matrices(describe_model(locate(str(folder)))) if m.is_quantized]
-        equal = 0
-        for matrix in packed:
-            module = theirs.get_submodule(matrix.values.name.rpartition(".")[0])
-            weights = module(torch.eye(matrix.shape[1], dtype=torch.float16)).T
-            equal += torch.equal(matrix.read().dequantize().half(), weights)
+        equal = sum(
+            torch.equal(each.read().dequantize().half(), autorounds_weights(tensors, each, packing))
+            for each in packed
+        )
         yield packing, "yes" if is_symmetric else "no", f"{equal} of {len(packed)}"
 
 
