@@ -89,9 +89,15 @@ def write_gguf(path, tokenizer, layers=40, vocabulary=248_320, *, mtp=False, ran
     keys = {".block_count": layers + mtp, ".nextn_predict_layers": int(mtp) or None}
     table = gguf_tensors(layers, vocabulary, mtp=mtp)
     generator = np.random.default_rng(0)
-    fill = (lambda name: _random(name, *table[name], generator)) if random else None
+
+    def fill(name):
+        array = _random(name, *table[name], generator)
+        if name == "output.weight":  # ik_llama.cpp refuses a reply with broken UTF-8
+            array[[not token.isascii() for token in tokenizer["tokenizer.ggml.tokens"]]] = 0
+        return array
+
     tensors = ((name, *each) for name, each in table.items())
-    return ggufs.write_in_turn(path, "qwen35moe", KEYS | keys | tokenizer, tensors, fill)
+    return ggufs.write_in_turn(path, "qwen35moe", KEYS | keys | tokenizer, tensors, random and fill)
 
 
 def _random(name, shape, kind, generator):
