@@ -205,3 +205,30 @@ def test_a_small_body_that_stands_for_much_waits_with_the_large_ones(tmp_path, m
             sizes.clear()
             http.post(RESPONSES, json={"previous_response_id": first["id"]}).raise_for_status()
             assert (3000 in sizes) == waits
+
+
+@pytest.mark.parametrize(("version", "restored"), [("3.5", "1"), ("3.8", "2")])
+def test_only_what_the_template_prints_is_restored(qwen_data, tmp_path, version, restored):
+    template = (qwen_data / "templates" / f"qwen{version}.jinja").read_text()
+    engine = ScriptedEngine(tmp_path, template, model_type="qwen3_5")
+    history = [{"role": "developer", "content": "Be brief."}, user("hi")]
+    block = "<tool_call>\n<function=ls>\n<parameter=n>\n3\n</parameter>\n</function>\n</tool_call>"
+    with serving(engine) as http:
+
+        def post(said):
+            engine.say(said)
+            body = {"messages": history, "tools": [TOOLS[CHAT]], "reasoning_effort": "high"}
+            response = http.post(CHAT, json=body).raise_for_status()
+            message = response.json()["choices"][0]["message"]
+            history.append({key: message.get(key) for key in ("role", "content", "tool_calls")})
+            return response.headers
+
+        post("A greeting.\n</think>\n\nHello.")
+        history += [{"role": "system", "content": "It is late."}, user("list")]
+        post(f"A look.\n</think>\n\n{block}")
+        [made] = history[-1]["tool_calls"]
+        history.append({"role": "tool", "tool_call_id": made["id"], "content": "a.py"})
+        headers = post("So.\n</think>\n\nDone.")
+    assert headers[RESTORED] == restored and MISSING not in headers
+    assert f"<think>\nA look.\n</think>\n\n{block}" in engine.prompt()
+    assert ("A greeting." in engine.prompt()) == (restored == "2")

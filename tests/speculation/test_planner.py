@@ -1,6 +1,7 @@
 """The planner and its parts, without a model and on a simulated clock."""
 
 import random
+import statistics
 from types import SimpleNamespace
 
 import numpy as np
@@ -67,10 +68,10 @@ def test_rows_cost_what_their_misses_do():
     assert found == pytest.approx((18 + misses(8)) / (11 + misses(1)), rel=0.12)
 
 
-def taught(seconds_a_row):
+def taught(seconds_a_row, context=1):
     cost = CostModel()
     for rows in (1, 2, 4, 8):
-        cost.observe(Load(1, rows, 1, rows), 1 + seconds_a_row * rows)
+        cost.observe(Load(1, rows, context, rows * context), 1 + seconds_a_row * rows)
     return cost
 
 
@@ -272,3 +273,25 @@ def test_one_warning_names_the_likely_cause(caplog, rates, cause):
         for _ in range(500):
             health.record(context, rng.random() < rate)
     assert [cause in message for message in caplog.messages] == [True] * bool(cause)
+
+
+@pytest.mark.parametrize(
+    ("pass_seconds", "depths"), [(0.002, range(7, 16)), (0.1, range(4, 7)), (0.45, range(1, 4))]
+)
+def test_a_chain_goes_as_deep_as_its_passes_repay(pass_seconds, depths):
+    """A round takes a second, and each token is right three times in four."""
+    now, asked, generator, text = 0.0, [], random.Random(0), Text([1])
+
+    def propose(streams, depth):
+        nonlocal now
+        now += pass_seconds * depth
+        asked.append(depth)
+        return [draft_from("mtp", [Picked(7, 0.75)] * depth)]
+
+    model = SimpleNamespace(source="mtp", priors=PRIORS, is_chain=True, propose=propose)
+    planner = Planner(None, model, 15, taught(0.02, context=1000), clock=lambda: now)
+    for _ in range(300):
+        [draft] = planner.plan([text], [15], 31)
+        coming = generator.choices([7, 8], [3, 1], k=16)
+        planner.settle(text, text.commit(draft.tokens if draft else [], coming))
+    assert len(asked) > 200 and statistics.median_low(asked[-100:]) in depths

@@ -311,7 +311,7 @@ class Planner:
         return best, depth
 
     def _chain_depth(self, source: Source, offers: Sequence[_Offer], prices: "_Prices") -> int:
-        """The depth at which recent drafts would have gained most, less the passes that it takes.
+        """The depth at which recent drafts would have gained most for the time, with their passes.
 
         If that is as deep as any of them went, it tries one more.
         """
@@ -325,16 +325,15 @@ class Planner:
             for depth in range(deepest + 1)
         ]
 
-        def net(depth: int) -> float:
-            return sum(
-                _recent_mean(
-                    prices.surplus(curve[:depth])[0] - passes[min(depth, len(evidence))]
-                    for curve, evidence in zip(own, offer.request.recent, strict=True)
-                )
-                for own, offer in zip(curves, offers, strict=True)
-            )
+        def gain_for_time(depth: int) -> float:
+            gain, spent = 0.0, prices.rate * prices.plain_seconds
+            for own, offer in zip(curves, offers, strict=True):
+                price = _recent_mean(passes[min(depth, len(each))] for each in offer.request.recent)
+                gain += _recent_mean(prices.surplus(curve[:depth])[0] for curve in own) - price
+                spent += price
+            return gain / spent
 
-        best = max(range(1, deepest + 1), key=net)
+        best = max(range(1, deepest + 1), key=gain_for_time)
         return min(best + (best == deepest), self._max_depth)
 
 
@@ -345,7 +344,7 @@ class _Prices:
         self.rate = rate
         self._cost = cost
         self._plain = plain
-        self._plain_seconds = cost.seconds(plain)
+        self.plain_seconds = cost.seconds(plain)
         self._by_depth = [0.0]
 
     def surplus(self, survival: Sequence[float]) -> tuple[float, int]:
@@ -355,7 +354,7 @@ class _Prices:
             seconds = self._cost.seconds(
                 plain.deeper(depth, plain.sequence_keys // plain.sequences)
             )
-            self._by_depth.append(self.rate * (seconds - self._plain_seconds))
+            self._by_depth.append(self.rate * (seconds - self.plain_seconds))
         best, tokens = (0.0, 0), 0.0
         for depth, chance in enumerate(survival, 1):
             tokens += chance

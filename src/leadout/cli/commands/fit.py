@@ -26,7 +26,7 @@ _LABELS = {
     "experts": "routed experts",
     "mlps": "dense MLPs",
     "kv_cache": "KV cache",
-    "windows": "windows and recurrent states",
+    "windows": "windows, states",
     "spare_cache": "rest of the cache",
     "process": "the program",
 }

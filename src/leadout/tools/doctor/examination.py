@@ -86,12 +86,13 @@ def examine(
         faults = [f for c in charts for f in c.findings if f.severity == "fault"]
         if any(fault.code not in _HARMLESS for fault in faults):
             charts[0].notes.append("The probe was not run; mend the faults first.")
-        elif not drafter or not target.layout:
+        elif not target.layout or not (drafter or target.layout.mtp):
             raise OptionError("--probe needs a drafter, and this model has none; give --drafter")
         else:
             with closing(load(_probing(options, target.layout.max_positions, drafter))) as engine:
                 measurements = probe.measure(engine)
-            probe.judge(measurements, charts[1], fingerprint_matches=_is_own(drafter, target))
+            is_own = bool(drafter and _is_own(drafter, target))
+            probe.judge(measurements, charts[1], fingerprint_matches=is_own)
     elif drafter and not charts[1].findings:
         charts[1].notes.append(
             "Its fingerprint matches this model. Only --probe can show how well it drafts."
@@ -141,16 +142,13 @@ def _own_drafter(target: Target, revision: str | None, chart: Chart) -> Checkpoi
         return None
 
 
-def _probing(options: EngineOptions, positions: int, drafter: Checkpoint) -> EngineOptions:
-    depth = min(probe.DEPTH, block_size(drafter_config(drafter)) - 1)
-    return replace(
-        options,
-        max_model_len=options.max_model_len or min(probe.DEFAULT_LENGTH, positions),
-        max_num_seqs=1,
-        speculative=SpeculativeConfig(
-            model=drafter.name,
-            revision=drafter.commit,
-            adaptive=False,
-            num_speculative_tokens=depth,
-        ),
-    )
+def _probing(options: EngineOptions, positions: int, drafter: Checkpoint | None) -> EngineOptions:
+    """Without a drafter, it is of the model's own MTP head."""
+    fixed = SpeculativeConfig(adaptive=False, num_speculative_tokens=probe.DEPTH)
+    if drafter:
+        depth = min(probe.DEPTH, block_size(drafter_config(drafter)) - 1)
+        fixed = replace(
+            fixed, model=drafter.name, revision=drafter.commit, num_speculative_tokens=depth
+        )
+    length = options.max_model_len or min(probe.DEFAULT_LENGTH, positions)
+    return replace(options, max_model_len=length, max_num_seqs=1, speculative=fixed)
