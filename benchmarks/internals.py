@@ -42,6 +42,9 @@ class Weights:
         _embedding, *every_round = (pair for pair in matrices(layout) if pair[1] != "experts")
         routed = [layer.experts for layer in layout.layers if layer.experts]
         self.dense_bytes = sum(loaded_bytes(*pair) for pair in every_round)
+        # A round reads each recurrent state, and writes it again.
+        mixers = (layer.mixer for layer in layout.layers)
+        self.dense_bytes += 2 * sum(each.cached_heads * each.head_slot_bytes(0) for each in mixers)
         # The mean over the layers, whose formats may differ.
         self.expert_bytes = mean(
             sum(loaded_bytes(matrix, "experts") for matrix in experts.mlps[0]) for experts in routed

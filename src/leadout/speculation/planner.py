@@ -259,6 +259,8 @@ class Planner:
         if not chosen:
             self._probes += 1
             chosen, depth = [able[self._probes % len(able)]], min(_LOOK_BEYOND, self._max_depth)
+            if model.is_chain:  # only unlike depths show what a pass costs
+                depth = 1 + self._probes % depth
             unjudged = self._health.needs_drafts(len(chosen[0].stream.tokens))
             if self._probe_seconds < 0 and not unjudged:
                 return 0.0
@@ -286,9 +288,7 @@ class Planner:
         gains, useful, source = [], 0, model.source
         for offer in offers:
             if not offer.request.recent:
-                return list(offers), min(
-                    _LOOK_BEYOND, self._max_depth
-                ) if model.is_chain else self._max_depth
+                return list(offers), 1 if model.is_chain else self._max_depth
             acceptance, copied = offer.request.acceptance[source], prices.surplus(offer.survival)[0]
             past = [prices.surplus(acceptance.survival(each)) for each in offer.request.recent]
             margins = [max(surplus - copied, 0) for surplus, _ in past]
