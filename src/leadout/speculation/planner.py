@@ -285,7 +285,7 @@ class Planner:
         self, model: Drafter, offers: Sequence[_Offer], prices: "_Prices"
     ) -> tuple[list[_Offer], int]:
         """The streams whose gain over their copy covers the drafter's time, and a block depth."""
-        gains, useful, source = [], 0, model.source
+        gains, useful, further, source = [], 0, False, model.source
         for offer in offers:
             if not offer.request.recent:
                 return list(offers), 1 if model.is_chain else self._max_depth
@@ -299,7 +299,7 @@ class Planner:
                 useful = max(useful, *(depth for _, depth in past))
         depth = min(useful + max(_LOOK_BEYOND, useful // 2), self._max_depth)
         if model.is_chain and gains:
-            depth = self._chain_depth(source, [offer for _, offer in gains], prices)
+            depth, further = self._chain_depth(source, [offer for _, offer in gains], prices)
         gains.sort(key=lambda pair: -pair[0])
         best: list[_Offer] = []
         best_net = total = 0.0
@@ -308,12 +308,14 @@ class Planner:
             net = total - prices.rate * self._draft_cost.seconds(_draft_load(chosen, depth))
             if net > best_net:
                 best, best_net = chosen, net
-        return best, depth
+        return best, min(depth + further, self._max_depth)
 
-    def _chain_depth(self, source: Source, offers: Sequence[_Offer], prices: "_Prices") -> int:
+    def _chain_depth(
+        self, source: Source, offers: Sequence[_Offer], prices: "_Prices"
+    ) -> tuple[int, bool]:
         """The depth at which recent drafts would have gained most for the time, with their passes.
 
-        If that is as deep as any of them went, it tries one more.
+        It comes with whether none of them went deeper, so that one more is worth a try.
         """
         curves = [
             [offer.request.acceptance[source].survival(each) for each in offer.request.recent]
@@ -334,7 +336,7 @@ class Planner:
             return gain / spent
 
         best = max(range(1, deepest + 1), key=gain_for_time)
-        return min(best + (best == deepest), self._max_depth)
+        return best, best == deepest
 
 
 class _Prices:
