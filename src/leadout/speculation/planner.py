@@ -269,7 +269,7 @@ class Planner:
         drafts = model.propose([offer.stream for offer in chosen], depth)
         if model.is_chain:  # which may have ended early
             depth = max(1, *(len(draft.tokens) for draft in drafts))
-        seconds = self._draft_cost.observe(_draft_load(chosen, depth), self._clock() - started)
+        seconds = self._draft_cost.observe(self._draft_load(chosen, depth), self._clock() - started)
         self._probe_seconds, self._rest_rounds = -seconds * self._draft_cost.is_settled, 0
         for offer, block in zip(chosen, drafts, strict=True):
             offer.request.recent.appendleft(block.evidence)
@@ -305,7 +305,7 @@ class Planner:
         best_net = total = 0.0
         for count, (gain, _) in enumerate(gains, 1):
             total, chosen = total + gain, [offer for _, offer in gains[:count]]
-            net = total - prices.rate * self._draft_cost.seconds(_draft_load(chosen, depth))
+            net = total - prices.rate * self._draft_cost.seconds(self._draft_load(chosen, depth))
             if net > best_net:
                 best, best_net = chosen, net
         return best, min(depth + further, self._max_depth)
@@ -323,7 +323,7 @@ class Planner:
         ]
         deepest = max(1, *(len(each) for offer in offers for each in offer.request.recent))
         passes = [
-            prices.rate * self._draft_cost.seconds(_draft_load(offers, depth)) / len(offers)
+            prices.rate * self._draft_cost.seconds(self._draft_load(offers, depth)) / len(offers)
             for depth in range(deepest + 1)
         ]
 
@@ -337,6 +337,12 @@ class Planner:
 
         best = max(range(1, deepest + 1), key=gain_for_time)
         return best, best == deepest
+
+    def _draft_load(self, offers: Sequence[_Offer], depth: int) -> Load:
+        """A block has a row for the token that it follows, and a chain has none."""
+        rows = depth if self._model and self._model.is_chain else depth + 1
+        keys = sum(len(offer.stream.tokens) for offer in offers)
+        return Load(len(offers), len(offers) * rows, keys, keys * rows)
 
 
 class _Prices:
@@ -362,11 +368,6 @@ class _Prices:
             tokens += chance
             best = max(best, (tokens - self._by_depth[depth], depth))
         return best
-
-
-def _draft_load(offers: Sequence[_Offer], depth: int) -> Load:
-    keys = sum(len(offer.stream.tokens) for offer in offers)
-    return Load(len(offers), len(offers) * (depth + 1), keys, keys * (depth + 1))
 
 
 def _recent_mean(newest_first: Iterable[float]) -> float:
