@@ -250,9 +250,8 @@ void Attention::attend_segments(const Task& task, const Projected& projected,
     float* out = segment == task.first_segment ? state : later;
     kernels_.attend({queries, first_keys, end_keys, count, head_dim,
                      storage_.get() + task.kv_head * head_bytes_, page_bytes_,
-                     cache_.table.of(task.span->slot), out,
-                     out + count * head_dim, out + count * (head_dim + 1), queries + size,
-                     last_key});
+                     cache_.table.of(task.span->slot), out, out + count * head_dim,
+                     out + count * (head_dim + 1), queries + size, last_key});
     if (out == later) merge(state, later, count);
   }
   if (!task.state) finish(task, state, projected);

@@ -65,7 +65,8 @@ void DeltaNet::run(float* hidden, const Round& round) {
   float* scratch = workspace.take<float>(scratch_size * runtime_->pool.threads());
   runtime_->pool.run(round.sequences * keys, [&](int index, int thread) {
     // Prefills come last among the spans, and take longest.
-    advance(walks[round.sequences - 1 - index / keys], index % keys, scratch + thread * scratch_size);
+    advance(walks[round.sequences - 1 - index / keys], index % keys,
+            scratch + thread * scratch_size);
   });
   for (int i = 0; i < round.sequences; ++i) {
     progress_[round.spans[i].slot] = {walks[i].held, walks[i].end};
@@ -189,7 +190,9 @@ DeltaNet::Row DeltaNet::row_at(const Walk& walk, int position) const {
 // Only what belongs to the key head.
 void DeltaNet::copy_row(Row row, int key_head, float* out) const {
   const int dim = settings_.head_dim, keys = settings_.key_heads;
-  const auto copy = [&](int head) { std::copy_n(row.channels + head * dim, dim, out + head * dim); };
+  const auto copy = [&](int head) {
+    std::copy_n(row.channels + head * dim, dim, out + head * dim);
+  };
   copy(key_head);
   copy(keys + key_head);
   float* decays = out + weights_.convolved.outputs;

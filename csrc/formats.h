@@ -3,9 +3,9 @@
 #pragma once
 
 // The same kernels serve both kinds of offset.
-#define LEADOUT_AFFINE_GROUPS(X, kind, name, bits)               \
-  X(kind##bits##By32, name #bits "_BY_32", Affine<bits>::By32)   \
-  X(kind##bits##By64, name #bits "_BY_64", Affine<bits>::By64)   \
+#define LEADOUT_AFFINE_GROUPS(X, kind, name, bits)             \
+  X(kind##bits##By32, name #bits "_BY_32", Affine<bits>::By32) \
+  X(kind##bits##By64, name #bits "_BY_64", Affine<bits>::By64) \
   X(kind##bits##By128, name #bits "_BY_128", Affine<bits>::By128)
 #define LEADOUT_AFFINE(X, kind, name)     \
   LEADOUT_AFFINE_GROUPS(X, kind, name, 2) \

@@ -215,9 +215,8 @@ void bind_blocks(nb::module_& module) {
       .def(
           "__init__",
           [](Attention* self, std::shared_ptr<Runtime> runtime, AttentionWeights weights,
-             AttentionSettings settings, std::shared_ptr<Rotary> rotary,
-             const Table& table, int pages, CacheType type, float key_scale,
-             float value_scale) {
+             AttentionSettings settings, std::shared_ptr<Rotary> rotary, const Table& table,
+             int pages, CacheType type, float key_scale, float value_scale) {
             new (self) Attention(runtime, weights, settings, rotary,
                                  {type, key_scale, value_scale, table_of(table, pages)});
           },

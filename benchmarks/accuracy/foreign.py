@@ -19,6 +19,8 @@ from support.rig import KERNELS, Rig, mean_kl
 
 TABLES = {name: f"benchmarks.accuracy.foreign:{name}_table" for name in ("mlx", "packed", "speed")}
 MLX_RECIPES = {"4": {"q_bits": 4}, "6": {"q_bits": 6}, "mixed": {"quant_predicate": "mixed_3_6"}}
+# By default, mlx-lm leaves a third of Granite's weights at 8 bits.
+UNIFORM = {"uniform-4": {"q_bits": 4, "quant_predicate": lambda *_: True}}
 # AutoRound's name for each, and whether its groups are symmetric.
 PACKINGS = [("auto_awq", False), ("auto_gptq", False), ("auto_gptq", True), ("auto_round", False)]
 TOKENS_EACH, TURNS, PREFILL, SHORT_PROMPT, DECODE = 256, 11, 512, 16, 64
@@ -32,7 +34,11 @@ def smollm_folder():
 
 def mlx_folder(bench, name, source, recipe):
     folder = bench.work_folder / f"{name}-mlx-{recipe}"
-    return folder if folder.exists() else foreign.to_mlx(source, folder, **MLX_RECIPES[recipe])
+    return (
+        folder
+        if folder.exists()
+        else foreign.to_mlx(source, folder, **(MLX_RECIPES | UNIFORM)[recipe])
+    )
 
 
 def mlx_rows(bench):
@@ -103,7 +109,8 @@ def speed_table(bench):
 
     files = {
         "Q4_0": prepare(granite_folder(), bench.work_folder, ("q4_0", "q4_0")),
-        "MLX, 4 bits": mlx_folder(bench, "Granite", granite_folder(), "4"),
+        "MLX, all in 4 bits": mlx_folder(bench, "Granite", granite_folder(), "uniform-4"),
+        "MLX, mlx-lm's 4-bit default": mlx_folder(bench, "Granite", granite_folder(), "4"),
     }
     text = bench.tokens("granite", PREFILL + TURNS)
     # Each starts elsewhere, so that none is cached.

@@ -44,7 +44,8 @@ void scan(const Scan& scan) {
           for (int half = 0; half < 2; ++half) {
             const int at = i * kBlock + half * kLanes;
             if (fetches && half * kVectorBytes % 64 == 0) __builtin_prefetch(upcoming + at);
-            const Floats state = fused(splat(key[i]), change[half], load<Floats>(from + at) * decay);
+            const Floats state =
+                fused(splat(key[i]), change[half], load<Floats>(from + at) * decay);
             store(to + at, state);
             result[half] = fused(state, splat(query[i]), result[half]);
             recalled[half] = fused(state, splat(next_key[i]), recalled[half]);

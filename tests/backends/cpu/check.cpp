@@ -13,6 +13,7 @@
 
 #include "attention.h"
 #include "convert.h"
+#include "delta_net.h"
 #include "feed_forward.h"
 #include "sampler.h"
 #include "samples.h"
@@ -91,7 +92,8 @@ Weights sample(const Subject& subject, const std::string& folder, Format format)
   }
   Random random;
   // The outputs end within a panel on every instruction set.
-  return Weights(random, format, 77, round_up(std::max(160, 2 * kernels.block_values), kernels.block_values), 15);
+  return Weights(random, format, 77,
+                 round_up(std::max(160, 2 * kernels.block_values), kernels.block_values), 15);
 }
 
 void check_products(Subject& subject, const Weights& weights) {
@@ -194,6 +196,30 @@ void check_attention(Subject& subject, CacheType type, int window) {
               [&](const SharedRuntime& runtime, const std::vector<int>& rounds) {
                 return run_attention(runtime, type, window, rounds);
               });
+}
+
+Floats run_delta_net(const SharedRuntime& runtime, const std::vector<int>& rounds) {
+  constexpr int kWidth = 32, kHeadDim = 64, kKeyHeads = 2, kValueHeads = 6, kRows = 70;
+  constexpr int kChannels = (2 * kKeyHeads + kValueHeads) * kHeadDim;
+  Random random;
+  const auto matrix = [&](int outputs, int inputs) {
+    const Floats values = random.values(outputs * inputs);
+    return Matrix(*runtime, Format::kFloat32, outputs, inputs,
+                  reinterpret_cast<const uint8_t*>(values.data()), nullptr, 0.2f);
+  };
+  const DeltaWeights weights{random_norm(random, kWidth),
+                             random_norm(random, kHeadDim),
+                             matrix(kChannels, kWidth),
+                             matrix(kValueHeads * kHeadDim, kWidth),
+                             matrix(kValueHeads, kWidth),
+                             matrix(kValueHeads, kWidth),
+                             matrix(kWidth, kValueHeads * kHeadDim),
+                             random.values(kDeltaTaps * kChannels),
+                             Floats(kValueHeads, -0.05f),
+                             random.values(kValueHeads)};
+  const int32_t table[] = {0, 1, 0};
+  DeltaNet net(runtime, weights, {kHeadDim, kKeyHeads, true, 7, 1}, {1, table, 1, 3});
+  return run_rounds(net, random.values(kRows * kWidth), 0, rounds);
 }
 
 Floats run_feed_forward(const SharedRuntime& runtime, Format format,
@@ -321,6 +347,7 @@ bool check_set(const std::string& name, const std::string& folder) {
   for (const CacheType type : {CacheType::kBfloat16, CacheType::kFp8, CacheType::kInt8}) {
     for (const int window : {0, 150}) check_attention(subject, type, window);
   }
+  check_block(subject, "the delta net", {17, 5, 1, 2, 3, 4, 7, 1, 30}, 1e-4f, run_delta_net);
   check_picks(subject);
   return subject.passed;
 }

@@ -127,7 +127,8 @@ struct Weights {
       case Format::kFp8By128:
         return add_fp8_row(random, exponent, 128);
       default:
-        return affine_bits() ? add_affine_row(random, exponent) : add_floating_row(random, exponent);
+        return affine_bits() ? add_affine_row(random, exponent)
+                             : add_floating_row(random, exponent);
     }
   }
 
@@ -183,7 +184,8 @@ struct Weights {
       const std::vector<uint8_t> stream = add_codes(random, group * bits / 8);
       for (int at = 0; at < group * bits; at += bits) {
         int code = 0;
-        for (int bit = at; bit < at + bits; ++bit) code |= (stream[bit / 8] >> bit % 8 & 1) << (bit - at);
+        for (int bit = at; bit < at + bits; ++bit)
+          code |= (stream[bit / 8] >> bit % 8 & 1) << (bit - at);
         values.push_back(step * code + offset);
       }
     }
