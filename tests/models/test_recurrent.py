@@ -100,6 +100,8 @@ def test_mlx_lms_conversion_matches_its_logits(multimodal, tmp_path):
     for backend in ("reference", "mlx"):
         found = Rig(folder, backend, cache_dtype=torch.float32).logits(LONG[:80])
         assert worst_error(found, expected) < 0.01, backend
+    errors = (Rig(folder, KERNELS[0]).logits(LONG[:80]) - expected).norm(dim=1)
+    assert (errors / expected.norm(dim=1)).median() < 0.1  # its activations have 8 bits
 
 
 @pytest.mark.parametrize("backend", [*KERNELS[:1], *MLX])

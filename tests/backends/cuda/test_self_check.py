@@ -8,14 +8,16 @@ import torch
 
 pytest.importorskip("triton")
 
-from leadout.backends.checking.kinds import MlpKind
+from leadout.backends.checking.kinds import DeltaKind, MlpKind
 from leadout.backends.checking.samples import Samples
+from leadout.backends.coding import Coding
 from leadout.backends.cuda import attention, residual, weights
 from leadout.backends.cuda.backend import CudaBackend
+from leadout.backends.cuda.delta_net import DeltaNet
 from leadout.backends.cuda.trials import checked_backend
-from leadout.backends.interface import Routing
+from leadout.backends.interface import DeltaSettings, Routing
 from leadout.backends.reference import ops
-from leadout.errors import OptionError
+from leadout.errors import OptionError, SelfCheckError
 from leadout.tools.doctor.card.random_laguna import BF16, NVFP4, RandomLaguna
 
 
@@ -193,3 +195,23 @@ def test_a_compilers_failure_is_one_message(device, monkeypatch):
     monkeypatch.setattr(device, "start", fail)
     with pytest.raises(OptionError, match=r"could not be compiled .* find C compiler.* specify CC"):
         checked_backend(device)
+
+
+@pytest.mark.parametrize("coding", [Coding("8bit", 32, torch.float16), Coding("fp8", 128)])
+def test_a_delta_net_of_real_heads_passes_and_a_damaged_state_fails(device, coding, monkeypatch):
+    heads, plain = DeltaSettings(head_dim=128, key_heads=2, value_heads=6), Coding("bf16")
+    rows = device.card.few_rows + 2
+    kind = DeltaKind(256, (coding, coding, plain, plain, coding), heads, rows)
+    checked = checked_backend(device)
+    checked._trials.few_rows = 40  # a shorter prefill
+    kind.build(checked, Samples())
+    assert checked.not_bit_equal == []
+
+    def forgetful(block, normed, spans, gated=DeltaNet._gated):
+        result = gated(block, normed, spans)
+        block._slots[:, : 6 * 128 * 128] *= 0.5
+        return result
+
+    monkeypatch.setattr(DeltaNet, "_gated", forgetful)
+    with pytest.raises(SelfCheckError, match="the delta net differs"):
+        replace(kind, width=128).build(checked, Samples())
