@@ -80,3 +80,11 @@ def test_a_branch_point_stands_where_the_next_user_will_part_the_prompt(chat, ve
     later = request([*TURN, Message("assistant", "Done.", "So."), Message("user", "More.")])
     shared = next(i for i, token in enumerate(now.prompt) if token != later.prompt[i])
     assert 0 < shared - now.branch_points[-2] < 48  # here a tag is a token for each letter
+
+
+def test_a_template_for_tools_is_judged_by_what_it_prints(tiny_model):
+    plain = "{% for m in messages %}{{ m.content }}{% endfor %}<think>"
+    template = ChatTemplate(plain, tool_use=plain.replace("m.content", "m.reasoning ~ m.content"))
+    own = ChatFormat(template, Tokenizer.load(tiny_model()), {})
+    assert own.first_with_reasoning(Conversation(messages=TURN)) == len(TURN)
+    assert own.first_with_reasoning(Conversation(messages=TURN, tools=TOOLS)) is None

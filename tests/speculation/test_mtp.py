@@ -2,15 +2,18 @@
 
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from leadout.backends.batch import Segment
+from leadout.backends.interface import Pick, Span
 from leadout.config.engine import EngineOptions
 from leadout.errors import OptionError
 from leadout.loader.resolve import resolve
 from support import language, mtp, tiny
-from support.engines import ask, request, start, submit
+from support.engines import Text, ask, request, start, submit
 from support.recurrent import recorded_draft_logits
 from support.rig import MLX, worst_error
 
@@ -89,3 +92,13 @@ def test_a_missing_head_is_refused_only_if_it_is_asked_for(tiny_model, tmp_path,
         start(tmp_path, FIXED | {"model": "some/head"})
     assert resolve(EngineOptions(model=str(tmp_path))).drafter is None
     assert "MTP head cannot be used" in caplog.text and "mtp.norm.weight" in caplog.text
+
+
+def test_a_stream_that_resumed_elsewhere_gets_no_draft_from_its_old_row(trained_mtp):
+    with closing(start(trained_mtp[0], FIXED, backend="cpu")) as engine:
+        runner, text = engine._runner, Text(language.sentence(0, 21))
+        text.slot, text.sampler = 0, SimpleNamespace(draft_pick=lambda row, ahead: Pick(row))
+        runner.forward([Segment(0, 0, text.tokens[:20], 1)])
+        for rows, depth in ((12, 0), (20, 2)):
+            runner.drafter.settle([(text, Span(0, rows, 0, 0))])
+            assert len(runner.drafter.propose([text], 2)[0].tokens) == depth

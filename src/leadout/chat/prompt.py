@@ -125,7 +125,9 @@ class ChatFormat:
     def first_with_reasoning(self, conversation: Conversation) -> int | None:
         """The place before which the template prints no reasoning, unless it prints all."""
         arguments = {**self._template_kwargs, **self._respelled(conversation.template_kwargs)}
-        printed, messages = printed_reasoning(self._render_probe, arguments), conversation.messages
+        tools = [_PROBE.for_template()] if conversation.tools else []
+        render = functools.partial(self._render_probe, tools=tools)
+        printed, messages = printed_reasoning(render, arguments), conversation.messages
         users = (place for place, message in enumerate(messages) if message.role == "user")
         return {"all": None, "turn": max(users, default=0), "none": len(messages)}[printed]
 
@@ -255,17 +257,21 @@ class ChatFormat:
         others = {key: value for key, value in template_kwargs.items() if key != "thinking"}
         return {"enable_thinking": template_kwargs["thinking"], **others}
 
-    def _render_probe(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
+    def _render_probe(
+        self,
+        messages: Sequence[Message],
+        arguments: Mapping[str, Any],
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> str:
         turns = [message.for_template() for message in messages]
-        return self._template.render(turns, template_kwargs=arguments)
+        return self._template.render(turns, tools=tools, template_kwargs=arguments)
 
     @property
     def _probes(self) -> Mapping[bool, Callable[[list[Message]], str]]:
         """By whether there are tools, for which a checkpoint may have another template."""
 
         def render(messages: list[Message], tools: Sequence[Mapping[str, Any]] = ()) -> str:
-            turns = [message.for_template() for message in messages]
-            return self._template.render(turns, tools=tools, template_kwargs=self._template_kwargs)
+            return self._render_probe(messages, self._template_kwargs, tools)
 
         def render_with_tool(messages: list[Message]) -> str:
             with suppress(RequestError):

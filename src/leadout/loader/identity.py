@@ -16,7 +16,10 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 # The code on the way from a checkpoint's bytes to a converted matrix, and from there to a page.
 # Hashing it cannot be forgotten, as raising a version number can.
 _READING = ("quant/*", "checkpoints/**/*", "models/binding", "models/parts", "models/families/*")
-_SHARED = [f"backends/{name}" for name in ("coding", "converter", "page_copy", "paging", "tensors")]
+_SHARED = [
+    f"backends/{name}"
+    for name in ("coding", "converter", "interface", "page_copy", "paging", "recurrence", "tensors")
+]
 _COMPUTING = ("models/*", "backends/{name}/**/*", *_SHARED)
 _PACKING = ("backends/{name}/converter", "backends/{name}/packing")
 # Modules among those that decide no bit. A new module counts until it is named here.

@@ -76,7 +76,11 @@ class Preprocessor:
         return wanted and self._chat.reasoning_parser != "none"
 
     def first_with_reasoning(self, conversation: Conversation, parsed: ParsedRequest) -> int:
-        return self._chat.first_with_reasoning(self._adjusted(conversation, parsed)) or 0
+        """A place among the messages as they were sent, which a nudge would rearrange."""
+        arguments = self._adjusted(conversation, parsed).template_kwargs
+        return (
+            self._chat.first_with_reasoning(replace(conversation, template_kwargs=arguments)) or 0
+        )
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self._names:

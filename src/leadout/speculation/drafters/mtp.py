@@ -43,7 +43,8 @@ class MtpDrafter:
         self._least_chance = 0.0 if backend.is_asynchronous else least_chance
         self._buffer = BatchBuffer(max_rows, backend.device)
         self._pass_rows = 0
-        self._last_rows = weakref.WeakKeyDictionary[Text, int]()
+        # Each text's last row in that pass, and the row's position.
+        self._last_rows = weakref.WeakKeyDictionary[Text, tuple[int, int]]()
 
     def follow(self, batch: Batch) -> None:
         self._pass_rows = len(batch.tokens)
@@ -56,7 +57,7 @@ class MtpDrafter:
             segments.append(
                 Segment(slot, position, text.tokens[position + 1 : position + 1 + count], 0)
             )
-            self._last_rows[text] = rows[-1]
+            self._last_rows[text] = rows[-1], position + count - 1
         if held:
             tokens, spans, _ = self._buffer.fill(segments)
             self._model.write_context(self._target_rows(rows), tokens, spans)
@@ -67,12 +68,13 @@ class MtpDrafter:
         self._model.logits(self._model.final_rows(rows, tokens, spans))
 
     def propose(self, streams: Sequence[Stream], depth: int) -> list[Draft]:
-        able = [stream for stream in streams if stream in self._last_rows]
+        # One that was preempted may have resumed elsewhere.
+        able = [s for s in streams if self._last_rows.get(s, (0, None))[1] == len(s.tokens) - 2]
         paths = dict(zip(able, self._chains(able, depth), strict=True)) if able and depth else {}
         return [draft_from("mtp", paths.get(each, ()), self._min_confidence) for each in streams]
 
     def _chains(self, streams: Sequence[Stream], depth: int) -> list[tuple[Picked, ...]]:
-        rows = self._target_rows([self._last_rows[stream] for stream in streams])
+        rows = self._target_rows([self._last_rows[stream][0] for stream in streams])
         choose, steps, tokens = self._chooser(streams), list[Sequence[Picked]](), None
         for ahead in range(depth):
             anchors, spans, _ = self._buffer.fill(
