@@ -30,12 +30,13 @@ from support.gpu_cards import CARDS, as_mma_sync, compiling_for, with_mma_sync
 # The numbers of layers and experts are not compiled into any kernel.
 LAGUNA = LagunaShape(layers=2, experts=16, draft_layers=2)
 ROUNDS = (1, 40, 8192)
-# Planes of bits, a table of levels, and a grid.
+# BF16 scales become FP16 at load, and so run the same kernels.
 AFFINE_PRODUCTS = [
-    (Coding("affine4", 64, torch.bfloat16, offsets=True), 1),
+    (Coding("affine4", 64, torch.float16, offsets=True), 1),
     (Coding("affine4", 128, torch.float16), 512),
-    (Coding("affine8", 64, torch.bfloat16, offsets=True), 1),
+    (Coding("affine8", 64, torch.float16, offsets=True), 1),
 ]
+# Planes of bits, a table of levels, and a grid.
 GGML_PRODUCTS = (("q6_k", 1), ("iq4_xs", 1), ("iq2_xs", 1), ("iq3_xxs", 8192))
 
 
